@@ -1,0 +1,51 @@
+"""The errors and warnings that etbackend raises on purpose."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+class EtBackendError(Exception):
+    """Something the caller can fix. The message gives the cause and the remedy."""
+
+
+class EtBackendWarning(UserWarning):
+    """The result is usable, but may not be what the caller meant."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One tensor that is in the wrong hands."""
+
+    kind: str
+    tensor: str
+    message: str
+    method: str | None = None
+
+    def __str__(self) -> str:
+        return f"In {self.method!r}, {self.message}" if self.method else self.message
+
+
+class OwnershipError(EtBackendError):
+    """A lowered program has tensors that nobody, or the wrong party, owns."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(faults)
+        self.faults = tuple(faults)
+
+    def __str__(self) -> str:
+        if len(self.faults) == 1:
+            return str(self.faults[0])
+        return f"{len(self.faults)} faults:" + "".join(f"\n- {fault}" for fault in self.faults)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known names closest to `name`, or nothing."""
+    matches = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
+
+
+def summary(error: BaseException) -> str:
+    """Return the type and first line of somebody else's exception."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
