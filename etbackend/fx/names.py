@@ -1,0 +1,94 @@
+"""Give a graph module's tensors the names that they have in the model."""
+
+from torch import nn
+from torch.fx import GraphModule, Node
+
+from etbackend.errors import EtBackendError
+from etbackend.fx.attributes import (
+    add_tensor,
+    drop_unread,
+    fetch,
+    named_tensors,
+    require_graph_module,
+    retarget,
+    share_copy,
+    tensor_reads,
+)
+from etbackend.fx.matching import same_values
+from etbackend.fx.quantized import is_dequantize, is_quantize, operator_name, stored
+from etbackend.fx.sources import COPY, Source, SourceFinder
+
+
+def restore_names(graph_module: GraphModule, model: nn.Module) -> GraphModule:
+    """Return a copy of `graph_module` whose tensors have their dotted names from `model`.
+
+    A tied tensor gets its first name, in the order of `named_parameters()`. A tensor made from
+    "fc.weight" becomes "fc.weight_quantized", "fc.weight_scale", "fc.weight_zero_point" or
+    "fc.weight_folded". One whose source is uncertain keeps its name. Values never change, and
+    tensors that the graph does not mention are left out.
+    """
+    require_graph_module(graph_module, "restore_names")
+    if not isinstance(model, nn.Module):
+        raise EtBackendError(
+            f"restore_names() takes its names from an nn.Module, not {type(model).__name__}. "
+            "Pass the model that the graph module was traced from."
+        )
+    result = share_copy(graph_module)
+    rename(result, plan_names(graph_module, model), model)
+    result.recompile()
+    return result
+
+
+def plan_names(module: GraphModule, model: nn.Module | None = None) -> dict[str, Source]:
+    """Return the source of each target that should be renamed."""
+    finder = SourceFinder(module, model)
+    reads, own = tensor_reads(module), named_tensors(module)
+    grids = _grids(module)
+    plan = {}
+    for target in reads:
+        if target in own and not (target in grids and finder.is_lost(target)):
+            source = finder.find(target)
+            if source is not None and source != Source(target):
+                plan[target] = source
+    for target, (weight, suffix) in grids.items():
+        if finder.is_lost(target) and (weight in plan or not finder.is_lost(weight)):
+            plan[target] = Source(plan[weight].name if weight in plan else weight, suffix)
+    return plan
+
+
+def _grids(module: GraphModule) -> dict[str, tuple[str, str]]:
+    """Map each stored scale and zero point to the stored tensor that it is for, and its role."""
+    grids: dict[str, tuple[str, str]] = {}
+    for node in module.graph.nodes:
+        if not is_dequantize(node):
+            continue
+        weight = node.args[0]
+        while is_quantize(weight) or operator_name(weight) == "aten::slice":
+            weight = weight.args[0]
+        operands = [arg for arg in node.args[1:] if isinstance(arg, Node)]
+        for operand, suffix in zip(operands, ("_scale", "_zero_point"), strict=False):
+            if stored(module, weight) is not None and stored(module, operand) is not None:
+                grids.setdefault(str(operand.target), (weight.target, suffix))
+    return grids
+
+
+def rename(module: GraphModule, plan: dict[str, Source], model: nn.Module | None = None) -> None:
+    """Carry out a plan, in place, and drop the tensors that are then unread."""
+    reads = tensor_reads(module)
+    persistent = module.state_dict(keep_vars=True)
+    persistent_in_model = persistent if model is None else model.state_dict(keep_vars=True)
+    drop_unread(module)
+    present = named_tensors(module)
+    # Real copies come last, so that they can join their originals.
+    for target, source in sorted(plan.items(), key=lambda item: bool(COPY.search(item[0]))):
+        tensor = fetch(module, target)
+        name = source.name + source.suffix
+        holder = present.get(name)
+        is_copy = holder is not None and COPY.search(target) and same_values(holder, tensor)
+        if holder is not tensor and not is_copy:
+            saved = target in persistent if source.suffix else name in persistent_in_model
+            name = add_tensor(module, name, tensor, persistent=saved)
+            present[name] = tensor
+        for node in reads[target]:
+            retarget(node, name)
+    drop_unread(module)
