@@ -3,6 +3,7 @@
 from etbackend.fx.building import build_graph_module
 from etbackend.fx.isolation import isolate_attribute_reads
 from etbackend.fx.names import restore_names
+from etbackend.fx.observers import share_table_observers
 from etbackend.fx.repairs import repair
 from etbackend.fx.strays import register_stray_tensors
 
@@ -12,4 +13,5 @@ __all__ = [
     "register_stray_tensors",
     "repair",
     "restore_names",
+    "share_table_observers",
 ]

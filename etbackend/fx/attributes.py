@@ -125,10 +125,12 @@ def read_before(node: Node, target: str, like: Node | None = None) -> Node:
     return read
 
 
-def retarget(node: Node, target: str) -> None:
+def retarget(node: Node, target: str) -> Node:
     """Replace a `get_attr` with one that reads, and is named after, `target`."""
-    node.replace_all_uses_with(read_before(node, target, like=node))
+    read = read_before(node, target, like=node)
+    node.replace_all_uses_with(read)
     node.graph.erase_node(node)
+    return read
 
 
 def drop_unread(module: GraphModule) -> None:

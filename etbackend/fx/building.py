@@ -32,7 +32,10 @@ def build_graph_module(model: nn.Module, graph: Graph) -> GraphModule:
             _check_name(node.target, reserved)
             values[node.target] = _resolve(source, node)
 
-    result = GraphModule(values, copy.deepcopy(graph), type(model).__name__)
+    # The constructor cannot turn a called module's plain tensor into a buffer, so it gets
+    # stand-ins for the tensors, and they are installed afterwards.
+    stand_ins = {key: None if isinstance(v, Tensor) else v for key, v in values.items()}
+    result = GraphModule(stand_ins, copy.deepcopy(graph), type(model).__name__)
     persistent = model.state_dict(keep_vars=True)
     for target, value in values.items():
         if isinstance(value, Tensor):

@@ -13,6 +13,7 @@ from etbackend.fx.attributes import (
     fetch,
     free_name,
     install,
+    named_tensors,
     read_before,
     require_graph_module,
     retarget,
@@ -102,7 +103,7 @@ def _move_reads_out_of_layers(module: GraphModule) -> None:
     where it finds it, and it looks there first.
     """
     called = [fetch(module, n.target) for n in module.graph.nodes if n.op == "call_module"]
-    in_layers = {id(t) for layer in called for t in (*layer.parameters(), *layer.buffers())}
+    in_layers = {id(t) for layer in called for t in named_tensors(layer).values()}
     persistent = module.state_dict(keep_vars=True)
     aliases: dict[int, str] = {}
     for target, nodes in tensor_reads(module).items():

@@ -1,6 +1,8 @@
 """Give a graph module's tensors the names that they have in the model."""
 
-from torch import nn
+import re
+
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from etbackend.errors import EtBackendError
@@ -8,15 +10,19 @@ from etbackend.fx.attributes import (
     add_tensor,
     drop_unread,
     fetch,
+    install,
     named_tensors,
+    remove,
     require_graph_module,
     retarget,
     share_copy,
     tensor_reads,
 )
 from etbackend.fx.matching import same_values
-from etbackend.fx.quantized import is_dequantize, is_quantize, operator_name, stored
-from etbackend.fx.sources import COPY, Source, SourceFinder
+from etbackend.fx.quantized import SLICES, is_dequantize, is_quantize, operator_name, stored
+from etbackend.fx.sources import COPY, GENERATED, Source, SourceFinder
+
+_GRID = re.compile(r"_(scale|zero_point)_?\d+$")
 
 
 def restore_names(graph_module: GraphModule, model: nn.Module) -> GraphModule:
@@ -46,28 +52,29 @@ def plan_names(module: GraphModule, model: nn.Module | None = None) -> dict[str,
     grids = _grids(module)
     plan = {}
     for target in reads:
-        if target in own and not (target in grids and finder.is_lost(target)):
+        if target in own and target not in grids:
             source = finder.find(target)
             if source is not None and source != Source(target):
                 plan[target] = source
     for target, (weight, suffix) in grids.items():
-        if finder.is_lost(target) and (weight in plan or not finder.is_lost(weight)):
+        if weight in plan or not finder.is_lost(weight):
             plan[target] = Source(plan[weight].name if weight in plan else weight, suffix)
     return plan
 
 
 def _grids(module: GraphModule) -> dict[str, tuple[str, str]]:
-    """Map each stored scale and zero point to the stored tensor that it is for, and its role."""
+    """Map each anonymous scale and zero point to the tensor that it is for, and to its role."""
     grids: dict[str, tuple[str, str]] = {}
     for node in module.graph.nodes:
         if not is_dequantize(node):
             continue
         weight = node.args[0]
-        while is_quantize(weight) or operator_name(weight) == "aten::slice":
+        while is_quantize(weight) or operator_name(weight) in SLICES:
             weight = weight.args[0]
         operands = [arg for arg in node.args[1:] if isinstance(arg, Node)]
         for operand, suffix in zip(operands, ("_scale", "_zero_point"), strict=False):
-            if stored(module, weight) is not None and stored(module, operand) is not None:
+            is_stored = stored(module, weight) is not None and stored(module, operand) is not None
+            if is_stored and _GRID.match(str(operand.target)):
                 grids.setdefault(str(operand.target), (weight.target, suffix))
     return grids
 
@@ -77,18 +84,33 @@ def rename(module: GraphModule, plan: dict[str, Source], model: nn.Module | None
     reads = tensor_reads(module)
     persistent = module.state_dict(keep_vars=True)
     persistent_in_model = persistent if model is None else model.state_dict(keep_vars=True)
+    user_names = named_tensors(module if model is None else model)
     drop_unread(module)
-    present = named_tensors(module)
     # Real copies come last, so that they can join their originals.
     for target, source in sorted(plan.items(), key=lambda item: bool(COPY.search(item[0]))):
-        tensor = fetch(module, target)
-        name = source.name + source.suffix
-        holder = present.get(name)
-        is_copy = holder is not None and COPY.search(target) and same_values(holder, tensor)
-        if holder is not tensor and not is_copy:
-            saved = target in persistent if source.suffix else name in persistent_in_model
+        tensor, name = fetch(module, target), source.name + source.suffix
+        saved = target in persistent if source.suffix else name in persistent_in_model
+        holder = _tensor_at(module, name)
+        is_tied = not source.suffix and target in user_names and not GENERATED.match(target)
+        may_join = holder is tensor or is_tied or COPY.search(target)
+        if holder is not None and may_join and same_values(holder, tensor):
+            pass  # It is there already.
+        elif name in reads and not any(node.users for node in reads[name]):
+            # Export leaves an unread node for each further name of a tied tensor.
+            remove(module, name)
+            install(module, name, tensor, persistent=saved)
+        elif is_tied and holder is not None:
+            continue  # A pass has broken the tie.
+        else:
             name = add_tensor(module, name, tensor, persistent=saved)
-            present[name] = tensor
-        for node in reads[target]:
-            retarget(node, name)
+        moved = [retarget(node, name) for node in reads.pop(target)]
+        reads.setdefault(name, []).extend(moved)
     drop_unread(module)
+
+
+def _tensor_at(module: GraphModule, name: str) -> Tensor | None:
+    try:
+        value = fetch(module, name)
+    except AttributeError:
+        return None
+    return value if isinstance(value, Tensor) else None

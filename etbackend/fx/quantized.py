@@ -10,6 +10,8 @@ from etbackend.fx.attributes import fetch
 
 PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
 PER_CHANNEL = "quantized_decomposed::dequantize_per_channel"
+LOOKUPS = {"aten::embedding", "aten::embedding_bag"}
+SLICES = {"aten::slice", "aten::narrow"}
 
 
 def operator_name(node: Node) -> str:

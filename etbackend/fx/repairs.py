@@ -1,10 +1,22 @@
 """The repairs that lowering applies to every GraphModule."""
 
+import warnings
+
+from torch import Tensor
 from torch.fx import GraphModule
 
-from etbackend.fx.attributes import drop_unread, require_graph_module, share_copy
+from etbackend.errors import EtBackendWarning
+from etbackend.fx.attributes import (
+    drop_unread,
+    fetch,
+    named_tensors,
+    require_graph_module,
+    share_copy,
+    tensor_reads,
+)
 from etbackend.fx.names import plan_names, rename
-from etbackend.fx.tables import find_tables, merge_table
+from etbackend.fx.quantized import LOOKUPS, operator_name
+from etbackend.fx.tables import find_tables, find_unfolded, fold_quantize, merge_table, source_name
 from etbackend.fx.zero_points import expand_dequantize, find_float_zero_points
 
 
@@ -17,14 +29,44 @@ def repair(graph_module: GraphModule) -> GraphModule:
     """
     require_graph_module(graph_module, "repair")
     names = plan_names(graph_module)
-    if not (names or find_tables(graph_module) or find_float_zero_points(graph_module)):
+    faults = (find_unfolded, find_tables, find_float_zero_points)
+    if not names and not any(find(graph_module) for find in faults):
         return graph_module
     result = share_copy(graph_module)
     rename(result, names)
+    for node, target in find_unfolded(result).items():
+        fold_quantize(result, node, target)
     for pieces in find_tables(result):
         merge_table(result, pieces)
+    _warn_of_copies(result, named_tensors(graph_module))
     for node in find_float_zero_points(result):
         expand_dequantize(result, node)
     drop_unread(result)
     result.recompile()
     return result
+
+
+def _warn_of_copies(module: GraphModule, originals: dict[str, Tensor]) -> None:
+    """Warn about each embedding table that is still stored in more than one form."""
+    reads = tensor_reads(module)
+    forms: dict[str, list[str]] = {}
+    for target, nodes in reads.items():
+        if any(node.users for node in nodes):
+            forms.setdefault(source_name(target) or target, []).append(target)
+    tables = set()
+    for node in module.graph.nodes:
+        if operator_name(node) in LOOKUPS:
+            while node.all_input_nodes:
+                node = node.all_input_nodes[0]
+            tables.add(source_name(str(node.target)) or node.target)
+    for name, targets in forms.items():
+        size = sum(fetch(module, target).numel() for target in targets)
+        is_repeated = len(targets) > 1 and name in originals and size > originals[name].numel()
+        if name in tables and is_repeated:
+            warnings.warn(
+                f"{name!r} is stored {len(targets)} times ({', '.join(targets)}), because its "
+                "readers are not quantized alike. To store it once, call "
+                "etbackend.fx.share_table_observers() between prepare_pt2e() and calibration.",
+                EtBackendWarning,
+                stacklevel=3,
+            )

@@ -14,8 +14,7 @@ from etbackend.fx.quantized import apply_to, dequantizers, is_dequantize
 from etbackend.fx.retracing import constant_expressions
 
 GENERATED = re.compile(
-    r"(_param_constant|_tensor_constant|_frozen_param|_prop_tensor_constant|_?lifted_tensor_"
-    r"|_lifted_tensor_constant|\w*_(scale|zero_point)_?)\d+(_\d+)?$"
+    r"(_(param|tensor|prop_tensor|lifted_tensor)_constant|_frozen_param|lifted_tensor_)[\d_]+$"
 )
 COPY = re.compile(r"(_copy_\d+)+$")
 
@@ -35,13 +34,9 @@ class SourceFinder:
         self._module, self._model = module, model
         self._reads = tensor_reads(module)
         self._own = named_tensors(module)
-        self._named = self._own if model is None else named_tensors(model)
+        named = self._own if model is None else named_tensors(model)
         # Tracers store the constants that they make up on the model itself.
-        self._named = {
-            name: tensor
-            for name, tensor in self._named.items()
-            if not GENERATED.match(name) or (model is not None and "_constant" not in name)
-        }
+        self._named = {name: t for name, t in named.items() if not GENERATED.match(name)}
         self._first: dict[int, str] = {}
         for name, tensor in self._named.items():
             self._first.setdefault(id(tensor), name)
@@ -64,7 +59,7 @@ class SourceFinder:
         tensor = self._own[target]
         if id(tensor) in self._first:
             return Source(self._first[id(tensor)])
-        if target in self._named and same_values(tensor, self._named[target]):
+        if target in self._named:
             return Source(self._canonical(target))
         if not self.is_lost(target) or not has_values(tensor):
             return None

@@ -4,12 +4,21 @@ import re
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from etbackend.fx.attributes import add_tensor, fetch, install, read_before, tensor_reads
 from etbackend.fx.matching import has_values
-from etbackend.fx.quantized import PER_CHANNEL, PER_TENSOR, dequantizers, operator_name, stored
+from etbackend.fx.quantized import (
+    PER_CHANNEL,
+    PER_TENSOR,
+    SLICES,
+    apply_to,
+    dequantizers,
+    is_quantize,
+    operator_name,
+    stored,
+)
 
 _CODES = re.compile(r"(.+)_quantized(?:_\d+)?$|_frozen_param\d+$")
 
@@ -134,14 +143,15 @@ def merge_table(module: GraphModule, pieces: list[Piece]) -> None:
                 if not read.users:
                     module.graph.erase_node(read)
             if piece.rows < rows:
-                slice_after(node, 0, piece.start - first, piece.start - first + piece.rows)
+                _slice_after(node, piece.start - first, piece.rows)
 
 
 def _store(module: GraphModule, pieces: list[Piece], at: int, whole: Tensor) -> str:
     """Store one of the table's tensors under the plainest name that its pieces had."""
     nodes = {node for piece in pieces for node in piece.nodes}
-    target = min((n.args[at].target for n in nodes), key=lambda t: (len(t), t))  # type: ignore[union-attr, arg-type]
-    assert isinstance(target, str)
+    reads = [node.args[at] for node in nodes]
+    names = {str(read.target) for read in reads if isinstance(read, Node)}
+    target = min(names, key=lambda name: (len(name), name))
     if fetch(module, target) is whole:
         return target
     if any(not nodes.issuperset(read.users) for read in tensor_reads(module)[target]):
@@ -150,14 +160,49 @@ def _store(module: GraphModule, pieces: list[Piece], at: int, whole: Tensor) -> 
     return target
 
 
-def slice_after(node: Node, *arguments: object) -> Node:
-    """Make the readers of `node` read a slice of it, and return the slice."""
+def _slice_after(node: Node, start: int, rows: int) -> None:
     users = list(node.users)
     with node.graph.inserting_after(node):
-        part = node.graph.call_function(torch.ops.aten.slice.Tensor, (node, *arguments))  # type: ignore[arg-type]
+        part = node.graph.call_function(torch.ops.aten.slice.Tensor, (node, 0, start, start + rows))
     part.meta = dict(node.meta)
     node.meta.pop("val", None)
     node.meta.pop("tensor_meta", None)
     for user in users:
         user.replace_input_with(node, part)
-    return part
+
+
+def find_unfolded(module: GraphModule) -> dict[Node, str]:
+    """Map each quantize node of a parameter that is quantized more than once to that parameter.
+
+    `convert_pt2e(fold_quantize=False)` leaves these.
+    """
+    found: dict[Node, str] = {}
+    for target, reads in tensor_reads(module).items():
+        if not isinstance(fetch(module, target), nn.Parameter):
+            continue
+        parts, nodes = list(reads), []
+        for part in parts:
+            for user in part.users:
+                others = user.all_input_nodes[1:]
+                if user.all_input_nodes[0] is part and all(n.op == "get_attr" for n in others):
+                    if is_quantize(user):
+                        nodes.append(user)
+                    elif operator_name(user) in SLICES:
+                        parts.append(user)
+        if len(nodes) > 1:
+            found.update(dict.fromkeys(nodes, target))
+    return found
+
+
+def fold_quantize(module: GraphModule, node: Node, target: str) -> None:
+    """Replace one of the nodes from `find_unfolded` with its value, in place."""
+    chain = [node]
+    while chain[-1].op != "get_attr":
+        chain.append(chain[-1].all_input_nodes[0])
+    value = fetch(module, target).detach()
+    for step in reversed(chain[:-1]):
+        value = apply_to(module, step, value)
+    node.replace_all_uses_with(read_before(node, add_tensor(module, f"{target}_quantized", value)))
+    for step in chain:
+        if not step.users:
+            module.graph.erase_node(step)
