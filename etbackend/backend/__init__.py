@@ -1,0 +1,19 @@
+"""What a backend's author subclasses, declares and is given."""
+
+from etbackend.backend.base import Backend, Executor
+from etbackend.backend.declarations import Unsupported, op, pattern
+from etbackend.backend.graph import Dim, Graph, Node, Value
+from etbackend.backend.weights import Weights
+
+__all__ = [
+    "Backend",
+    "Dim",
+    "Executor",
+    "Graph",
+    "Node",
+    "Unsupported",
+    "Value",
+    "Weights",
+    "op",
+    "pattern",
+]

@@ -1,0 +1,73 @@
+"""The private torch names that etbackend uses. `exir` has ExecuTorch's, and version differences.
+
+This half does not import ExecuTorch, so that `etbackend.fx` works without it.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def dispatcher_names() -> list[str]:
+    """Return every registered operator, as `aten::add.Tensor`."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """Tell tensor operators from TorchScript's overloads for ints, lists and strings."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return a number that grows with every in-place change."""
+    return tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def recomputed_attributes(module: nn.Module) -> set[str]:
+    """Return the attributes that hook-based weight norm or pruning sets before each call."""
+    hooks = module._forward_pre_hooks.values()
+    return {getattr(hook, key, "") for hook in hooks for key in ("name", "_tensor_name")}
+
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_graph", "meta"}
+
+
+def detached_program(
+    program: ExportedProgram, graph_module: torch.fx.GraphModule | None = None
+) -> ExportedProgram:
+    """Return a program with its own signature and tensor tables, without running the verifier."""
+    result = copy.copy(program)
+    result._graph_signature = copy.deepcopy(program.graph_signature)
+    result._state_dict = dict(program.state_dict)
+    result._constants = dict(program.constants)
+    if graph_module is not None:
+        result._graph_module = graph_module
+    return result

@@ -1,0 +1,161 @@
+"""The private ExecuTorch names that etbackend uses, and the differences between its versions."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir._serialize._cord import FileBackedData
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir._serialize.data_serializer import DataPayload
+from executorch.exir._serialize.generated.executorch_flatbuffer import Program
+from executorch.exir._serialize.generated.executorch_flatbuffer import Tensor as SerializedTensor
+from executorch.exir.backend import utils as backend_utils
+from executorch.exir.backend.backend_details import PreprocessResult
+from executorch.exir.dialects._ops import ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
+from executorch.exir.program._program import _transform as transform
+from executorch.exir.tracer import _default_decomposition_table
+from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch.export import ExportedProgram
+
+from etbackend._compat import OpOverload, OpOverloadPacket
+
+__all__ = [
+    "DataPayload",
+    "FileBackedData",
+    "NamedDataStore",
+    "Program",
+    "SerializedTensor",
+    "transform",
+]
+
+VERSION = version("executorch")
+
+# 1.5 copies a shared constant once for each reader, and misses those that read it in a list.
+COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
+
+edge_ops = ops.edge
+
+
+def unwrap(target: Any) -> Any:
+    """Return the torch operator or packet behind an edge one, and anything else unchanged."""
+    if isinstance(target, EdgeOpOverload):
+        return target._op
+    if isinstance(target, EdgeOpOverloadPacket):
+        return target._parent_overload_packet
+    return target
+
+
+def packet_name(packet: OpOverloadPacket) -> str:
+    return packet._qualified_op_name
+
+
+@functools.cache
+def decompositions() -> Mapping[OpOverload, Callable[..., Any]]:
+    """Return what `to_edge` decomposes."""
+    return dict(_default_decomposition_table().items())
+
+
+def unchecked(preserve: Iterable[OpOverload] = ()) -> EdgeCompileConfig:
+    """Return a config that skips the verifier, which re-runs the graph at every step."""
+    return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserve))
+
+
+def verify(program: ExportedProgram, allowed: Iterable[OpOverload]) -> None:
+    """Run the edge verifier once, admitting `allowed` beside the core operators."""
+    EXIREdgeDialectVerifier(core_aten_ops_exception_list=list(allowed))(program.graph_module)
+
+
+def programs(manager: EdgeProgramManager) -> dict[str, ExportedProgram]:
+    return dict(manager._edge_programs)
+
+
+def with_programs(
+    manager: EdgeProgramManager, replacements: Mapping[str, ExportedProgram]
+) -> EdgeProgramManager:
+    result = copy.copy(manager)
+    result._edge_programs = dict(replacements)
+    return result
+
+
+def move_named_data(manager: EdgeProgramManager, tag: str) -> None:
+    """Send all the delegates' data to one external file."""
+    stored = manager._named_data_store.get_named_data_store_output()
+    manager._named_data_store = moved = NamedDataStore()
+    for entries in (stored.pte_data, *stored.external_data.values()):
+        for key, entry in entries.items():
+            data = stored.buffers[entry.buffer_index]
+            moved.add_named_data(key, data, entry.alignment, tag, entry.tensor_layout)
+
+
+def external_files(final: Any) -> dict[str, Any]:
+    """Return the `.ptd` contents of an `ExecutorchProgramManager`, by tag."""
+    return dict(final._tensor_data)
+
+
+def empty_external_file(final: Any) -> Any:
+    return final._data_serializer.serialize(DataPayload(buffers=[], named_data={}))
+
+
+def preprocess_result(blob: bytes, data: Any, handles: Any, backend: object) -> PreprocessResult:
+    return PreprocessResult(blob, handles, data, _delegate_info_meta=backend)
+
+
+def delegate_info(lowered_module: Any) -> object:
+    """Return what `preprocess_result` was given as `backend`."""
+    return (lowered_module.meta or {}).get("_delegate_info_meta")
+
+
+def forget_compared_graphs() -> None:
+    """Empty a cache in which `to_backend` keeps every graph, and so every weight, for ever."""
+    if clear := getattr(backend_utils.is_same_node, "cache_clear", None):
+        clear()
+
+
+_StructureOnly = EXIREdgeDialectVerifier(unchecked(), class_only=True)
+
+
+class _Watched(ExportedProgram):
+    """A tagged program that calls back when `to_backend` has finished with it.
+
+    ExecuTorch has no hook after lowering, but on every route it validates the program last.
+    """
+
+    on_lowered: Callable[[ExportedProgram], None]
+    is_lowered: Callable[[ExportedProgram], bool]
+
+    @property
+    def verifier(self) -> Any:
+        # Partitions inherit this. They are pieces of a graph that has just been verified whole.
+        return _StructureOnly
+
+    def _validate(self) -> None:  # type: ignore[misc]
+        if self.is_lowered(self):
+            on_lowered = self.on_lowered
+            self.__class__ = ExportedProgram  # type: ignore[assignment]
+            del self.on_lowered, self.is_lowered
+            on_lowered(self)
+
+
+def watch(
+    program: ExportedProgram,
+    is_lowered: Callable[[ExportedProgram], bool],
+    on_lowered: Callable[[ExportedProgram], None],
+) -> None:
+    """Have `on_lowered` called once, at the first validation where `is_lowered` holds."""
+    program.__class__ = _Watched
+    vars(program).update(is_lowered=is_lowered, on_lowered=on_lowered)
+
+
+def fake(like: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
+    """Return a tensor without data, to stand for `like` in the metadata of `program`."""
+    return fake_mode(program.graph).from_tensor(like, static_shapes=True)
+
+
+def fake_mode(graph: torch.fx.Graph) -> Any:
+    modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in graph.nodes)
+    return next(filter(None, modes), None) or torch._subclasses.FakeTensorMode()

@@ -1,0 +1,71 @@
+"""The class that a backend's author subclasses."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from etbackend.backend.graph import Graph, Node
+from etbackend.backend.rules import Rules
+from etbackend.backend.weights import Weights
+from etbackend.errors import EtBackendError
+
+Executor = Callable[..., Tensor | Sequence[Tensor]]
+"""Runs one delegate: takes its inputs in call order, and returns its outputs in order."""
+
+
+class Backend:
+    """Says which operators a target runs, compiles them, and optionally runs the result.
+
+    Declare operators with `@op` and `@pattern`, and implement `compile`. Implement `load` as well
+    to run in ExecuTorch's runtime without C++.
+    """
+
+    id: str = "Backend"
+    """The name under which the runtime finds it. Defaults to the class name."""
+    owns_state: bool = False
+    """Whether a delegate keeps the mutated buffers that only it uses. See `Graph.state`."""
+    passes: Sequence[Callable[..., Any]] = ()
+    """ExecuTorch passes to run on each partition before `compile`."""
+    native_sources: Sequence[Path] = ()
+    """The C++ runtime, for `register(backend, native=True)`."""
+
+    _rules: ClassVar[Rules]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "id" not in vars(cls):
+            cls.id = cls.__name__
+        cls._rules = Rules(cls)
+
+    def compile(self, graph: Graph) -> bytes:
+        """Return the bytes that the runtime will be given for this partition."""
+        raise EtBackendError(f"{type(self).__name__} cannot compile. Implement compile(graph).")
+
+    def load(self, blob: bytes, weights: Weights) -> Executor:
+        """Return a function that runs what `compile` wrote. Called once for each delegate."""
+        raise EtBackendError(
+            f"{type(self).__name__} has no Python runtime. Implement load(blob, weights), "
+            "or register it with native=True."
+        )
+
+    def emit(self, node: Node, *args: Any, **kwargs: Any) -> Any:
+        """Call the method declared for `node`, with the node and any further arguments."""
+        return getattr(self, rules(self).emitter(self, node))(node, *args, **kwargs)
+
+
+Backend._rules = Rules(Backend)
+
+
+def rules(backend: Backend) -> Rules:
+    return backend._rules
+
+
+def instance(backend: object) -> Backend:
+    """Return `backend` if it is one, and otherwise say what to pass."""
+    if isinstance(backend, Backend):
+        return backend
+    if isinstance(backend, type) and issubclass(backend, Backend):
+        raise EtBackendError(f"Pass an instance, {backend.__name__}(), rather than the class.")
+    raise EtBackendError(f"Expected an etbackend.Backend, not {backend!r}.")

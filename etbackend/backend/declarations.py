@@ -1,0 +1,87 @@
+"""`@op` and `@pattern`: what a backend takes, said once, on the method that emits it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from etbackend.backend.graph import Node
+from etbackend.backend.operators import Operator, resolve
+from etbackend.errors import EtBackendError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A "no" that carries its reason. It is falsy, so `condition or Unsupported("why")` works."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Check = Callable[..., bool | Unsupported]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One use of `@op` or `@pattern`."""
+
+    steps: tuple[frozenset[str], ...]
+    """The operators allowed at each position. `@op` has one position."""
+    check: Check | None
+    preserve: bool
+
+
+def op(
+    *operators: Operator, check: Check | None = None, preserve: bool = True
+) -> Callable[[Method], Method]:
+    """Declare that the decorated method emits these operators.
+
+    Args:
+        operators: Overloads, packets or names.
+        check: Called with the `Node`, or with the backend and the node if it takes two
+            arguments. Returns True, or False or `Unsupported(reason)` to leave it to the host.
+        preserve: Keep the operator whole where ExecuTorch would decompose it.
+    """
+    if not operators:
+        raise EtBackendError('@op needs at least one operator, as in @op("aten.relu").')
+    return _declare(Declaration((resolve(operators),), check, preserve))
+
+
+def pattern(
+    *steps: Operator | list[Operator], check: Check | None = None
+) -> Callable[[Method], Method]:
+    """Declare that the decorated method emits a chain of operators, taken whole or not at all.
+
+    Each step is an operator or a list of alternatives, and must be the only reader of the step
+    before it. The method and `check` get one `Node`, with the steps in `node.parts`.
+    """
+    if len(steps) < 2:
+        raise EtBackendError("@pattern needs at least two steps. For one operator, use @op.")
+    return _declare(Declaration(tuple(map(resolve, steps)), check, preserve=True))
+
+
+def declared_on(method: object) -> tuple[Declaration, ...]:
+    return getattr(method, "__etbackend_declarations__", ())
+
+
+def _declare(declaration: Declaration) -> Callable[[Method], Method]:
+    def decorate(method: Method) -> Method:
+        vars(method)["__etbackend_declarations__"] = (*declared_on(method), declaration)
+        return method
+
+    return decorate
+
+
+def refusal(answer: object, asked: str, subject: Node | None = None) -> str | None:
+    """Return the reason in a hook's answer, or None if the answer is yes."""
+    if isinstance(answer, Unsupported):
+        return answer.reason
+    if answer is None or isinstance(answer, str) or answer is Unsupported:
+        about = f" for {subject.op}" if subject else ""
+        raise EtBackendError(
+            f"{asked} returned {answer!r}{about}. Return True, False or Unsupported(reason)."
+        )
+    return None if answer else f"{asked} returned False"

@@ -1,0 +1,165 @@
+"""Builds the backend's view of an FX graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from executorch.exir.sym_util import eval_upper_bound
+from torch import Tensor, fx
+
+from etbackend import _compat, _graphs
+from etbackend._compat import OpOverload, exir
+from etbackend._programs import Stored
+from etbackend.backend.graph import Dim, Node, Value
+from etbackend.backend.operators import canonical
+
+_SCALAR_DTYPES: dict[Any, torch.dtype] = {
+    bool | torch.SymBool: torch.bool,
+    int | torch.SymInt: torch.int64,
+    float | torch.SymFloat: torch.float64,
+}
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Return why no backend can take this operator, or None if one can."""
+    op = exir.unwrap(node.target)
+    if any(isinstance(_held(arg), fx.GraphModule) for arg in node.all_input_nodes):
+        return "control flow runs on the host; its body is partitioned separately"
+    results = _results(node)
+    if not isinstance(op, OpOverload) or not any(isinstance(val, Tensor) for val in results):
+        return "sizes, numbers and assertions are computed on the host"
+    if not all(isinstance(val, Tensor) for val in results):
+        return "it has a result that is not a tensor"
+    if _compat.schema(op).is_mutable:
+        return "it changes an argument in place"
+    if node.meta.get("unbacked_bindings"):
+        return "the shape of its result depends on the data"
+    for arg in node.all_input_nodes:
+        val = _held(arg) if arg.op == "get_attr" else arg.meta.get("val")
+        if not any(isinstance(val, kind) for kind in (Tensor, *_SCALAR_DTYPES)):
+            return "it has an argument that is neither a tensor nor a number"
+    return None
+
+
+class Views:
+    """Gives each FX node one `Value` or `Node`, built when first asked for."""
+
+    def __init__(self, stored: Mapping[fx.Node, Stored], with_data: bool = False) -> None:
+        self._stored = stored
+        self._with_data = with_data
+        self._reserved = {entry.name for entry in stored.values()}
+        self._values: dict[object, Value] = {}
+        self._nodes: dict[fx.Node, Node] = {}
+
+    def value(self, node: fx.Node) -> Value:
+        if entry := self._stored.get(node):
+            # ExecuTorch reads a shared tensor through several placeholders.
+            key = (entry.name, node.graph, node.op == "get_attr" and node.target)
+            if key not in self._values:
+                self._values[key] = self._held(entry)
+            return self._values[key]
+        if _graphs.is_getitem(node) and _is_tensor_operator(_graphs.producer(node)):
+            return self._result(_graphs.producer(node), node.args[1])
+        return self._result(node, None)
+
+    def node(self, node: fx.Node) -> Node:
+        if node not in self._nodes:
+            val = node.meta["val"]
+            indices = range(len(val)) if isinstance(val, list | tuple) else [None]
+            self._nodes[node] = Node(
+                op=canonical(node.target),
+                args=self._bind(node),
+                outputs=tuple(self._result(node, index) for index in indices),
+                name=node.name,
+                module=_graphs.module_path(node),
+                fx=node,
+            )
+        return self._nodes[node]
+
+    def _result(self, node: fx.Node, index: Any) -> Value:
+        if (node, index) not in self._values:
+            val, name = node.meta["val"], node.name
+            if index is not None:
+                index %= len(val)
+                val, name = val[index], f"{name}.{index}"
+            while name in self._reserved:
+                name += "_"
+            self._values.setdefault((node, index), describe(name, val))
+        return self._values[node, index]
+
+    def _held(self, entry: Stored) -> Value:
+        data = entry.tensor.detach().contiguous() if self._with_data else None
+        val = entry.node.meta.get("val", entry.tensor)
+        return describe(entry.name, val, is_constant=not entry.is_state, data=data)
+
+    def _bind(self, node: fx.Node) -> dict[str, Any]:
+        bound = {}
+        for position, parameter in enumerate(_compat.schema(exir.unwrap(node.target)).arguments):
+            if position < len(node.args):
+                given = node.args[position]
+            else:
+                given = node.kwargs.get(parameter.name, parameter.default_value)
+                if parameter.name not in node.kwargs:
+                    given = _typed_default(parameter, given)
+            if parameter.N and isinstance(given, int):  # `int[2] stride` may be given as one int.
+                given = [given] * parameter.N
+            elif parameter.N and isinstance(given, list | tuple) and len(given) == 1:
+                given = list(given) * (1 if parameter.name == "dim" else parameter.N)
+            bound[parameter.name] = self._argument(given)
+        return bound
+
+    def _argument(self, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [self._argument(item) for item in given]
+        return self.value(given) if isinstance(given, fx.Node) else given
+
+
+def describe(name: str, val: Any, **fields: Any) -> Value:
+    """Return the `Value` for a tensor or a number in a node's metadata."""
+    if not isinstance(val, Tensor):
+        dtype = next(dtype for kind, dtype in _SCALAR_DTYPES.items() if isinstance(val, kind))
+        return Value(name, dtype, is_scalar=True)
+    return Value(name, val.dtype, tuple(map(_size, val.shape)), _dim_order(val), **fields)
+
+
+def _size(size: int | torch.SymInt) -> int | Dim:
+    if isinstance(size, int) or str(size).isdigit():
+        return int(size)
+    try:
+        return Dim(str(size), eval_upper_bound(size))
+    except RuntimeError:  # ExecuTorch reports a size without a bound when it plans memory.
+        return Dim(str(size), 2**63 - 1)
+
+
+def _dim_order(val: Tensor) -> tuple[int, ...]:
+    sizes, strides = (
+        [s if isinstance(s, int) else getattr(_size(s), "max", 1) for s in numbers]
+        for numbers in (val.shape, val.stride())
+    )
+    moving = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1 and stride]
+    if moving == sorted(moving, reverse=True):
+        return tuple(range(val.dim()))
+    return tuple(sorted(range(val.dim()), key=lambda dim: -strides[dim]))
+
+
+def _typed_default(parameter: Any, default: Any) -> Any:
+    """Schemas give an enum's default as a number. Return what a call would pass."""
+    kind = str(parameter.real_type)
+    if isinstance(default, int) and "ScalarType" in kind:
+        return {4: torch.int64, 6: torch.float32}.get(default, default)
+    if isinstance(default, int) and "MemoryFormat" in kind:
+        return {0: torch.contiguous_format, 1: torch.preserve_format}.get(default, default)
+    return default
+
+
+def _results(node: fx.Node) -> list[object]:
+    val = node.meta.get("val")
+    return list(val) if isinstance(val, list | tuple) else [val]
+
+
+def _held(node: fx.Node) -> object:
+    return _graphs.attribute(node) if node.op == "get_attr" else None
+
+
+def _is_tensor_operator(node: fx.Node) -> bool:
+    return isinstance(exir.unwrap(node.target), OpOverload)
