@@ -1,0 +1,99 @@
+"""Groups the nodes that a backend takes into partitions, in linear time and without cycles."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from torch import fx
+
+from etbackend import _graphs
+from etbackend.backend.graph import Node
+
+T = TypeVar("T", bound=Hashable)
+
+_COPIES = {
+    "aten.alias_copy.default",
+    "aten.clone.default",
+    "aten.detach_copy.default",
+    "aten.lift_fresh_copy.default",
+    "dim_order_ops._clone_dim_order.default",
+}
+_IDLE_AT_SAME_TYPE = {
+    "aten.expand_copy.default",
+    "aten.slice_copy.Tensor",
+    "aten.squeeze_copy.dims",
+    "aten.view_copy.default",
+    "dim_order_ops._to_dim_order_copy.default",
+}
+
+
+def group(
+    order: Sequence[T],
+    readers: Callable[[T], Iterable[T]],
+    taken: Collection[T],
+    leaders: Mapping[T, T],
+) -> list[list[T]]:
+    """Return the partitions of `taken`, in the order in which they run.
+
+    A node's stage is the largest number of times that a path from it to the outputs passes from
+    the backend to the host. A path that leaves a stage never returns to it, so each stage is a
+    partition with no cycle. Counting from the outputs runs each node as late as it can, which
+    keeps weights and what is derived from them next to their readers.
+
+    Args:
+        order: Every node, each after those that it reads.
+        leaders: Nodes that move up to the stage of the one node that they read.
+    """
+    stage: dict[T, int] = {}
+    for node in reversed(order):
+        inside = node in taken
+        steps = (stage[reader] + (inside and reader not in taken) for reader in readers(node))
+        stage[node] = max(steps, default=1 if inside else 0)
+    groups: dict[int, list[T]] = {}
+    for node in order:
+        if node in taken:
+            stage[node] = stage[leaders.get(node, node)]
+            groups.setdefault(stage[node], []).append(node)
+    return [groups[number] for number in sorted(groups, reverse=True)]
+
+
+def group_graph(graph: fx.Graph, operators: Collection[fx.Node]) -> list[list[fx.Node]]:
+    """Group `operators`, each with the `getitem` nodes that unpack its results."""
+    order = list(graph.nodes)
+    taken = {node for node in order if _graphs.producer(node) in operators}
+    leaders = {}
+    for node in taken:
+        if _graphs.is_getitem(node) or node.meta.get(_graphs.FOLLOWS) == "producer":
+            leaders[node] = node.all_input_nodes[0]
+    leaders = {node: leader for node, leader in leaders.items() if leader in taken}
+    return group(order, lambda node: node.users, taken, leaders)
+
+
+def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:
+    """Return the quantization nodes that go to the host because their neighbour is there."""
+    left: dict[fx.Node, str] = {}
+
+    def on_host(node: fx.Node) -> bool:
+        node = _graphs.producer(node)
+        return node.op == "call_function" and (node not in taken or node in left)
+
+    followers = [n for n, unit in taken.items() if _graphs.FOLLOWS in n.meta and not unit.parts]
+    for node in followers:
+        if node.meta[_graphs.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):
+            left[node] = "a quantize stays with its producer, which is not delegated here"
+    for node in reversed(followers):
+        if node.meta[_graphs.FOLLOWS] == "reader" and all(map(on_host, node.users)):
+            left[node] = "a dequantize stays with its reader, which is not delegated here"
+    return left
+
+
+def changes_nothing(node: Node) -> bool:
+    """Whether the result has the same elements, in the same shape, as the first input."""
+    if node.op in _COPIES:
+        return True
+    if node.op == "aten.permute_copy.default":
+        rank = len(node.output.shape)
+        return [dim % rank for dim in node.args["dims"]] == list(range(rank))
+    if node.op not in _IDLE_AT_SAME_TYPE:
+        return False
+    source, result = node.inputs[0], node.output
+    return source.shape == result.shape and source.dtype == result.dtype
