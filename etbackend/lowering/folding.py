@@ -1,0 +1,164 @@
+"""Computes ahead of time what depends on constants alone, where that costs no space."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.fx.node import map_arg
+
+from etbackend import _graphs, _programs
+from etbackend._compat import exir, pytree
+from etbackend.backend.views import Views, obstacle
+from etbackend.partitioning.grouping import changes_nothing
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """A node whose value is known before any call."""
+
+    recipe: int  # Equal for nodes that compute the same thing, in any method.
+    sources: frozenset[int]  # The recipes of the stored tensors that it is made from.
+
+
+def fold(programs: Iterable[ExportedProgram]) -> None:
+    """Fold constant expressions, in all the methods at once since they share one file.
+
+    Expressions that draw on the same stored tensors are folded together, and only if the results
+    take no more bytes than the tensors that nothing reads any longer. So a tied weight stays tied.
+    """
+    programs = list(programs)
+    folder = _Folder()
+    for program in programs:
+        folder.scan(program)
+    for results in folder.worthwhile():
+        folder.replace(results)
+    for program in programs:
+        _programs.name_results(program)
+
+
+class _Folder:
+    def __init__(self) -> None:
+        self.recipes: dict[object, int] = {}
+        self.stored: dict[int, _programs.Stored] = {}
+        self.constants: dict[fx.Node, _Constant] = {}
+
+    def scan(self, program: ExportedProgram) -> None:
+        stored = _programs.stored(program)
+        views = Views(stored)
+        for node in list(_graphs.host_nodes(program.graph_module)):
+            if (entry := stored.get(node)) and not entry.is_state:
+                recipe = self._recipe(_programs.identity(entry.tensor))
+                self.stored.setdefault(recipe, entry)
+                self.constants[node] = _Constant(recipe, frozenset([recipe]))
+            elif all(arg in self.constants for arg in node.all_input_nodes) and _is_pure(node):
+                self._derive(node, views)
+
+    def _recipe(self, key: object) -> int:
+        return self.recipes.setdefault(key, len(self.recipes))
+
+    def _derive(self, node: fx.Node, views: Views) -> None:
+        if not _graphs.is_getitem(node) and changes_nothing(view := views.node(node)):
+            if view.inputs[0].dim_order == view.output.dim_order:
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                node.graph.erase_node(node)
+                return
+        sources = frozenset().union(*(self.constants[a].sources for a in node.all_input_nodes))
+        if sources and _nbytes(node) > self._size(sources):
+            return
+        args = map_arg((node.args, node.kwargs), lambda arg: ("of", self.constants[arg].recipe))
+        self.constants[node] = _Constant(self._recipe((node.target, repr(args))), sources)
+
+    def _size(self, sources: Iterable[int]) -> int:
+        return sum(self.stored[source].tensor.nbytes for source in sources)
+
+    def worthwhile(self) -> list[list[fx.Node]]:
+        """Return the sets of results that can replace their sources without growing the file."""
+        ends = [
+            node
+            for node, constant in self.constants.items()
+            if constant.sources and any(user not in self.constants for user in node.users)
+        ]
+        pinned = {self.constants[node].recipe for node in ends} & self.stored.keys()
+        results = [node for node in ends if self.constants[node].recipe not in self.stored]
+        chosen = []
+        for nodes, sources in _connected({n: self.constants[n].sources - pinned for n in results}):
+            distinct = {self.constants[node].recipe: _nbytes(node) for node in nodes}
+            tensors = all(isinstance(node.meta["val"], Tensor) for node in nodes)
+            if tensors and sum(distinct.values()) <= self._size(sources):
+                chosen.append(nodes)
+        return chosen
+
+    def replace(self, results: list[fx.Node]) -> None:
+        values: dict[int, Any] = {recipe: entry.tensor for recipe, entry in self.stored.items()}
+        needed, pending = set(), list(results)
+        while pending:
+            if (node := pending.pop()) not in needed and node.op == "call_function":
+                needed.add(node)
+                pending += node.all_input_nodes
+        order = sorted(needed, key=lambda node: self.constants[node].recipe)
+        for node in order:
+            if (recipe := self.constants[node].recipe) not in values:
+                args, kwargs = map_arg(
+                    (node.args, node.kwargs), lambda arg: values[self.constants[arg].recipe]
+                )
+                with torch.no_grad():
+                    values[recipe] = node.target(*args, **kwargs)  # type: ignore[operator]
+        held: dict[object, fx.Node] = {}
+        for node in sorted(results, key=lambda node: (id(node.graph), node)):
+            constant = self.constants[node]
+            if (key := (node.graph, constant.recipe)) not in held:
+                tensor = values[constant.recipe] = values[constant.recipe].contiguous()
+                val = exir.fake_mode(node.graph).from_tensor(tensor, static_shapes=True)
+                held[key] = _graphs.add_attribute(node, self._name(constant), tensor, val)
+            node.replace_all_uses_with(held[key])
+        for node in reversed(order):
+            if not node.users:
+                node.graph.erase_node(node)
+
+    def _name(self, constant: _Constant) -> str:
+        """Name a result after its largest source."""
+        source = max(sorted(constant.sources), key=lambda source: self._size([source]))
+        return f"{self.stored[source].name}_folded"
+
+
+def _is_pure(node: fx.Node) -> bool:
+    if _graphs.is_getitem(node):
+        return True
+    if not _graphs.is_operator(node) or obstacle(node):
+        return False
+    op, results = exir.unwrap(node.target), pytree.tree_leaves(node.meta["val"])
+    if op.namespace not in ("aten", "dim_order_ops"):
+        return op.__name__.startswith("quantize_")  # A dequantize would undo the quantization.
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    # Stored tensors are contiguous, so a change of layout has to stay in the graph.
+    return all(isinstance(val.numel(), int) and val.is_contiguous() for val in results)
+
+
+def _nbytes(node: fx.Node) -> int:
+    return sum(val.numel() * val.element_size() for val in pytree.tree_leaves(node.meta["val"]))
+
+
+def _connected(sources: Mapping[fx.Node, frozenset[int]]) -> list[tuple[list[fx.Node], set[int]]]:
+    """Group the nodes that have a source in common, directly or through others."""
+    readers = defaultdict(list)
+    for node, own in sources.items():
+        for source in own:
+            readers[source].append(node)
+    groups, seen = [], set()
+    for first in sources:
+        if first in seen:
+            continue
+        seen.add(first)
+        nodes, used = [first], set[int]()
+        for node in nodes:
+            for source in sorted(sources[node] - used):
+                used.add(source)
+                nodes += [other for other in readers[source] if other not in seen]
+                seen.update(readers[source])
+        groups.append((nodes, used))
+    return groups

@@ -1,0 +1,123 @@
+"""`save()`: a lowered program to a `.pte`, and optionally its weights to a `.ptd`."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from torch.export import ExportedProgram
+
+from etbackend import _graphs, _programs, _progress
+from etbackend._compat import exir
+from etbackend._files import StrPath, write_atomically
+from etbackend.errors import EtBackendError, summary
+from etbackend.lowering import sharing
+from etbackend.lowering.manager import LoweredProgram, copy_manager, finalize
+from etbackend.partitioning import state
+from etbackend.partitioning.validation import programs_of, validate
+
+_DATA = "weights"
+
+
+def save(
+    lowered: EdgeProgramManager | ExportedProgram | ExecutorchProgramManager,
+    path: StrPath,
+    *,
+    data_path: StrPath | None = None,
+    config: ExecutorchBackendConfig | None = None,
+) -> None:
+    """Write a `.pte`. A failure leaves earlier files whole, and `lowered` usable.
+
+    Args:
+        data_path: Put the weights in this `.ptd` rather than in the `.pte`.
+        config: For `to_executorch`.
+    """
+    if data_path is not None and Path(data_path).resolve() == Path(path).resolve():
+        raise EtBackendError("The program and its weights need two different paths.")
+    with _progress.showing("etbackend.save"):
+        _progress.report("planning memory")
+        final = lowered
+        if not isinstance(lowered, ExecutorchProgramManager):
+            final = to_executorch(lowered, config, external=data_path is not None)
+        elif config or (data_path is not None and len(exir.external_files(final)) != 1):
+            raise EtBackendError("Pass save() the program from before to_executorch().")
+        external = list(exir.external_files(final).values())
+        writers: dict[StrPath, Any] = {}
+        if data_path is not None:
+            writers[data_path] = (external or [exir.empty_external_file(final)])[0].write_to_file
+        elif external:
+            raise EtBackendError("This program keeps weights outside the .pte. Pass a data_path.")
+        _progress.report("writing")
+        write_atomically({**writers, path: final.write_to_file})  # type: ignore[union-attr]
+
+
+def to_executorch(
+    lowered: Any, config: ExecutorchBackendConfig | None = None, *, external: bool = False
+) -> ExecutorchProgramManager:
+    """Validate and finalize a copy of a program that was lowered by any route."""
+    programs = programs_of(lowered)
+    if any(program.dialect != "EDGE" for program in programs.values()):
+        raise EtBackendError("This program has not been lowered. Pass it to etbackend.lower().")
+    if any("spec" in program.graph.output_node().meta for program in programs.values()):
+        raise EtBackendError(
+            "to_executorch() has already rewritten this program in place. "
+            "Save what it returned, or lower the model again."
+        )
+    validate(lowered)
+    if isinstance(lowered, ExportedProgram):
+        lowered = EdgeProgramManager(lowered, compile_config=exir.unchecked())
+    manager = copy_manager(lowered)
+    programs = exir.programs(manager)
+    if not isinstance(lowered, LoweredProgram):
+        _check_state_names(programs)
+    sharing.mark_shared_state(programs)
+    for program in programs.values():
+        state.keep_initial_values(program)
+    if external:
+        config = _externalize(manager, config or ExecutorchBackendConfig())
+    try:
+        return finalize(manager, config)
+    except EtBackendError:
+        raise
+    except Exception as error:
+        raise EtBackendError(
+            f"ExecuTorch cannot serialize this program ({summary(error)}). If the host lacks an "
+            "operator, delegate or avoid it; explain() lists what stayed on the host."
+        ) from error
+
+
+def _check_state_names(programs: Mapping[str, ExportedProgram]) -> None:
+    """ExecuTorch shares state by name, so each name must mean one tensor, and the reverse."""
+    entries = [e for program in programs.values() for e in _programs.stored(program).values()]
+    mutated = [entry for entry in entries if entry.mutated] if len(programs) > 1 else []
+    keys = {e: _programs.identity(e.tensor) for e in entries if e.node.users or e.mutated}
+    for entry in mutated:
+        for other, key in keys.items():
+            if (other.name == entry.name) != (key == keys[entry]):
+                raise EtBackendError(
+                    f"The methods disagree on which tensor the state {entry.name!r} is, and "
+                    "ExecuTorch goes by name. Lower them together with etbackend.lower()."
+                )
+
+
+def _externalize(
+    manager: EdgeProgramManager, config: ExecutorchBackendConfig
+) -> ExecutorchBackendConfig:
+    """Send the delegates' weights and the host's to one file, all keyed by their content.
+
+    Under their own names, the host's would also load from another model's `.ptd`, silently.
+    """
+    exir.move_named_data(manager, _DATA)
+    for program in exir.programs(manager).values():
+        names = {}
+        for node, entry in _programs.stored(program).items():
+            tensor = entry.tensor
+            if node.op == "placeholder" and not entry.is_state and tensor.numel():
+                digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}{tensor.stride()}".encode())
+                digest.update(_programs.raw(tensor))
+                names[entry.name] = f"{entry.name}_{digest.hexdigest()[:16]}"
+                node.meta[_graphs.EXTERNAL] = _DATA
+        _programs.rename(program, names)
+    return dataclasses.replace(config, external_constants=False)
