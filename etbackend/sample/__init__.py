@@ -1,0 +1,5 @@
+"""The sample backend."""
+
+from etbackend.sample.backend import SampleBackend
+
+__all__ = ["SampleBackend"]

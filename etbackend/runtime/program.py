@@ -1,0 +1,177 @@
+"""`load()`: a `.pte` that is called like the model, and whose errors can be read."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etbackend import _text
+from etbackend._compat import pytree
+from etbackend._files import StrPath
+from etbackend.errors import EtBackendError, nearest, summary
+from etbackend.runtime import bridge, pte
+from etbackend.runtime.registry import load_quantized_kernels
+
+
+def load(path_or_bytes: StrPath | bytes, *, data_path: StrPath | None = None) -> "Program":
+    """Load a `.pte` into ExecuTorch's runtime. Its backends must be registered first.
+
+    Args:
+        data_path: The `.ptd` that was saved with it, if any.
+    """
+    source = path_or_bytes
+    if isinstance(source, bytearray | memoryview):
+        source = bytes(source)
+    if not isinstance(source, bytes | str | os.PathLike):
+        raise EtBackendError(
+            f"load() takes a path or bytes, not a {type(source).__name__}. "
+            "Write the program with etbackend.save() first."
+        )
+    if data_path is not None and not os.path.isfile(data_path):
+        raise EtBackendError(f"There is no file {os.fspath(data_path)!r}. Check data_path.")
+    return Program(source, data_path)
+
+
+class Program:
+    """A loaded program. `program(x)` calls `forward`, and `program["decode"](x)` another method."""
+
+    def __init__(self, source: StrPath | bytes, data_path: StrPath | None) -> None:
+        load_quantized_kernels()
+        from executorch.runtime import Runtime
+
+        signatures, runtime = pte.signatures(source), Runtime.get()
+        known = runtime.backend_registry.registered_backend_names
+        for name in (name for s in signatures.values() for name in s.backends if name not in known):
+            raise EtBackendError(
+                f"The program needs the backend {name!r}, which is not registered. "
+                f"Call etbackend.runtime.register() with it first."
+            )
+        remedy = "If it was saved with a data_path, pass the .ptd from that same save. "
+        remedy += "Otherwise the log above names the operator or the part that is at fault."
+        with _explaining("load the program", remedy):
+            data = source if isinstance(source, bytes) else os.fspath(source)
+            program = runtime.load_program(data, data_path=data_path)
+            # Loading a method resets the state that it shares, so all are loaded before any runs.
+            self.methods: Mapping[str, Method] = {
+                name: Method(name, signature, program) for name, signature in signatures.items()
+            }
+
+    def __getitem__(self, name: str) -> "Method":
+        if name not in self.methods:
+            raise EtBackendError(
+                f"The program has no method {name!r}.{nearest(name, self.methods)} "
+                f"Call one of {sorted(self.methods)}, as program[name](...)."
+            )
+        return self.methods[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self["forward"](*args, **kwargs)
+
+
+class Method:
+    """One method. It returns what the model does, with a tuple in place of a custom class."""
+
+    def __init__(self, name: str, signature: pte.Signature, program: Any) -> None:
+        self.name, self._signature = name, signature
+        self._program = program  # It owns the bytes that the method reads.
+        self._method = program.load_method(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signature
+        given = self._flatten(args, kwargs)
+        inputs = [self._conform(index, value) for index, value in enumerate(given)]
+        with _explaining(f"run {self.name!r}", "The log above has the runtime's reason."):
+            outputs = self._method.execute(inputs)
+        if signature.output_tree is None:
+            return tuple(outputs)
+        extra = len(outputs) - _leaves(signature.output_tree)  # Mutated inputs come first.
+        for index, output in zip(signature.mutated[:extra], outputs, strict=False):
+            if index is not None:
+                with torch.no_grad():
+                    given[index].copy_(output)
+        return _unflatten(signature.output_tree, iter(outputs[extra:]))
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        tree, count = self._signature.input_tree, len(self._signature.inputs)
+        leaves = _flatten(tree, (args, kwargs)) if tree else list(args)
+        if len(leaves) != count:
+            keywords = _keys(tree["children_spec"][1]) if tree else []
+            raise EtBackendError(
+                f"{self.name!r} takes {_text.count(count, 'input')}, and got {len(leaves)}. Call it "
+                f"as it was exported, with {f'the keywords {keywords}' if keywords else 'no keyword'}."
+            )
+        return leaves
+
+    def _conform(self, index: int, value: Any) -> Any:
+        """Check an input, and give it the layout that the program was exported with."""
+        expected = self._signature.inputs[index]
+        if expected is None:
+            return value
+        fits = isinstance(value, Tensor) and value.dtype == expected.dtype
+        if fits and value.dim() == len(expected.sizes):
+            pairs = zip(value.shape, expected.sizes, strict=True)
+            if all(
+                size <= limit if expected.is_dynamic else size == limit for size, limit in pairs
+            ):
+                laid_out = torch.empty_permuted(value.shape, expected.dim_order, dtype=value.dtype)
+                same = laid_out.stride() == value.stride() and value.is_cpu
+                return value.detach() if same else laid_out.copy_(value.detach())
+        got = (
+            _text.signature(value.dtype, value.shape) if isinstance(value, Tensor) else repr(value)
+        )
+        wanted = _text.signature(expected.dtype, expected.sizes)
+        raise EtBackendError(
+            f"Input {index} of {self.name!r} must be {'at most ' * expected.is_dynamic}{wanted}, "
+            f"not {got}. For other sizes, lower the model with dynamic_shapes that cover them."
+        )
+
+
+@contextlib.contextmanager
+def _explaining(doing: str, remedy: str) -> Iterator[None]:
+    """Raise what the backend raised, rather than the runtime's error code."""
+    # The lock covers the whole call: a program's methods share their memory.
+    with bridge.lock, bridge.catching() as raised:
+        try:
+            yield
+            return
+        except RuntimeError as error:
+            if not raised:
+                message = f"ExecuTorch cannot {doing} ({summary(error)}). {remedy}"
+                raise EtBackendError(message) from error
+    raise raised.pop()
+
+
+# The trees are pytree specs in JSON. torch's own reader would import modules that they name.
+
+
+def _keys(tree: Any) -> list[Any] | None:
+    is_dict = tree["type"] in ("builtins.dict", "collections.OrderedDict")
+    return json.loads(tree["context"]) if is_dict else None
+
+
+def _leaves(tree: Any) -> int:
+    return 1 if tree["type"] is None else sum(map(_leaves, tree["children_spec"]))
+
+
+def _flatten(tree: Any, value: Any) -> list[Any]:
+    keys, children = _keys(tree), tree["children_spec"]
+    if keys is not None and isinstance(value, Mapping):
+        if set(value) != set(keys):
+            raise EtBackendError(f"The program takes the keywords {keys}, not {list(value)}.")
+        value = [value[key] for key in keys]
+    if not children or not isinstance(value, list | tuple) or len(value) != len(children):
+        return pytree.tree_leaves(value)
+    return [leaf for pair in zip(children, value, strict=True) for leaf in _flatten(*pair)]
+
+
+def _unflatten(tree: Any, leaves: Iterator[Any]) -> Any:
+    if tree["type"] is None:
+        return next(leaves)
+    children = [_unflatten(child, leaves) for child in tree["children_spec"]]
+    if (keys := _keys(tree)) is not None:
+        return dict(zip(keys, children, strict=True))
+    return children if tree["type"] == "builtins.list" else tuple(children)

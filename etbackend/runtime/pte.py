@@ -1,0 +1,110 @@
+"""Reads a `.pte`'s description of itself, without loading its weights or running a backend."""
+
+import contextlib
+import json
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from etbackend._compat import exir
+from etbackend._files import StrPath
+from etbackend.errors import EtBackendError
+from etbackend.serialization.format import DTYPES
+
+_TENSOR = 5  # In the union of value types.
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    dim_order: tuple[int, ...]
+    is_dynamic: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a method is called."""
+
+    inputs: tuple[TensorType | None, ...]
+    """None for an input that is not a tensor."""
+    mutated: tuple[int | None, ...]
+    """For each output, the input that it is the new value of, if any."""
+    input_tree: Any
+    output_tree: Any
+    backends: tuple[str, ...]
+
+
+@contextlib.contextmanager
+def opened(source: StrPath | bytes) -> Iterator[tuple[Any, Any]]:
+    """Yield the root table of a program, and its bytes."""
+    name = "The program" if isinstance(source, bytes) else repr(os.fspath(source))
+    with contextlib.ExitStack() as stack:
+        try:
+            data: Any = source
+            if not isinstance(source, bytes):
+                file = stack.enter_context(open(source, "rb"))
+                data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            if data[4:6] != b"ET":
+                raise EtBackendError(f"{name} is not a .pte file. Write one with etbackend.save().")
+            if data[8:10] == b"eh" and len(data) < segment_base(data) + _u64(data, 32):
+                raise ValueError("its segments are cut short")
+            yield exir.Program.Program.GetRootAs(data), data
+        except OSError as error:
+            raise EtBackendError(f"Cannot read {name}: {error.strerror}.") from error
+        except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise EtBackendError(
+                f"{name} is truncated or corrupt. Copy or export it again."
+            ) from error
+
+
+def segment_base(data: Any) -> int:
+    """Return where the segments start, from the header that follows the file identifier."""
+    return _u64(data, 24) if data[8:10] == b"eh" else 0
+
+
+def _u64(data: Any, offset: int) -> int:
+    return struct.unpack_from("<Q", data, offset)[0]
+
+
+def items(table: Any, field: str) -> list[Any]:
+    return [getattr(table, field)(index) for index in range(getattr(table, f"{field}Length")())]
+
+
+def tensor_table(value: Any) -> Any:
+    """Return the tensor in one of a method's values, or None if it is something else."""
+    if value.ValType() != _TENSOR:
+        return None
+    tensor = exir.SerializedTensor.Tensor()
+    tensor.Init(value.Val().Bytes, value.Val().Pos)
+    return tensor
+
+
+def tensor_type(value: Any) -> TensorType | None:
+    if (tensor := tensor_table(value)) is None:
+        return None
+    sizes, order = tuple(items(tensor, "Sizes")), tuple(items(tensor, "DimOrder"))
+    return TensorType(DTYPES[tensor.ScalarType()], sizes, order, tensor.ShapeDynamism() != 0)
+
+
+def signatures(source: StrPath | bytes) -> dict[str, Signature]:
+    with opened(source) as (program, _):
+        return {plan.Name().decode(): _signature(plan) for plan in items(program, "ExecutionPlan")}
+
+
+def _signature(plan: Any) -> Signature:
+    inputs, trees = items(plan, "Inputs"), plan.ContainerMetaType()
+    encoded = (trees.EncodedInpStr(), trees.EncodedOutStr()) if trees else (None, None)
+    input_tree, output_tree = (json.loads(text)[1] if text else None for text in encoded)
+    return Signature(
+        inputs=tuple(tensor_type(plan.Values(index)) for index in inputs),
+        mutated=tuple(inputs.index(i) if i in inputs else None for i in items(plan, "Outputs")),
+        input_tree=input_tree,
+        output_tree=output_tree,
+        backends=tuple(delegate.Id().decode() for delegate in items(plan, "Delegates")),
+    )

@@ -1,0 +1,42 @@
+"""A complete backend, written against etbackend's public names only."""
+
+from dataclasses import replace
+
+from etbackend import Backend, Unsupported, op, serialization
+from etbackend.backend import Executor, Graph, Node, Weights
+from etbackend.sample.interpreter import Interpreter
+from etbackend.sample.operators import CORE, WHOLE
+
+
+def _can_run(node: Node) -> bool | Unsupported:
+    if reason := serialization.why_not_writable(node):
+        return Unsupported(reason)
+    if node.args.get("dropout_p"):
+        return Unsupported("attention with dropout: call eval() on the model")
+    if node.op == "aten.as_strided_copy.default":
+        order = node.inputs[0].dim_order
+        return order == tuple(sorted(order)) or Unsupported("its input is not row-major")
+    return True
+
+
+class SampleBackend(Backend):
+    """Serializes each partition to FlatBuffers, and runs it from those bytes.
+
+    Args:
+        owns_state: Keep mutated buffers, such as a KV cache, inside the delegate.
+    """
+
+    def __init__(self, *, owns_state: bool = False) -> None:
+        self.owns_state = owns_state
+
+    @op(*WHOLE, check=_can_run)
+    @op(*CORE, check=_can_run, preserve=False)
+    def operator(self, node: Node) -> Node:
+        """The format holds any operator as it is. A real target would translate it here."""
+        return node
+
+    def compile(self, graph: Graph) -> bytes:
+        return serialization.write(replace(graph, nodes=tuple(map(self.emit, graph.nodes))))
+
+    def load(self, blob: bytes, weights: Weights) -> Executor:
+        return Interpreter(serialization.read(blob, weights))

@@ -1,0 +1,24 @@
+"""What the writer and the reader agree on, beyond the schema."""
+
+import torch
+
+from etbackend.serialization import graph_generated as fb
+
+IDENTIFIER = b"ETBG"
+VERSION = 1
+
+MAX_RANK = 16  # ExecuTorch's own limit.
+MAX_NODES = 1 << 20
+MAX_TENSOR_BYTES = 1 << 36
+
+DTYPES: dict[int, torch.dtype] = {
+    code: getattr(torch, name.lower().replace("float8", "float8_"))
+    for name, code in vars(fb.DType).items()
+    if not name.startswith("_")
+}
+MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
