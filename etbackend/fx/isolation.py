@@ -128,6 +128,7 @@ def _separate_folded_operands(module: GraphModule) -> None:
                 norm.replace_input_with(layer, private)
                 layer = private
             layers.append(layer)
+            _shield_next_norms(norm)
 
     reads = tensor_reads(module)
     persistent = module.state_dict(keep_vars=True)
@@ -148,6 +149,16 @@ def _separate_folded_operands(module: GraphModule) -> None:
                     module, f"{target}_fused", tensor, persistent=target in persistent
                 )
                 layer.update_arg(index, read_before(layer, name, like=operand))
+
+
+def _shield_next_norms(norm: Node) -> None:
+    """Keep a second batch norm from meeting the layer, where PT2E would drop it unfolded."""
+    for user in list(norm.users):
+        if operator_name(user) in _ATEN_NORMS and user.args[0] is norm:
+            with norm.graph.inserting_before(user):
+                shield = norm.graph.call_function(torch.ops.aten.clone.default, (norm,))
+            shield.meta = dict(norm.meta)
+            user.update_arg(0, shield)
 
 
 def _is_foldable(layer: Node) -> bool:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from etbackend.fx.attributes import named_tensors, tensor_reads
 from etbackend.fx.matching import Fingerprint, has_values, same_values
-from etbackend.fx.quantized import apply_to, dequantizers, is_dequantize
+from etbackend.fx.quantized import apply_to, dequantizers, is_dequantize, stored
 from etbackend.fx.retracing import constant_expressions
 
 GENERATED = re.compile(
@@ -28,7 +28,7 @@ class Source:
 
 
 class SourceFinder:
-    """Matches a graph module's tensors to named ones: by identity, by value, then by metadata."""
+    """Matches a graph module's tensors to named ones: by identity, metadata and value."""
 
     def __init__(self, module: GraphModule, model: nn.Module | None) -> None:
         self._module, self._model = module, model
@@ -66,11 +66,12 @@ class SourceFinder:
         dequantize = next(iter(dequantizers(self._reads[target])), None)
         if dequantize is None or tensor.is_floating_point():
             return self._find_exact(target, tensor)
+        if name := self._from_annotation(target):
+            return Source(name, "_quantized")
         values = apply_to(self._module, dequantize, tensor)
         step = (apply_to(self._module, dequantize, tensor ^ 1) - values).abs()
         fingerprint = Fingerprint(values, step)
-        name = self._match(target, fingerprint) or self._from_metadata(target)
-        name = name or self._from_expression(target, fingerprint)
+        name = self._match(target, fingerprint) or self._from_expression(target, fingerprint)
         return Source(name, "_quantized") if name else None
 
     def _find_exact(self, target: str, tensor: Tensor) -> Source | None:
@@ -97,17 +98,23 @@ class SourceFinder:
             names = [name for name in names if self._affinity(target, name)]
         return self._choose(target, names)
 
-    def _from_metadata(self, target: str) -> str | None:
+    def _from_annotation(self, target: str) -> str | None:
         """Name the weight that the quantizer annotated, which conversion may have deleted."""
         shape = self._own[target].shape
+        for reader in self._readers(target):
+            codes = [
+                stored(self._module, n.args[0]) for n in reader.all_input_nodes if is_dequantize(n)
+            ]
+            if sum(tensor is not None and tensor.shape == shape for tensor in codes) > 1:
+                return None
         names = {
             str(node.target)
             for node in self._annotated(target)
             if getattr(node.meta.get("val"), "shape", None) == shape
-            and not GENERATED.match(str(node.target))
             and node.target not in self._reads
         }
-        return self._canonical(names.pop()) if len(names) == 1 else None
+        name = names.pop() if len(names) == 1 else None
+        return None if name is None or GENERATED.match(name) else self._canonical(name)
 
     def _from_expression(self, target: str, fingerprint: Fingerprint) -> str | None:
         if "lifted_tensor" in target:  # A literal in `forward`.

@@ -170,6 +170,15 @@ def test_pt2e_folding_keeps_other_readers(body):
     assert (prepare_pt2e(module, Weights())(x) - model(x)).abs().max() > 0.1
 
 
+def test_pt2e_folding_keeps_a_second_norm():
+    model, x = Layers(lambda m, x: m.bn2(m.bn(m.up(x)))).eval(), torch.randn(8, 4, 4, 4)
+    module = exported(model, x)
+    prepared = prepare_pt2e(isolate_attribute_reads(module), Weights())
+    torch.testing.assert_close(prepared(x), model(x))
+    assert count_norms(prepared) == 1
+    assert (prepare_pt2e(module, Weights())(x) - model(x)).abs().max() > 0.1
+
+
 def test_pt2e_training_keeps_the_tie_and_the_reader():
     model, x = Layers(lambda m, x: (m.bn(m.conv(x)), m.conv.weight * 1)), torch.randn(8, 4, 4, 4)
     del model.twin

@@ -164,6 +164,13 @@ def test_quantized_weights(per_channel):
             assert codes == bias.replace("bias", "weight_quantized")
 
 
+def test_quantized_weights_without_annotations():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)), torch.randn(2, 8)
+    module = exported(quantize(model, (x,)), x)
+    assert not any("quantization_annotation" in node.meta for node in module.graph.nodes)
+    assert quantized_names("0.weight", "1.weight", "2.weight") <= targets(repair(module))
+
+
 def test_a_weight_that_conversion_deleted():
     model, x = nn.Linear(4, 4, bias=False), torch.randn(2, 4)
     module = quantize(model, (x,))
