@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir._serialize._cord import FileBackedData
+from executorch.exir._serialize._flatbuffer_program import _patch_generated_flatbuffer_aliases
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize.data_serializer import DataPayload
-from executorch.exir._serialize.generated.executorch_flatbuffer import Program
-from executorch.exir._serialize.generated.executorch_flatbuffer import Tensor as SerializedTensor
+from executorch.exir._serialize.generated import executorch_flatbuffer
 from executorch.exir.backend import utils as backend_utils
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops
@@ -22,16 +22,9 @@ from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
 
-from etbackend._compat import OpOverload, OpOverloadPacket
+from etbackend._compat import OpOverload
 
-__all__ = [
-    "DataPayload",
-    "FileBackedData",
-    "NamedDataStore",
-    "Program",
-    "SerializedTensor",
-    "transform",
-]
+__all__ = ["FileBackedData", "NamedDataStore", "transform"]
 
 VERSION = version("executorch")
 
@@ -48,10 +41,6 @@ def unwrap(target: Any) -> Any:
     if isinstance(target, EdgeOpOverloadPacket):
         return target._parent_overload_packet
     return target
-
-
-def packet_name(packet: OpOverloadPacket) -> str:
-    return packet._qualified_op_name
 
 
 @functools.cache
@@ -99,6 +88,12 @@ def external_files(final: Any) -> dict[str, Any]:
 
 def empty_external_file(final: Any) -> Any:
     return final._data_serializer.serialize(DataPayload(buffers=[], named_data={}))
+
+
+def pte_table(name: str) -> Any:
+    """Return the generated reader for a table of ExecuTorch's program schema."""
+    _patch_generated_flatbuffer_aliases()  # Its own set-up for these classes' circular imports.
+    return getattr(getattr(executorch_flatbuffer, name), name)
 
 
 def preprocess_result(blob: bytes, data: Any, handles: Any, backend: object) -> PreprocessResult:

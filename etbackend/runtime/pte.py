@@ -54,7 +54,7 @@ def opened(source: StrPath | bytes) -> Iterator[tuple[Any, Any]]:
                 raise EtBackendError(f"{name} is not a .pte file. Write one with etbackend.save().")
             if data[8:10] == b"eh" and len(data) < segment_base(data) + _u64(data, 32):
                 raise ValueError("its segments are cut short")
-            yield exir.Program.Program.GetRootAs(data), data
+            yield exir.pte_table("Program").GetRootAs(data), data
         except OSError as error:
             raise EtBackendError(f"Cannot read {name}: {error.strerror}.") from error
         except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -80,7 +80,7 @@ def tensor_table(value: Any) -> Any:
     """Return the tensor in one of a method's values, or None if it is something else."""
     if value.ValType() != _TENSOR:
         return None
-    tensor = exir.SerializedTensor.Tensor()
+    tensor = exir.pte_table("Tensor")()
     tensor.Init(value.Val().Bytes, value.Val().Pos)
     return tensor
 
