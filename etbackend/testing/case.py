@@ -1,0 +1,65 @@
+"""What a conformance case is, and the helpers that the cases share."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SIN = "aten.sin.default"
+COS = "aten.cos.default"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, the calls to make on it in order, and the operators the backend must refuse."""
+
+    model: torch.nn.Module
+    calls: list[tuple[Any, ...]]  # The first call is the export example.
+    host_ops: tuple[str, ...] = ()  # These stay on the host, and so cut the graph.
+    dynamic_shapes: Any = None
+    needs_lower: bool = False  # The remedy comes before export, so only lower() has it.
+    may_refuse: bool = False  # ExecuTorch cannot run it: an EtBackendError is a right answer.
+    may_stay_on_host: bool = False  # Nothing in it is worth a delegate.
+
+
+class Builder:
+    """Builds the same fresh case on every call, with its model in eval mode."""
+
+    def __init__(self, build: Callable[[], Case]) -> None:
+        self._build = build
+
+    def __call__(self) -> Case:
+        with seeded():
+            built = self._build()
+        built.model.eval()
+        return built
+
+
+def case(build: Callable[[], Case]) -> Builder:
+    """Mark a function in `etbackend.testing.cases` as a case."""
+    return Builder(build)
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+def random_calls(*shape: int, count: int = 1) -> list[tuple[Tensor, ...]]:
+    """Return `count` calls that each pass one random tensor."""
+    return [(torch.randn(shape),) for _ in range(count)]
+
+
+def shaped_calls(*shapes: tuple[int, ...], count: int = 2) -> list[tuple[Tensor, ...]]:
+    """Return `count` calls that each pass one random tensor per shape."""
+    return [tuple(torch.randn(shape) for shape in shapes) for _ in range(count)]
+
+
+def signed_calls(*shape: int) -> list[tuple[Tensor, ...]]:
+    """Return a positive and a negative call, to take both sides of a branch."""
+    return [(torch.rand(shape) + 0.5,), (-torch.rand(shape) - 0.5,)]

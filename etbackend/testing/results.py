@@ -1,0 +1,78 @@
+"""What conformance finds: one result for each case, and a report of many."""
+
+import dataclasses
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+from etbackend import _text
+
+MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG = "matched", "not delegated", "cannot run", "wrong"
+OUTCOMES = (MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG)
+MISMATCH, OWNERSHIP, ERROR, CRASH, HANG = "mismatch", "ownership", "error", "crash", "hang"
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one case."""
+
+    name: str
+    outcome: str
+    """`matched`, `not delegated`, `wrong`, or `cannot run` if it fails without the backend too."""
+    fault: str | None = None
+    """For a wrong case: `mismatch`, `ownership`, `error`, `crash` or `hang`."""
+    detail: str = ""
+    delegates: int = 0
+    host_operators: tuple[str, ...] = ()
+    log: str = ""
+    """For a wrong case: the traceback, and what the process printed."""
+
+    def __str__(self) -> str:
+        verdict = f"{self.name}: {self.fault or self.outcome}"
+        return f"{verdict}: {self.detail}" if self.detail else verdict
+
+
+@dataclass(frozen=True)
+class Report:
+    """The results of one backend, by one route."""
+
+    backend: str
+    route: str
+    native: bool
+    results: tuple[Result, ...]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(result.outcome for result in self.results)
+        return {outcome: found[outcome] for outcome in OUTCOMES}
+
+    @property
+    def wrong(self) -> tuple[Result, ...]:
+        return tuple(result for result in self.results if result.outcome == WRONG)
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing is wrong and something matched. Delegating nothing proves nothing."""
+        return not self.wrong and self.counts[MATCHED] > 0
+
+    def to_json(self) -> str:
+        data = {"passed": self.passed, "counts": self.counts, **dataclasses.asdict(self)}
+        return json.dumps(data, indent=2)
+
+    def __str__(self) -> str:
+        groups: dict[str, Counter[str]] = {}
+        for result in self.results:
+            groups.setdefault(result.name.partition("/")[0], Counter())[result.outcome] += 1
+        rows = [[group, *(found[o] or "." for o in OUTCOMES)] for group, found in groups.items()]
+        runtime = "native runtime, " if self.native else ""
+        lines = [
+            f"{self.backend} ({runtime}route {self.route})",
+            _text.table([["", *OUTCOMES], *rows, ["total", *self.counts.values()]]),
+        ]
+        if self.wrong:
+            faults = Counter(result.fault for result in self.wrong)
+            lines.append(f"\nWrong ({', '.join(f'{n} {fault}' for fault, n in faults.items())}):")
+            lines += (f"  {result}" for result in self.wrong)
+        elif not self.passed:
+            lines.append("\nNo case was delegated and run, so this says nothing about the backend.")
+        return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""The two halves of a case. They run in different processes, so only bytes carry the answer."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_lower
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from etbackend import runtime
+from etbackend._compat import pytree
+from etbackend.errors import EtBackendError, summary
+from etbackend.lowering import lower
+from etbackend.testing import ownership, suites
+from etbackend.testing.case import Builder, Case
+from etbackend.testing.targets import Target
+
+
+@dataclass(frozen=True)
+class Built:
+    """A case after lowering."""
+
+    payload: bytes = b""
+    """The `.pte`, the calls and their expected results."""
+    delegates: int = 0
+    host_operators: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    cannot_run: str | None = None
+
+
+class Compiler:
+    """Lowers cases, and judges who owns their tensors."""
+
+    def __init__(self, target: Target, route: str) -> None:
+        self._target, self._route = target, route
+
+    def names(self, suite: str, only: Any) -> list[str]:
+        return suites.names(suite, only)
+
+    def require(self, name: str) -> None:
+        suites.find(name)
+
+    def build(self, name: str, delegate: bool) -> Built:
+        builder = suites.find(name)
+        case = builder()
+        if case.needs_lower and self._route != "lower":
+            return Built(cannot_run="only etbackend.lower() can repair this model")
+        try:
+            expected, source = _expected(builder()), _export(builder())
+        except Exception as error:
+            return Built(cannot_run=f"PyTorch cannot run or export it ({summary(error)})")
+        excluded = case.host_ops if self._target.can_exclude else ()
+        partitioner = self._target.partitioner(excluded) if delegate else None
+        keys = list(case.model.state_dict())
+        try:
+            edge = self._lower(case, partitioner)
+            program = edge.exported_program()
+            faults = list(self._faults(program, source, partitioner, excluded))
+            counts = len(ownership.delegates(program)), ownership.host_operators(program)
+            on_host = ownership.host_tensors(program)
+            pte = edge.to_executorch().buffer
+        except Exception as error:
+            # ExecuTorch's own routes end in its own refusal, which etbackend cannot reword.
+            if case.may_refuse and (isinstance(error, EtBackendError) or self._route != "lower"):
+                return Built(cannot_run=summary(error))
+            raise
+        faults += ownership.repeats(pte, source, on_host)
+        if list(case.model.state_dict()) != keys:
+            faults.append("the caller's model was changed")
+        return Built(_pack(pte, builder, expected), *counts, tuple(faults))
+
+    def _lower(self, case: Case, partitioner: Any) -> EdgeProgramManager:
+        if self._route == "lower":
+            return lower(case.model, case.calls[0], partitioner, dynamic_shapes=case.dynamic_shapes)
+        if self._route == "to_backend":
+            edge = to_edge(_export(case))
+            return edge.to_backend(partitioner) if partitioner else edge
+        chain = [partitioner] if partitioner else None
+        return to_edge_transform_and_lower(_export(case), partitioner=chain)
+
+    def _faults(
+        self, program: ExportedProgram, source: ExportedProgram, partitioner: Any, excluded: Any
+    ) -> Iterator[str]:
+        yield from ownership.unowned(program)
+        # Other partitioners lack this option, and may pass constants in as they please.
+        if not getattr(partitioner, "keep_shared_on_host", True):
+            yield from ownership.passed_in(program, source, into_branches=self._route == "lower")
+        if self._target.can_exclude:
+            yield from ownership.needless(program, set(excluded))
+
+
+class Runner:
+    """Runs what `Compiler` built in ExecuTorch's runtime."""
+
+    def __init__(self, target: Target, native: bool, tolerance: float | None) -> None:
+        self._tolerance = tolerance
+        target.register(native)
+
+    def run(self, payload: bytes) -> str | None:
+        """Return the first difference from PyTorch, or None."""
+        pte, calls, expected = torch.load(io.BytesIO(payload), weights_only=False)
+        program = runtime.load(pte)
+        for number, (call, wanted) in enumerate(zip(calls, expected, strict=True), start=1):
+            found = _observe(program, call)
+            if found.keys() != wanted.keys():
+                return f"call {number} has {', '.join(found)}, and PyTorch has {', '.join(wanted)}"
+            for label, want in wanted.items():
+                if difference := self._difference(found[label], want):
+                    return f"call {number}, {label}: {difference}"
+        return None
+
+    def _difference(self, got: Tensor, want: Tensor) -> str | None:
+        tolerance = self._tolerance
+        if not want.is_floating_point():
+            tolerance = 0
+        elif tolerance is None:
+            tolerance = 2e-2 if want.element_size() == 2 else 1e-4
+        try:
+            torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, equal_nan=True)
+        except AssertionError as error:
+            lines = [line for line in str(error).splitlines() if line]
+            return "; ".join(lines[1:3] or lines)
+        return None
+
+
+def _export(case: Case) -> ExportedProgram:
+    return torch.export.export(case.model, case.calls[0], dynamic_shapes=case.dynamic_shapes)
+
+
+def _expected(case: Case) -> list[dict[str, Tensor]]:
+    return [_observe(case.model, call) for call in case.calls]
+
+
+def _observe(run: Any, call: tuple[Any, ...]) -> dict[str, Tensor]:
+    """Make one call. Return its outputs, and its inputs, which it may have changed."""
+    seen = {}
+    for kind, values in (("output", run(*call)), ("input", call)):
+        for index, value in enumerate(pytree.tree_leaves(values)):
+            if isinstance(value, Tensor):
+                seen[f"{kind} {index}"] = value.detach().clone()
+    return seen
+
+
+def _pack(pte: bytes, builder: Builder, expected: list[dict[str, Tensor]]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save((pte, builder().calls, expected), buffer)
+    return buffer.getvalue()

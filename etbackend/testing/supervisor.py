@@ -1,0 +1,111 @@
+"""The process behind a `Conformance`. It imports torch once, and forks the workers from itself.
+
+It never imports the backend or runs an operator, so it has no threads that a fork would lose.
+"""
+
+import contextlib
+import importlib
+import pickle
+import signal
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from etbackend.errors import EtBackendError, summary
+from etbackend.testing import results, targets
+from etbackend.testing.conformance import Settings
+from etbackend.testing.results import Result
+from etbackend.testing.stages import Built, Compiler, Runner
+from etbackend.testing.worker import Failure, Worker
+
+
+class Supervisor:
+    """Takes each case through both workers, and decides whose fault a failure is."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.timeout
+        self._compiler = Worker("lowering", lambda: Compiler(_target(settings), settings.route))
+        self._runner = Worker(
+            "running", lambda: Runner(_target(settings), settings.native, settings.tolerance)
+        )
+
+    def names(self, suite: str, only: Any) -> list[str]:
+        return self._compiler.ask("names", suite, only)
+
+    def run(self, name: str) -> Result:
+        self._compiler.ask("require", name)
+        built, failure = self._attempt(name, delegate=True)
+        facts: Any = {"delegates": built.delegates, "host_operators": built.host_operators}
+        if built.cannot_run:
+            return Result(name, results.CANNOT_RUN, detail=built.cannot_run)
+        if failure and not self._fails_anyway(name, built, failure):
+            return Result(
+                name, results.WRONG, failure.fault, failure.detail, log=failure.log, **facts
+            )
+        if built.faults:
+            return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), **facts)
+        if failure:
+            detail = f"it fails in the same way without the backend: {failure.detail}"
+            return Result(name, results.CANNOT_RUN, detail=detail, **facts)
+        return Result(name, results.MATCHED if built.delegates else results.NOT_DELEGATED, **facts)
+
+    def stop(self) -> None:
+        self._compiler.stop()
+        self._runner.stop()
+
+    def _attempt(self, name: str, delegate: bool) -> tuple[Built, Failure | None]:
+        built = Built()
+        try:
+            built = self._compiler.call("build", name, delegate, timeout=self._timeout)
+            if built.cannot_run:
+                return built, None
+            difference = self._runner.call("run", built.payload, timeout=self._timeout)
+        except Failure as failure:
+            return built, failure
+        return built, Failure(results.MISMATCH, difference) if difference else None
+
+    def _fails_anyway(self, name: str, built: Built, failure: Failure) -> bool:
+        """Whether the host alone fails in the same words, as it does when it lacks a kernel."""
+        if built.payload and not built.host_operators:
+            return False
+        _, alone = self._attempt(name, delegate=False)
+        return alone is not None and alone.detail == failure.detail
+
+
+def _target(settings: Settings) -> targets.Target:
+    if isinstance(settings.backend, str):
+        return targets.Target(settings.backend)
+    for module, file in settings.files.items():
+        try:
+            importlib.import_module(module)
+        except ImportError:  # pytest imports test files under names that are on no path.
+            parts = module.split(".")
+            targets.import_file(Path(file), module)
+            for depth in range(1, len(parts)):
+                sys.modules.setdefault(".".join(parts[:depth]), sys.modules[module])
+    try:
+        given = pickle.loads(settings.backend)
+    except Exception as error:
+        raise EtBackendError(
+            f"Another process cannot rebuild the backend ({summary(error)}). "
+            "Give its import path, as 'module:name'."
+        ) from error
+    return targets.Target(given)
+
+
+def serve(descriptor: int) -> None:
+    """Answer a `Conformance` until it hangs up."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    connection = Connection(descriptor)
+    supervisor = Supervisor(connection.recv())
+    with contextlib.closing(connection), contextlib.suppress(EOFError, ConnectionError):
+        try:
+            while True:
+                method, args = connection.recv()
+                try:
+                    connection.send(getattr(supervisor, method)(*args))
+                except EtBackendError as error:
+                    connection.send(EtBackendError(str(error)))
+        finally:
+            supervisor.stop()
