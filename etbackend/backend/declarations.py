@@ -78,7 +78,7 @@ def _declare(declaration: Declaration) -> Callable[[Method], Method]:
 def refusal(answer: object, asked: str, subject: Node | None = None) -> str | None:
     """Return the reason in a hook's answer, or None if the answer is yes."""
     if isinstance(answer, Unsupported):
-        return answer.reason
+        return str(answer.reason) or f"{asked} gave no reason"
     if answer is None or isinstance(answer, str) or answer is Unsupported:
         about = f" for {subject.op}" if subject else ""
         raise EtBackendError(

@@ -1,0 +1,7 @@
+"""Why a node went where it did, where the numbers go wrong, and what a `.pte` holds."""
+
+from etbackend.diagnostics.comparison import Comparison, compare
+from etbackend.diagnostics.contents import Contents, inspect
+from etbackend.diagnostics.explanation import Explanation, explain
+
+__all__ = ["Comparison", "Contents", "Explanation", "compare", "explain", "inspect"]

@@ -155,7 +155,8 @@ class AutoTagPartitioner(Partitioner):
             return "its partition would change nothing"
         if sum(len(node.parts) or 1 for node in partition.nodes) < self.min_nodes:
             return f"its partition would have fewer than min_nodes={self.min_nodes} operators"
-        return refusal(self.keep(partition), f"{type(self).__name__}.keep()")
+        reason = refusal(self.keep(partition), f"{type(self).__name__}.keep()")
+        return reason and f"its partition was not kept: {reason}"
 
 
 def _partition_view(group: Sequence[fx.Node], units: Mapping[fx.Node, Node], views: Views) -> Graph:

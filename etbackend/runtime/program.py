@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,10 +82,8 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        given = self._flatten(args, kwargs)
-        inputs = [self._conform(index, value) for index, value in enumerate(given)]
-        with _explaining(f"run {self.name!r}", "The log above has the runtime's reason."):
-            outputs = self._method.execute(inputs)
+        given = self.flatten(args, kwargs)
+        outputs = self.execute(given)
         if signature.output_tree is None:
             return tuple(outputs)
         extra = len(outputs) - _leaves(signature.output_tree)  # Mutated inputs come first.
@@ -95,7 +93,14 @@ class Method:
                     given[index].copy_(output)
         return _unflatten(signature.output_tree, iter(outputs[extra:]))
 
-    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def execute(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Run it on flat inputs, and return the runtime's own flat outputs."""
+        conformed = [self._conform(index, value) for index, value in enumerate(inputs)]
+        with _explaining(f"run {self.name!r}", "The log above has the runtime's reason."):
+            return self._method.execute(conformed)
+
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Return a call's inputs in the order in which the runtime takes them."""
         tree, count = self._signature.input_tree, len(self._signature.inputs)
         leaves = _flatten(tree, (args, kwargs)) if tree else list(args)
         if len(leaves) != count:

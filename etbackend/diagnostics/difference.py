@@ -1,0 +1,52 @@
+"""When two results count as different."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etbackend import _text
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float
+    """The largest finite error, over the largest expected magnitude."""
+    problem: str | None
+    """None if the two agree within the tolerance."""
+
+
+def difference(got: Any, want: Any, tolerance: float | None) -> Difference:
+    """Compare each element with `tolerance` times its own size plus the tensor's typical size.
+
+    The typical size is the median, so that a few huge elements, as in a mask, hide nothing.
+    """
+    if not isinstance(got, Tensor) or not isinstance(want, Tensor):
+        same = not isinstance(got, Tensor) and not isinstance(want, Tensor) and got == want
+        return Difference(0.0, None if same else f"{got!r} where {want!r} is expected")
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        kinds = [_text.signature(tensor.dtype, tensor.shape) for tensor in (got, want)]
+        return Difference(0.0, f"a {kinds[0]} where a {kinds[1]} is expected")
+    if not want.numel():
+        return Difference(0.0, None)
+    exact = not (want.is_floating_point() or want.is_complex())
+    if tolerance is None:
+        tolerance = 2e-2 if want.element_size() <= 2 else 1e-4
+    wide = torch.complex128 if want.is_complex() else torch.float64
+    actual, expected = got.detach().to(wide), want.detach().to(wide)
+    sizes = expected.abs().nan_to_num(0.0, 0.0)
+    typical = float(sizes[sizes > 0].median()) if sizes.any() else 1.0
+    agree = torch.isclose(actual, expected, tolerance, tolerance * typical, equal_nan=True)
+    wrong = got != want if exact else ~agree
+    errors = (actual - expected).abs()
+    error = float(errors.nan_to_num(0.0, 0.0).max()) / (float(sizes.max()) or 1.0)
+    if not wrong.any():
+        return Difference(error, None)
+    worst = torch.where(wrong, errors.nan_to_num(torch.inf), -1).argmax()
+    index = tuple(map(int, torch.unravel_index(worst, want.shape))) if want.dim() else ()
+    return Difference(
+        error,
+        f"{int(wrong.sum()):,} of {want.numel():,} elements differ; at {list(index)} it is "
+        f"{got[index].item():.6g}, not {want[index].item():.6g}",
+    )

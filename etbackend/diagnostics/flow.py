@@ -1,0 +1,88 @@
+"""A lowered program as one graph again, with each delegate's operators back in their place."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from etbackend import _graphs, _programs
+from etbackend.backend.views import describe
+from etbackend.partitioning.grouping import group
+
+
+@dataclass(eq=False)
+class Step:
+    """An operator, or with `node.op == "output"` the end of a graph."""
+
+    node: fx.Node
+    delegate: int | None
+    reads: list[fx.Node] = field(default_factory=list)  # The nodes that first hold its inputs.
+
+
+def nbytes(node: fx.Node) -> int:
+    """Return the size of a node's result at its largest shape."""
+    val = node.meta.get("val")
+    return describe("", val).nbytes if isinstance(val, Tensor) else 0
+
+
+class Flow:
+    """The steps of one graph, in order."""
+
+    def __init__(
+        self, body: fx.GraphModule, numbers: Mapping[fx.Node, int], held: Collection[fx.Node]
+    ):
+        self._held = held
+        self._same: dict[fx.Node, fx.Node] = {}
+        self.steps = list(self._walk(body, numbers))
+        by_node = {step.node: step for step in self.steps}
+        self.maker = {v: by_node.get(_graphs.producer(v)) for s in self.steps for v in s.reads}
+        self._readers: dict[Step | None, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.reads:
+                self._readers[self.maker[value]].append(step)
+
+    def _walk(self, body: fx.GraphModule, numbers: Mapping[fx.Node, int]) -> Iterator[Step]:
+        for node in body.graph.nodes:
+            if node in numbers:
+                inner = _graphs.attribute(node.all_input_nodes[0]).original_module
+                yield from self._inline(node, inner, numbers[node])
+            elif _graphs.is_operator(node) or node.op == "output":
+                yield self._step(node, None, self._held)
+
+    def _inline(self, call: fx.Node, inner: ExportedProgram, number: int) -> Iterator[Step]:
+        inputs = [n for n, s in _programs.inputs(inner).items() if s.kind == InputKind.USER_INPUT]
+        for placeholder, given in zip(inputs, call.args[1:], strict=True):
+            assert isinstance(given, fx.Node)
+            self._same[placeholder] = self._same.get(given, given)
+        owned = _programs.stored(inner)
+        for node in filter(_graphs.is_operator, inner.graph.nodes):
+            yield self._step(node, number, owned)
+        results = zip(
+            inner.graph_signature.output_specs, _programs.results(inner.graph), strict=True
+        )
+        returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+        for item in call.users:
+            self._same[item] = returned[item.args[1]]  # type: ignore[call-overload]
+
+    def _step(self, node: fx.Node, delegate: int | None, held: Collection[fx.Node]) -> Step:
+        values = [arg for arg in node.all_input_nodes if arg not in held and arg.op != "get_attr"]
+        return Step(node, delegate, [self._same.get(value, value) for value in values])
+
+    def cost(self, taken: Collection[Step], optional: Collection[Step]) -> tuple[int, int]:
+        """Return the delegates, and the bytes that cross their edges, if `taken` were delegated.
+
+        The `optional` steps join a partition, but do not make one by themselves.
+        """
+        groups = group(self.steps, lambda step: self._readers[step], {*taken, *optional}, {})
+        groups = [steps for steps in groups if any(step in taken for step in steps)]
+        place = {step: number for number, steps in enumerate(groups) for step in steps}
+        crossings = set()
+        for step in self.steps:
+            for value in step.reads:
+                ends = place.get(self.maker[value]), place.get(step)  # type: ignore[arg-type]
+                if ends[0] != ends[1]:
+                    crossings.update((value, end) for end in ends if end is not None)
+        return len(groups), sum(nbytes(value) for value, _ in crossings)

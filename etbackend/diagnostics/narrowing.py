@@ -1,0 +1,159 @@
+"""From a wrong output to the delegate, and then to the operators, that make it wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from executorch.exir import EdgeProgramManager
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+
+from etbackend import _graphs, _programs, runtime
+from etbackend._compat import exir
+from etbackend.backend.adapter import read_graph
+from etbackend.backend.base import Backend
+from etbackend.backend.operators import canonical
+from etbackend.diagnostics import repro
+from etbackend.diagnostics.difference import difference
+from etbackend.diagnostics.reference import Reference
+from etbackend.lowering.manager import copy_manager
+from etbackend.saving import to_executorch
+
+
+@dataclass(frozen=True)
+class Suspect:
+    op: str
+    module: str
+    source: str | None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The first part of the program that gives a wrong result for the inputs that it was given."""
+
+    call: int
+    problem: str
+    delegate: int | None
+    """Numbered as in `explain`. None for the host."""
+    backend: str | None
+    operators: tuple[Suspect, ...]
+    """The shortest run of operators that goes wrong by itself. Empty if none does."""
+    state: tuple[str, ...] = ()
+    """The state that those operators keep."""
+    program: repro.Repro | None = field(default=None, repr=False)
+
+
+class _Found(Exception):
+    pass
+
+
+def narrow(
+    manager: EdgeProgramManager,
+    method: str,
+    calls: Sequence[Sequence[Any]],
+    options: Mapping[str, Any],
+) -> Culprit | None:
+    """Run the program with every intermediate value as an output, and check each step alone."""
+    manager = copy_manager(manager)
+    program = manager.exported_program(method)
+    reference = Reference(_programs.copy_program(program))
+    taps = _tap(program)
+    running = runtime.load(to_executorch(manager).buffer)[method]
+    for number, inputs in enumerate(calls):
+        actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
+
+        def check(node: fx.Node, expected: Any, actual: Mapping[str, Any] = actual) -> Any:
+            if node.name not in actual:
+                return expected
+            if problem := difference(actual[node.name], expected, options["tolerance"]).problem:
+                raise _Found(_graphs.producer(node), problem)
+            return actual[node.name]
+
+        try:
+            reference(inputs, check)
+        except _Found as found:
+            return _blame(reference, number, *found.args, options=options)
+    return None
+
+
+def _tap(program: ExportedProgram) -> list[str]:
+    computed = [node for node in program.graph.nodes if node.op == "call_function"]
+    nodes = [node for node in computed if isinstance(node.meta.get("val"), Tensor)]
+    program.graph.output_node().args = ((*_programs.results(program.graph), *nodes),)
+    program.graph_signature.output_specs += [
+        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes
+    ]
+    program.graph_module.recompile()
+    return [node.name for node in nodes]
+
+
+def _blame(
+    reference: Reference, call: int, node: fx.Node, problem: str, options: Mapping[str, Any]
+) -> Culprit:
+    delegates = _graphs.delegates(reference.program.graph_module)
+    held = [_graphs.attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr"]
+    bodies = [body for body in held if isinstance(body, fx.GraphModule)]
+    candidates = [node] if node in delegates else [c for b in bodies for c in _graphs.delegates(b)]
+    for candidate in candidates:
+        delegate = delegates[candidate]
+        found = Culprit(call, problem, list(delegates).index(candidate), delegate.backend_id, ())
+        given = reference.delegate_calls[delegate]
+        if given and (smallest := _shrink(delegate, given, options)):
+            nodes, program = smallest
+            suspects = tuple(map(_suspect, nodes))
+            return replace(found, operators=suspects, state=program.state, program=program)
+        if candidate is node:
+            return found
+    return Culprit(call, problem, None, None, (_suspect(node),))
+
+
+def _suspect(node: fx.Node) -> Suspect:
+    return Suspect(canonical(node.target), _graphs.module_path(node), _graphs.source_line(node))
+
+
+def _shrink(
+    delegate: Any, given: Sequence[Sequence[Any]], options: Mapping[str, Any]
+) -> tuple[list[fx.Node], repro.Repro] | None:
+    """Compile ever shorter runs of a delegate's operators, fed with PyTorch's own values."""
+    program, backend = delegate.original_module, exir.delegate_info(delegate)
+    units = [[node] for node in program.graph.nodes if _graphs.is_operator(node)]
+    if isinstance(backend, Backend):
+        nodes = read_graph(backend, program, {}).nodes
+        units = [[part.fx for part in node.parts or (node,)] for node in nodes]
+    replay, calls = Reference(program), []
+    for inputs in given:
+        values: dict[fx.Node, Any] = {}
+        replay(inputs, values.setdefault)
+        if _sizes(inputs) == _sizes(given[-1]):  # The small program has static shapes.
+            calls.append(values)
+
+    def nodes_of(start: int, stop: int) -> list[fx.Node]:
+        return sorted(node for unit in units[start:stop] for node in unit)
+
+    def fails(start: int, stop: int) -> bool:
+        piece = repro.build(delegate, nodes_of(start, stop), calls, options)
+        return piece.fails(backend or delegate.backend_id)
+
+    if not fails(0, len(units)):
+        return None
+    suspects = nodes_of(*_shortest(len(units), fails))
+    return suspects, repro.build(delegate, suspects, calls, options)
+
+
+def _sizes(inputs: Sequence[Any]) -> list[object]:
+    return [value.shape if isinstance(value, Tensor) else value for value in inputs]
+
+
+def _shortest(count: int, fails: Callable[[int, int], bool]) -> tuple[int, int]:
+    """Trim the range from either end, in steps that halve when neither end can go."""
+    start, stop, step = 0, count, (count + 1) // 2
+    while stop - start > 1 and step:
+        step = min(step, (stop - start + 1) // 2)
+        if fails(start, stop - step):
+            stop -= step
+        elif fails(start + step, stop):
+            start += step
+        else:
+            step //= 2
+    return start, stop

@@ -1,0 +1,115 @@
+"""What the tests share: quick models, the three routes, and a run in the real runtime."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import etbackend
+from etbackend import _graphs, _programs
+from etbackend.backend.operators import canonical
+from etbackend.sample import SampleBackend
+
+ROOT = Path(__file__).resolve().parents[1]
+ROUTES = ("lower", "to_backend", "to_edge_transform_and_lower")
+
+
+class Model(nn.Module):
+    """`Model(lambda m, x: x * m.w, w=...)`: a forward, and the attributes that it reads."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def weight(*shape):
+    return nn.Parameter(torch.randn(shape))
+
+
+def edge(model, args, **options):
+    return to_edge(torch.export.export(model, args), **options)
+
+
+def lower_by(route, model, args, *partitioners, dynamic_shapes=None):
+    if route == "lower":
+        return etbackend.lower(model, args, list(partitioners), dynamic_shapes=dynamic_shapes)
+    program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
+    if route == "to_edge_transform_and_lower":
+        return to_edge_transform_and_lower(program, partitioner=list(partitioners))
+    lowered = to_edge(program)
+    for partitioner in partitioners:
+        lowered = lowered.to_backend(partitioner)
+    return lowered
+
+
+def load(lowered, *backends):
+    for backend in backends or [SampleBackend()]:
+        etbackend.runtime.register(backend)
+    return etbackend.runtime.load(lowered.to_executorch().buffer)
+
+
+def assert_runs_like(model, lowered, *calls, backends=(), tolerance=1e-4):
+    """Run the calls in the runtime and then on `model`, whose state they advance."""
+    program = load(lowered, *backends)
+    for call in calls:
+        got = tree_leaves(program(*tree_map_only(torch.Tensor, torch.clone, call)))
+        with torch.no_grad():
+            want = tree_leaves(model(*tree_map_only(torch.Tensor, torch.clone, call)))
+        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, check_stride=False)
+
+
+def delegates(lowered, method="forward"):
+    return list(_graphs.delegates(lowered.exported_program(method).graph_module).values())
+
+
+def operators(program):
+    nodes = filter(_graphs.is_operator, _graphs.host_nodes(program.graph_module))
+    return [canonical(node.target) for node in nodes]
+
+
+def host_ops(lowered, method="forward"):
+    return operators(lowered.exported_program(method))
+
+
+def delegated_ops(lowered):
+    return [operators(delegate.original_module) for delegate in delegates(lowered)]
+
+
+def tensors(program):
+    return sorted({entry.name for entry in _programs.stored(program).values()})
+
+
+def host_tensors(lowered, method="forward"):
+    return tensors(lowered.exported_program(method))
+
+
+def owned(lowered, method="forward"):
+    return [tensors(delegate.original_module) for delegate in delegates(lowered, method)]
+
+
+def reasons(lowered):
+    return {r.reason: r.ops for r in etbackend.explain(lowered).methods[0].refusals}
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+class Foreign(BackendDetails):
+    """Somebody else's backend. Tests look at what it was given, and never run it."""
+
+    @staticmethod
+    def preprocess(edge_program, compile_specs):
+        return PreprocessResult(b"foreign")
