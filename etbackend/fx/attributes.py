@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from etbackend.errors import EtBackendError
 
@@ -173,5 +173,17 @@ def share_copy(module: ModuleT, memo: dict[int, Any] | None = None) -> ModuleT:
         vars(clone)[field] = value
     if isinstance(clone, GraphModule):
         type(clone).__name__ = type(module).__name__
-        clone.graph = copy.deepcopy(clone.graph)
+        clone.graph = _copy_graph(clone.graph)
     return clone
+
+
+def _copy_graph(graph: Graph) -> Graph:
+    """Copy a graph, and point the quantizer's annotations at the copied nodes."""
+    result = copy.deepcopy(graph)
+    copies = dict(zip(graph.nodes, result.nodes, strict=True))
+    for node in result.nodes:
+        annotation = node.meta.get("quantization_annotation")
+        if specs := getattr(annotation, "input_qspec_map", None):
+            annotation = node.meta["quantization_annotation"] = copy.copy(annotation)
+            annotation.input_qspec_map = {copies.get(key, key): spec for key, spec in specs.items()}
+    return result

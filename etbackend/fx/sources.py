@@ -70,7 +70,8 @@ class SourceFinder:
             return Source(name, "_quantized")
         values = apply_to(self._module, dequantize, tensor)
         step = (apply_to(self._module, dequantize, tensor ^ 1) - values).abs()
-        fingerprint = Fingerprint(values, step)
+        clipped = (tensor == tensor.min()) | (tensor == tensor.max())
+        fingerprint = Fingerprint(values, step + clipped * values.abs() / 3)
         name = self._match(target, fingerprint) or self._from_expression(target, fingerprint)
         return Source(name, "_quantized") if name else None
 

@@ -1,5 +1,6 @@
 """Store a quantized table once when several nodes read slices of it."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ _CODES = re.compile(r"(.+)_quantized(?:_\d+)?$|_frozen_param\d+$")
 class Piece:
     """A stored quantized tensor, as the rows from `start` on of a table."""
 
+    source: str | None
     nodes: list[Node]  # Its dequantize nodes.
     # By argument position: the codes, and the scales and zero points if there is one per row.
     tensors: dict[int, Tensor]
@@ -35,6 +37,14 @@ class Piece:
     @property
     def rows(self) -> int:
         return len(self.tensors[0])
+
+    @functools.cached_property
+    def heads(self) -> dict[tuple[int, ...], list[int]]:
+        """The rows, indexed by their first few codes, starting with row 0."""
+        heads: dict[tuple[int, ...], list[int]] = {}
+        for row, head in enumerate(self.tensors[0].flatten(1)[:, :8].tolist()):
+            heads.setdefault(tuple(head), []).append(row)
+        return heads
 
 
 def source_name(target: str) -> str | None:
@@ -50,7 +60,7 @@ def find_tables(module: GraphModule) -> list[list[Piece]]:
         piece = _piece(module, reads) if _CODES.match(target) else None
         if piece is not None:
             layout = [(at, t.dtype, t.shape[1:]) for at, t in piece.tensors.items()]
-            key = repr((source_name(target), layout, _literals(piece.nodes[0])))
+            key = repr((layout, _literals(piece.nodes[0])))
             groups.setdefault(key, []).append(piece)
     return [table for pieces in groups.values() for table in _overlapping(pieces)]
 
@@ -70,7 +80,9 @@ def _piece(module: GraphModule, reads: list[Node]) -> Piece | None:
     if len(grids) > 1 or not (per_row or per_tensor):
         return None
     tensors = {at: t for at, a in enumerate(first.args) if (t := stored(module, a)) is not None}
-    return Piece(nodes, tensors) if has_values(tensors[0]) and tensors[0].ndim >= 2 else None
+    if not has_values(tensors[0]) or tensors[0].ndim < 2:
+        return None
+    return Piece(source_name(str(reads[0].target)), nodes, tensors)
 
 
 def _overlapping(pieces: list[Piece]) -> list[list[Piece]]:
@@ -97,9 +109,9 @@ def _overlapping(pieces: list[Piece]) -> list[list[Piece]]:
 def _offset(base: Piece, piece: Piece) -> int | None:
     """Return the row of `base` at which `piece` starts, which is negative if it starts earlier."""
     for sign, first, second in ((1, base, piece), (-1, piece, base)):
-        heads = first.tensors[0].flatten(1)[:, :16]
-        wanted = second.tensors[0].flatten(1)[0, :16]
-        for row in (heads == wanted).all(dim=1).nonzero().flatten().tolist():
+        for row in first.heads.get(next(iter(second.heads)), ()):
+            if row == 0 and base.rows == piece.rows and base.source != piece.source:
+                continue  # Equal weights of two layers keep their own names.
             shared = second.tensors[0][: first.rows - row]
             # Unrelated tensors can have a row of zeros in common.
             if _agree(first, second, row) and shared.min() != shared.max():
@@ -147,11 +159,12 @@ def merge_table(module: GraphModule, pieces: list[Piece]) -> None:
 
 
 def _store(module: GraphModule, pieces: list[Piece], at: int, whole: Tensor) -> str:
-    """Store one of the table's tensors under the plainest name that its pieces had."""
+    """Store one of the table's tensors under the plainest name, and return that name."""
     nodes = {node for piece in pieces for node in piece.nodes}
     reads = [node.args[at] for node in nodes]
     names = {str(read.target) for read in reads if isinstance(read, Node)}
-    target = min(names, key=lambda name: (len(name), name))
+    stem = pieces[0].source or ""
+    target = min(names, key=lambda name: (not name.startswith(stem), len(name), name))
     if fetch(module, target) is whole:
         return target
     if any(not nodes.issuperset(read.users) for read in tensor_reads(module)[target]):

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 from etbackend.errors import EtBackendError
-from etbackend.fx import isolate_attribute_reads
+from etbackend.fx import isolate_attribute_reads, repair
 
 
 class Layers(nn.Module):
@@ -179,18 +179,37 @@ def test_pt2e_folding_keeps_a_second_norm():
     assert (prepare_pt2e(module, Weights())(x) - model(x)).abs().max() > 0.1
 
 
-def test_pt2e_training_keeps_the_tie_and_the_reader():
-    model, x = Layers(lambda m, x: (m.bn(m.conv(x)), m.conv.weight * 1)), torch.randn(8, 4, 4, 4)
+def prepare_for_training():
+    def body(m, x):
+        return two_norms(m, x), m.conv.weight * 1
+
+    model, x = Layers(body), torch.randn(8, 4, 4, 4)
     del model.twin
     prepared = prepare_qat_pt2e(isolate_attribute_reads(exported(model, x)), Weights(qat=True))
-    assert prepared.conv.weight is prepared.conv.weight_fused
-    optimizer = torch.optim.SGD(prepared.parameters(), lr=0.1)
-    sum(output.square().mean() for output in prepared(x)).backward()
-    optimizer.step()
-    weight = prepared.conv.weight.detach().clone()
+    return model, prepared, x
+
+
+def test_pt2e_training_updates_all_readers():
+    model, prepared, x = prepare_for_training()
+    assert prepared.conv.weight is prepared.conv.weight_fused is model.conv.weight
+    got, expected = (
+        torch.autograd.grad((m(x)[0] * x).mean() + m(x)[1].sum(), model.conv.weight)[0]
+        for m in (prepared, model)
+    )
+    assert (got - expected).abs().max() < 0.02 * expected.abs().max()
+
+
+@pytest.mark.slow  # torchao exports about a hundred patterns to fold a trained batch norm.
+def test_pt2e_conversion_after_training_keeps_the_reader():
+    model, prepared, x = prepare_for_training()
+    for _ in range(300):  # Until the running statistics and the observers have settled.
+        prepared(x)
     converted = move_exported_model_to_eval(convert_pt2e(prepared))
     assert count_norms(converted) == 0
-    assert torch.equal(converted(x)[1], weight)
+    (output, weight), (expected, _) = converted(x), model.eval()(x)
+    assert torch.equal(weight, model.conv.weight)
+    assert (output - expected).abs().max() < 0.05 * expected.abs().max()
+    assert all(name.startswith("conv.") for name in targets(repair(converted)))
 
 
 def test_only_what_fusion_changes_is_separated():

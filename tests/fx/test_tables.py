@@ -70,6 +70,13 @@ def test_merging_needs_no_float_table():
     assert list(matrices(repaired(stripped, *args)).values()) == [(256, 32)]
 
 
+def test_parameters_that_are_views_of_one_table():
+    table, ids = torch.randn(64, 8), torch.arange(30)
+    model = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 64, bias=False))
+    model[0].weight, model[1].weight = nn.Parameter(table[10:50]), nn.Parameter(table)
+    assert matrices(repaired(quantize(model, (ids,)), ids)) == {"1.weight_quantized": (64, 8)}
+
+
 def test_disjoint_slices_stay_apart():
     args = tokens()
     result = repaired(quantize(Translator(((0, 64), (64, 128), (128, 256))), args), *args)
@@ -113,6 +120,16 @@ def test_sharing_observers_under_training_with_a_transposed_reader():
         shared(*args).sum().backward()
     assert model.shared.weight.grad[199].any() and not model.shared.weight.grad[200:].any()
     assert matrices(repair(convert_pt2e(shared))) == {"shared.weight_quantized": (256, 32)}
+
+
+def test_sharing_observers_with_dynamic_activations():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)
+    quantizer, args = xnnpack.XNNPACKQuantizer().set_global(config), tokens()
+    module = quantize(Translator(), args, quantizer, between=share_table_observers)
+    assert "choose_qparams" in module.code
+    assert matrices(repaired(module, *args)) == {"shared.weight_quantized": (256, 32)}
 
 
 def test_sharing_observers_at_the_wrong_time():
