@@ -18,19 +18,21 @@ _ELEMENTWISE = """
     isnan le.Scalar le.Tensor leaky_relu log log10 log1p log2 logical_and logical_not logical_or
     logical_xor logit lt.Scalar lt.Tensor maximum minimum mul.Scalar mul.Tensor ne.Scalar ne.Tensor
     neg pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal relu remainder.Scalar
-    remainder.Tensor round rsqrt sigmoid sign sin sinh sqrt sub.Scalar sub.Tensor tan tanh trunc
-    where.self
+    remainder.Tensor round round.decimals rsqrt sigmoid sign sin sinh sqrt sub.Scalar sub.Tensor tan
+    tanh trunc where.self
 """
 _REDUCTIONS = """
     _log_softmax _softmax amax amin any any.dim any.dims argmax argmin cumsum max max.dim mean
-    mean.dim min min.dim prod prod.dim_int sort sum.dim_IntList topk var.correction var.dim
+    mean.dim median median.dim min min.dim prod prod.dim_int sort sum.dim_IntList topk
+    var.correction var.dim
 """
 _LAYERS = """
     _adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_forward _embedding_bag _fft_c2r _fft_r2c
     _native_batch_norm_legit.no_stats _native_batch_norm_legit_no_training _pdist_forward
-    _upsample_bilinear2d_aa addmm avg_pool2d avg_pool3d bmm col2im convolution embedding
-    grid_sampler_2d max_pool2d_with_indices max_pool3d_with_indices mm native_dropout
-    native_group_norm native_layer_norm upsample_bilinear2d.vec upsample_nearest2d.vec
+    _upsample_bilinear2d_aa adaptive_max_pool2d adaptive_max_pool3d addmm avg_pool2d avg_pool3d bmm
+    col2im convolution embedding grid_sampler_2d max_pool2d_with_indices max_pool3d_with_indices mm
+    native_dropout native_group_norm native_layer_norm upsample_bilinear2d.vec
+    upsample_nearest2d.vec
 """
 _GRADIENTS = """
     _adaptive_avg_pool2d_backward avg_pool2d_backward convolution_backward embedding_dense_backward
