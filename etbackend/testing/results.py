@@ -29,7 +29,7 @@ class Result:
 
     def __str__(self) -> str:
         verdict = f"{self.name}: {self.fault or self.outcome}"
-        return f"{verdict}: {self.detail}" if self.detail else verdict
+        return f"{verdict}: {' '.join(self.detail.split())}" if self.detail else verdict
 
 
 @dataclass(frozen=True)

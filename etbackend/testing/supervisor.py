@@ -45,10 +45,11 @@ class Supervisor:
             )
         if built.faults:
             return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), **facts)
-        if failure:
-            detail = f"it fails in the same way without the backend: {failure.detail}"
-            return Result(name, results.CANNOT_RUN, detail=detail, **facts)
-        return Result(name, results.MATCHED if built.delegates else results.NOT_DELEGATED, **facts)
+        outcome = results.CANNOT_RUN if failure else results.MATCHED
+        if built.payload and not built.delegates:
+            outcome = results.NOT_DELEGATED
+        detail = f"it fails without the backend too: {failure.detail}" if failure else ""
+        return Result(name, outcome, detail=detail, **facts)
 
     def stop(self) -> None:
         self._compiler.stop()
@@ -99,7 +100,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     connection = Connection(descriptor)
     supervisor = Supervisor(connection.recv())
-    with contextlib.closing(connection), contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError, SystemExit):
         try:
             while True:
                 method, args = connection.recv()

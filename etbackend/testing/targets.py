@@ -86,7 +86,7 @@ class Target:
         self.name = given if isinstance(given, str) else _name(found)
         is_details = isinstance(found, type) and issubclass(found, BackendDetails)
         is_factory = callable(found) and not is_details and not isinstance(found, Partitioner)
-        self._make = found if is_factory else lambda: found
+        self._make: Any = found if is_factory else lambda: found
         self._takes_exclude = is_factory and "exclude" in _parameters(found)
         made = self._made()
         self.can_exclude = self._takes_exclude or not isinstance(made, Partitioner)

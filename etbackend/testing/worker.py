@@ -116,8 +116,7 @@ def _answer(connection: Connection, function: Callable[..., object], *args: obje
         reply = True, function(*args)
     except Exception as error:
         traceback.print_exc()
-        ours = isinstance(error, EtBackendError)
-        reply = False, " ".join(str(error).split()) if ours else summary(error)
+        reply = False, str(error) if isinstance(error, EtBackendError) else summary(error)
     sys.stdout.flush()
     sys.stderr.flush()
     connection.send(reply)

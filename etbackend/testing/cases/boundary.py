@@ -1,5 +1,7 @@
 """What crosses the edge of a partition."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -180,7 +182,7 @@ def item_crosses_cut() -> Case:
             self.table = torch.randn(3, 4)
 
         def forward(self, x: Tensor, position: Tensor) -> Tensor:
-            row = position.item()
+            row: Any = position.item()
             torch._check(row >= 0)
             torch._check(row < 3)
             return torch.sin(x * 2) + self.table.narrow(0, row, 1)

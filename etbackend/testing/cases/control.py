@@ -85,7 +85,7 @@ def map_rows() -> Case:
             self.w = nn.Parameter(torch.randn(4))
 
         def forward(self, x: Tensor) -> Tensor:
-            return map_op(lambda row: row * self.w, x) + 1
+            return map_op(lambda row: row * self.w, x) + 1  # type: ignore[arg-type, misc]
 
     return Case(Model(), random_calls(3, 4))
 

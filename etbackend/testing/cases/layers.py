@@ -45,8 +45,8 @@ def batch_norm() -> Case:
             super().__init__()
             self.conv = nn.Conv2d(2, 4, 1)
             self.norm = nn.BatchNorm2d(4)
-            self.norm.running_mean.normal_()
-            self.norm.running_var.uniform_(0.5, 2.0)
+            self.norm.get_buffer("running_mean").normal_()
+            self.norm.get_buffer("running_var").uniform_(0.5, 2.0)
 
         def forward(self, x: Tensor) -> Tensor:
             return self.norm(self.conv(x))

@@ -1,5 +1,7 @@
 """Names that collide with the ones ExecuTorch makes up."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,7 @@ def name_underscore_vs_dot() -> Case:
         def __init__(self) -> None:
             super().__init__()
             self.a_b = torch.randn(4)
-            self.a = nn.Module()
+            self.a: Any = nn.Module()
             self.a.b = torch.randn(4)
 
         def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Tensors that change from call to call."""
 
+# torch types an attribute that is set through a call as `Tensor | Module`.
+# mypy: disable-error-code="arg-type, index, operator, return-value"
+
 import torch
 from torch import Tensor, nn
 

@@ -1,5 +1,8 @@
 """Tensors that are neither parameters nor persistent buffers."""
 
+# torch types an attribute that is set through a call as `Tensor | Module`.
+# mypy: disable-error-code="operator"
+
 from dataclasses import dataclass
 
 import numpy as np

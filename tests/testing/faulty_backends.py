@@ -1,0 +1,66 @@
+"""Backends with planted faults. Each operator of `Faulty` goes wrong in its own way."""
+
+import os
+import time
+from dataclasses import replace
+
+from etbackend import AutoTagPartitioner, Backend, op, serialization
+from etbackend.sample import SampleBackend
+
+
+class Faulty(Backend):
+    @op("mul.Tensor", "div.Tensor", "index_select", "cat", "mm", "where.self", "convolution")
+    def operator(self, node):
+        return node
+
+    def compile(self, graph):
+        names = {node.op.split(".")[1] for node in graph.nodes}
+        if "where" in names:
+            raise KeyError("no such register")
+        if "convolution" in names:
+            os._exit(3)
+        return serialization.write(graph)
+
+    def load(self, blob, weights):
+        names = {node.op.split(".")[1] for node in serialization.read(blob, weights).nodes}
+        right = SampleBackend().load(blob, weights)
+
+        def run(*inputs):
+            if "index_select" in names:
+                print("about to abort", flush=True)
+                os.abort()
+            if "mm" in names:
+                time.sleep(600)
+            return [x * 1.001 if "div" in names else x for x in right(*inputs)]
+
+        return run
+
+
+class Subtle(SampleBackend):
+    """Gives the right numbers on a first call in the process that compiled it.
+
+    It stores `y` twice, keeps a linear layer in its process rather than in the blob, and owns
+    state without ever updating it.
+    """
+
+    remembered = None
+
+    def __init__(self):
+        super().__init__(owns_state=True)
+
+    def compile(self, graph):
+        for value in graph.constants:
+            if value.name == "y":
+                graph.store(b"x" + value.data.numpy().tobytes())
+        blob = super().compile(replace(graph, state={old: old for old in graph.state}))
+        if any(node.op == "aten.linear.default" for node in graph.nodes):
+            Subtle.remembered = blob
+            return b"junk"
+        return blob
+
+    def load(self, blob, weights):
+        return super().load(Subtle.remembered or blob, weights)
+
+
+def ignoring_exclude(exclude=()):
+    return AutoTagPartitioner(Subtle())
