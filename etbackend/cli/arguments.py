@@ -1,0 +1,83 @@
+"""The commands and their options."""
+
+import argparse
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from etbackend.cli import commands
+from etbackend.testing import ROUTES, SUITES
+
+_BACKEND = "an installed backend such as `sample`, module:name or file.py:name"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="etbackend", description="Write, test and debug ExecuTorch backends.")
+    root.add_argument("--version", action="version", version=f"etbackend {version('etbackend')}")
+    group = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[Any], commands.Answer]) -> argparse.ArgumentParser:
+        sub = group.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        sub.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+        sub.add_argument("--verbose", action="store_true", help="show tracebacks and all warnings")
+        sub.set_defaults(run=run)
+        return sub
+
+    new = command(commands.new)
+    new.add_argument("path", help="the folder to write to")
+    new.add_argument("--name", help="what to call the backend (default: the folder's name)")
+
+    check = command(commands.check)
+    check.add_argument("backend", help=_BACKEND)
+    check.add_argument("only", nargs="*", help="groups, cases or patterns (default: all)")
+    check.add_argument("--suite", choices=SUITES, default="ownership", help="(default: ownership)")
+    check.add_argument("--route", choices=ROUTES, default="lower", help="(default: lower)")
+    check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for one case")
+    check.add_argument("--list", action="store_true", help="name the cases without running them")
+    _running(check)
+
+    lower = _lowering(command(commands.lower))
+    lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
+    lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
+
+    explain = _lowering(command(commands.explain))
+    explain.add_argument("--html", metavar="FILE", help="also write a page with a picture")
+
+    compare = _lowering(command(commands.compare))
+    compare.add_argument("--calls", type=int, default=2, metavar="N", help="(default: 2)")
+    compare.add_argument("--method", default="forward", help="(default: forward)")
+    compare.add_argument("--repro", metavar="FOLDER", help="on a mismatch, write a small program")
+    _running(compare)
+
+    command(commands.inspect).add_argument("pte", help="the file to read")
+    return root
+
+
+def _lowering(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument(
+        "model",
+        help="a .pt2 file (loading one can run code), or module:function or file.py:function "
+        "that returns (model, args)",
+    )
+    command.add_argument(
+        "-b", "--backend", action="append", required=True, help=f"{_BACKEND}; repeat for several"
+    )
+    command.add_argument(
+        "--exclude",
+        action="extend",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        default=[],
+        metavar="OPS",
+        help="operators to leave on the host, separated by commas",
+    )
+    return command
+
+
+def _running(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--native", action="store_true", help="run the backend's C++ runtime")
+    command.add_argument("--tolerance", type=float, help="(default: 1e-4, or 2e-2 for 16 bits)")

@@ -1,0 +1,149 @@
+"""One function for each command. Its docstring is the command's help."""
+
+import contextlib
+import io
+import json
+import os
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import etbackend
+from etbackend import _files, _progress, _text, testing
+from etbackend.cli import models, project
+from etbackend.errors import EtBackendError, nearest
+from etbackend.testing.targets import Target
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a command prints, with and without `--json`."""
+
+    text: str
+    json: str
+    passed: bool = True
+
+
+def new(options: Namespace) -> Answer:
+    """Write a backend project that installs and passes its tests."""
+    names, files = project.create(Path(options.path), options.name)
+    folder = os.path.abspath(options.path)
+    steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]
+    steps.append(f"etbackend check {names['entry_point']}")
+    text = f"Wrote {names['backend']} in {_text.count(len(files), 'file')}. Next:\n  "
+    data = {"path": folder, **names, "files": files}
+    return Answer(text + "\n  ".join(steps), json.dumps(data, indent=2))
+
+
+def check(options: Namespace) -> Answer:
+    """Run conformance cases against a backend, in ExecuTorch's runtime."""
+    settings = {key: vars(options)[key] for key in ("route", "native", "timeout", "tolerance")}
+    with testing.Conformance(options.backend, **settings) as conformance:
+        if options.list:
+            names = conformance.names(options.suite, options.only)
+            return Answer("\n".join(names), json.dumps(names, indent=2))
+        report = conformance.check(options.suite, options.only)
+    logs = [f"\n{result}\n{result.log}" for result in report.wrong if options.verbose]
+    return Answer("\n".join([str(report), *logs]), report.to_json(), report.passed)
+
+
+def lower(options: Namespace) -> Answer:
+    """Lower a model to a backend, and write the .pte."""
+    from etbackend import _graphs
+
+    paths = [path for path in (options.output, options.data_path) if path is not None]
+    _check_outputs(options, *paths)
+    _, lowered = _lower(options)
+    etbackend.save(lowered, options.output, data_path=options.data_path)
+    modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
+    delegates = sum(len(_graphs.delegates(module)) for module in modules)
+    on_host = sum(_graphs.is_operator(n) for m in modules for n in _graphs.host_nodes(m))
+    sizes = {path: os.path.getsize(path) for path in paths}
+    files = " and ".join(f"{path} ({_text.size(size)})" for path, size in sizes.items())
+    counts = f"{_text.count(delegates, 'delegate')}, {_text.count(on_host, 'operator')}"
+    data = {"files": sizes, "delegates": delegates, "host_operators": on_host}
+    return Answer(f"Wrote {files}: {counts} on the host.", json.dumps(data, indent=2))
+
+
+def explain(options: Namespace) -> Answer:
+    """Say where every operator and tensor goes, and why."""
+    _check_outputs(options, options.html)
+    explanation = etbackend.explain(_lower(options)[1])
+    if options.html is not None:
+        _files.write_text(options.html, explanation.to_html())
+    return Answer(str(explanation), explanation.to_json())
+
+
+def compare(options: Namespace) -> Answer:
+    """Run a lowered model against PyTorch, and find the operator that goes wrong."""
+    if options.calls < 1:
+        raise EtBackendError(f"--calls must be 1 or more, not {options.calls}.")
+    if options.tolerance is not None and not 0 <= options.tolerance < float("inf"):
+        raise EtBackendError(f"--tolerance must be a number from 0 up, not {options.tolerance}.")
+    request, lowered = _lower(options, run=True)
+    method = options.method
+    if method not in lowered.methods:
+        raise EtBackendError(
+            f"The model has no method {method!r}.{nearest(method, lowered.methods)} "
+            f"Give one of {sorted(lowered.methods)} as --method."
+        )
+    model, args, kwargs = models.example(request, method)
+    calls, tolerance = [args] * options.calls, options.tolerance
+    comparison = etbackend.compare(
+        model,
+        lowered,
+        calls,
+        kwargs=kwargs,
+        method=method,
+        tolerance=tolerance,
+        native=options.native,
+    )
+    text = str(comparison).replace("save_repro(folder)", "--repro FOLDER")
+    script = None
+    if options.repro is not None and comparison.culprit and comparison.culprit.program:
+        script = str(comparison.save_repro(options.repro))
+        text = text.replace("--repro FOLDER writes", f"Wrote {script},")
+    data = {**json.loads(comparison.to_json()), "repro": script}
+    return Answer(text, json.dumps(data, indent=2), comparison.matches)
+
+
+def inspect(options: Namespace) -> Answer:
+    """List the methods, delegates and tensors in a .pte."""
+    models.require_file(options.pte)
+    from etbackend import diagnostics
+
+    contents = diagnostics.inspect(options.pte)
+    return Answer(str(contents), contents.to_json())
+
+
+def _lower(options: Namespace, run: bool = False) -> tuple[Mapping[str, Any], Any]:
+    """Return the model, as arguments for `etbackend.lower`, and what that makes of it."""
+    models.check_name(options.model)
+    targets = [Target(name) for name in options.backend]
+    partitioners = [target.partitioner(options.exclude) for target in targets]
+    for target in targets if run else ():
+        target.register(options.native)
+    request = models.load(options.model)
+    # A failed export prints its whole partial graph, so hold what is printed until it succeeds.
+    held = io.StringIO()
+    stream = sys.stderr if options.verbose else held
+    with _progress.showing("etbackend"), contextlib.redirect_stderr(stream):
+        lowered = etbackend.lower(**request, partitioner=partitioners)
+    sys.stderr.write(held.getvalue())
+    return request, lowered
+
+
+def _check_outputs(options: Namespace, *paths: str | None) -> None:
+    """Refuse a path before the work, rather than after it."""
+    source = Path(options.model.rpartition(":")[0] if ".py:" in options.model else options.model)
+    for path in (Path(path).resolve() for path in paths if path is not None):
+        if path == source.resolve():
+            raise EtBackendError(f"{str(path)!r} is the model itself. Give another path to write.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise EtBackendError(
+                f"Cannot write {str(path)!r}. Give a file's path, in a folder that exists."
+            )

@@ -1,0 +1,76 @@
+"""From the model that a user names to the arguments of `etbackend.lower`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from etbackend.errors import EtBackendError, summary
+from etbackend.testing import targets
+
+_KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes")
+
+
+def require_file(path: str) -> None:
+    if not os.path.isfile(path):
+        raise EtBackendError(f"There is no file {path!r}. Check the path.")
+
+
+def check_name(name: str) -> None:
+    """Catch what can be caught before torch is imported."""
+    if name.endswith(".pt2"):
+        require_file(name)
+    elif ":" not in name:
+        raise EtBackendError(
+            f"{name!r} is not a model. Give a .pt2 file from torch.export.save, "
+            "or module:function or file.py:function."
+        )
+
+
+def load(name: str) -> Mapping[str, Any]:
+    import torch
+
+    if name.endswith(".pt2"):
+        try:
+            return {"model": torch.export.load(name)}
+        except Exception as error:
+            raise EtBackendError(
+                f"Cannot load {name!r} ({summary(error)}). Write it with torch.export.save, and "
+                "with this version of torch, or give module:function instead."
+            ) from error
+    found = targets.find(name)
+    if callable(found) and not isinstance(found, torch.nn.Module | torch.export.ExportedProgram):
+        try:
+            found = found()
+        except Exception as error:
+            raise EtBackendError(
+                f"Calling {name}() failed ({summary(error)}). --verbose shows the traceback."
+            ) from error
+    if isinstance(found, torch.export.ExportedProgram):
+        return {"model": found}
+    if isinstance(found, tuple) and len(found) in (2, 3):
+        return dict(zip(_KEYS, found, strict=False))
+    if isinstance(found, Mapping) and "model" in found and set(found) <= set(_KEYS):
+        return found
+    raise EtBackendError(
+        f"{name} gives a {type(found).__name__}. Return (model, args), (model, args, kwargs), an "
+        f"ExportedProgram, or a dict with keys among {', '.join(_KEYS)}."
+    )
+
+
+def example(request: Mapping[str, Any], method: str) -> tuple[Any, tuple[Any, ...], Any]:
+    """Return one method's model, positional inputs and keyword inputs."""
+    several = any(isinstance(request.get(key), Mapping) for key in ("model", "args"))
+
+    def pick(key: str) -> Any:
+        value = request.get(key)
+        return value.get(method) if several and isinstance(value, Mapping) else value
+
+    model, args, kwargs = pick("model"), pick("args"), pick("kwargs")
+    if args is None and kwargs is None:
+        if not getattr(model, "example_inputs", None):
+            raise EtBackendError(
+                "The program was saved without example inputs, so there is nothing to run it on. "
+                "Give module:function that returns (program, args)."
+            )
+        args, kwargs = model.example_inputs
+    return model, tuple(args or ()), kwargs

@@ -1,0 +1,137 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import python
+
+import etbackend
+from etbackend.cli import main
+from etbackend.sample import SampleBackend
+from etbackend.testing.targets import find
+
+SUBJECTS = Path(__file__).with_name("cli_subjects.py")
+NET = f"{SUBJECTS}:net"
+XNNPACK = "executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner"
+
+
+@pytest.fixture
+def run(capfd, tmp_path, monkeypatch):
+    """Run a command in an empty folder, and return its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda *argv: (main(argv), *capfd.readouterr())
+
+
+def answer(run, *argv, status=0):
+    got, out, err = run(*argv, "--json")
+    assert got == status, err
+    return json.loads(out)
+
+
+def test_help_imports_no_torch():
+    done = python("-X", "importtime", "-m", "etbackend", "compare", "--help")
+    assert "--repro" in done.stdout
+    assert "etbackend.cli" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_lower_writes_a_program_that_runs_and_inspect_reads_it(run):
+    model, args = find(NET)()
+    torch.export.save(torch.export.export(model, args), "net.pt2")
+    outputs = "-o", "a b.pte", "--data-path", "a.ptd"
+    data = answer(run, "lower", "net.pt2", "-b", "sample", "--exclude", "sin", *outputs)
+    assert (data["delegates"], data["host_operators"]) == (2, 1)
+    assert data["files"] == {name: Path(name).stat().st_size for name in ("a b.pte", "a.ptd")}
+    etbackend.runtime.register(SampleBackend())
+    program = etbackend.runtime.load("a b.pte", data_path="a.ptd")
+    torch.testing.assert_close(program(*args), model(*args))
+
+    (method,) = answer(run, "inspect", "a b.pte")["methods"]
+    assert [delegate["backend"] for delegate in method["delegates"]] == ["SampleBackend"] * 2
+    assert answer(run, "compare", "net.pt2", "-b", "sample")["matches"]
+
+
+def test_explain_gives_text_and_a_page(run):
+    status, out, _ = run("explain", NET, "-b", "sample", "--exclude", "sin,tanh", "--html", "p")
+    assert status == 0
+    assert "it is excluded" in out
+    assert "aten.tanh.default" in Path("p").read_text()
+
+
+def test_backends_apply_in_order_and_may_be_stock_partitioners(run):
+    (method,) = answer(run, "explain", NET, "-b", XNNPACK, "-b", "sample")["methods"]
+    assert method["delegates"][0]["backend"] == "XnnpackBackend"
+
+
+def test_what_a_model_prints_stays_out_of_the_json(run):
+    status, out, err = run("explain", f"{SUBJECTS}:chatty", "-b", "sample", "--json")
+    assert (status, list(json.loads(out))) == (0, ["methods"])
+    assert "from Python" in err
+    assert "from C" in err
+
+
+@pytest.mark.parametrize(
+    "argv", [[f"{SUBJECTS}:with_keywords"], [f"{SUBJECTS}:two_methods", "--method", "encode"]]
+)
+def test_compare_takes_keywords_and_methods(run, argv):
+    data = answer(run, "compare", *argv, "-b", "sample", "--calls", "3")
+    assert (data["matches"], data["calls"]) == (True, 3)
+
+
+def test_compare_names_a_wrong_operator_and_writes_a_repro(run):
+    backend = f"{SUBJECTS}:CliWrongTanh"
+    data = answer(run, "compare", NET, "-b", backend, "--repro", "bug", status=1)
+    assert [suspect["op"] for suspect in data["culprit"]["operators"]] == ["aten.tanh.default"]
+    assert "reproduce" in runpy.run_path(data["repro"])
+
+
+def test_check_fails_a_wrong_backend(run):
+    cases = "stray_attribute", "tanh_f32_single_dim"
+    data = answer(run, "check", f"{SUBJECTS}:CliWrongTanh", *cases, "--suite", "all", status=1)
+    assert [result["fault"] for result in data["results"]] == [None, "mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["inspect", "absent.pte"], "There is no file"),
+        (["inspect", "junk.pt2"], ".pte"),
+        (["explain", "absent.pt2", "-b", "sample"], "There is no file"),
+        (["explain", "junk.pt2", "-b", "sample"], "Cannot load"),
+        (["explain", "model.onnx", "-b", "sample"], "is not a model"),
+        (["explain", f"{SUBJECTS}:bare", "-b", "sample"], "Return (model, args)"),
+        (["explain", f"{SUBJECTS}:broken", "-b", "sample"], "ValueError: no weights"),
+        (["explain", NET, "-b", "sampel"], "Did you mean 'sample'"),
+        (["explain", NET, "-b", "sample", "--exclude", "sine"], "no operator 'sine'"),
+        (["explain", NET, "-b", XNNPACK, "--exclude", "sin"], "cannot be told to exclude"),
+        (["explain", NET, "-b", f"{SUBJECTS}:CliRaising"], "cli_subjects.py:"),
+        (["lower", NET, "-b", "sample", "-o", "absent/a.pte"], "Cannot write"),
+        (["lower", "junk.pt2", "-b", "sample", "-o", "junk.pt2"], "the model itself"),
+        (["compare", NET, "-b", "sample", "--calls", "0"], "--calls"),
+        (["compare", NET, "-b", "sample", "--tolerance", "nan"], "--tolerance"),
+        (["compare", NET, "-b", "sample", "--method", "decode"], "no method 'decode'"),
+        (["compare", NET, "-b", XNNPACK, "--native"], "no etbackend.Backend"),
+        (["check", "sample", "--timeout", "-1"], "timeout"),
+    ],
+)
+def test_a_mistake_is_one_line(run, argv, message):
+    Path("junk.pt2").write_bytes(b"junk")
+    status, out, err = run(*argv)
+    assert (status, out, err.count("\n")) == (2, "", 1), err
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        [],
+        ["lower", NET],
+        pytest.param(["explain", f"{SUBJECTS}:unexportable", "-b", "sample"], id="unexportable"),
+        pytest.param(["check", "sampel"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_mistake_is_one_line_in_a_new_process(argv):
+    done = python("-m", "etbackend", *argv)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
