@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <iostream>
 #include <map>
 #include <memory>
 #include <string>
@@ -50,10 +51,31 @@ struct Delegate {
 using Load = void (*)(const char* id, Delegate*, const void* blob, size_t size, int inputs,
                       void** handle);
 using Execute = void (*)(void* handle, Argument* arguments, size_t count, bool* succeeded);
+using Report = void (*)(const char* message);
 
 Load python_load;
+Report python_report;
 Execute python_execute;
 std::atomic<bool> python_is_alive;
+
+// ExecuTorch 1.5 redirects std::cout and std::cerr for the length of a call, and counts on holding
+// the GIL throughout. Python releases it, so another thread would save this call's redirection and
+// restore it after it is gone. This lifts the redirection while Python runs.
+class Unredirected {
+ public:
+  explicit Unredirected(std::ostream& stream, std::streambuf* original)
+      : stream_(stream), redirected_(stream.rdbuf() == original ? nullptr : stream.rdbuf(original)) {}
+  ~Unredirected() {
+    if (redirected_) stream_.rdbuf(redirected_);
+  }
+
+ private:
+  std::ostream& stream_;
+  std::streambuf* redirected_;
+};
+
+std::streambuf* const original_out = std::cout.rdbuf();
+std::streambuf* const original_err = std::cerr.rdbuf();
 
 void describe(EValue* value, Argument& argument) {
   argument = {value, nullptr, 0, 0, kOther};
@@ -107,6 +129,7 @@ class Switchboard final : public BackendInterface {
     }
     if (!python_is_alive) return Error::InvalidState;
     delegate->named_data = context.get_named_data_map();
+    Unredirected out(std::cout, original_out), err(std::cerr, original_err);
     python_load(id.c_str(), delegate.get(), blob->data(), blob->size(), input_count(specs),
                 &delegate->handle);
     if (!delegate->handle) return Error::InvalidProgram;
@@ -122,6 +145,7 @@ class Switchboard final : public BackendInterface {
     auto arguments = std::make_unique<Argument[]>(values.size());
     for (size_t index = 0; index < values.size(); ++index) describe(values[index], arguments[index]);
     bool succeeded = false;
+    Unredirected out(std::cout, original_out), err(std::cerr, original_err);
     python_execute(delegate->handle, arguments.get(), values.size(), &succeeded);
     return succeeded ? Error::Ok : Error::Internal;
   }
@@ -144,13 +168,22 @@ class Switchboard final : public BackendInterface {
 
 extern "C" {
 
-void etb_start(Load load, Execute execute) {
+void etb_start(Load load, Execute execute, Report report) {
+  python_report = report;
   python_load = load;
   python_execute = execute;
   python_is_alive = true;
 }
 
+void etb_mute(bool mute) { std::cerr.clear(mute ? std::ios::failbit : std::ios::goodbit); }
+
 void etb_stop() { python_is_alive = false; }
+
+// A native runtime calls this with the reason for the error code that it is about to return.
+void etb_report(const char* message) {
+  Unredirected out(std::cout, original_out), err(std::cerr, original_err);
+  if (python_is_alive) python_report(message);
+}
 
 // Sends the delegates loaded from now on to `native`, or to Python if that is null.
 bool etb_register(const char* id, BackendInterface* native) {

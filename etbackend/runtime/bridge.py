@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import functools
-import importlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from etbackend import _text
+from etbackend._compat import exir
 from etbackend.backend import Backend, Weights
 from etbackend.errors import EtBackendError
 from etbackend.runtime import build
@@ -50,14 +50,17 @@ _thread = threading.local()
 @functools.cache
 def library() -> Any:
     """Build and start the bridge."""
-    importlib.import_module("executorch.runtime")
+    exir.load_runtime()
     source = Path(__file__).with_name("bridge.cpp")
     bridge = ctypes.PyDLL(str(build.shared_library("bridge", [source])))
     bridge.etb_register.argtypes, bridge.etb_register.restype = (c_char_p, c_void_p), c_bool
     bridge.etb_weight.argtypes = (c_void_p, c_char_p, POINTER(c_size_t))
     bridge.etb_weight.restype = c_void_p
     bridge.etb_resize.restype = c_bool
-    bridge.etb_start(_load, _execute)
+    bridge.etb_start(_load, _execute, _report_native)
+    bridge.etb_mute(True)  # What it logs is which files it could not find about the CPU.
+    exir.start_thread_pool()
+    bridge.etb_mute(False)
     atexit.register(_stop, bridge)
     return bridge
 
@@ -186,3 +189,8 @@ def _execute(delegate: _Delegate, arguments: Any, count: int, succeeded: Any) ->
         succeeded[0] = True
     except BaseException as error:
         report(error, delegate.id)
+
+
+@ctypes.CFUNCTYPE(None, c_char_p)
+def _report_native(message: bytes) -> None:
+    report(EtBackendError(message.decode(errors="replace")), "A C++ runtime")

@@ -4,17 +4,22 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from etbackend import _progress
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError
+
+_COMPILED = (".cpp", ".cc", ".cxx")
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
 def executorch_root() -> Path:
@@ -44,34 +49,44 @@ def compiler() -> list[str]:
     )
 
 
-def shared_library(name: str, sources: Sequence[Path], options: Sequence[str] = ()) -> Path:
+def flatbuffers() -> tuple[Path, Path]:
+    """Return a `flatc` and the folder of its own headers, which its output needs.
+
+    The one in ExecuTorch's wheel has no headers.
+    """
+    for folder in (*os.get_exec_path(), os.path.join(sys.prefix, "bin")):
+        if found := shutil.which("flatc", path=folder):
+            headers = Path(found).resolve().parent.parent / "include"
+            if (headers / "flatbuffers/flatbuffers.h").exists():
+                return Path(found), headers
+    raise EtBackendError(
+        "This C++ runtime needs FlatBuffers, and no flatc on PATH has its C++ headers. Install both "
+        "(`apt install flatbuffers-compiler libflatbuffers-dev`, `brew install flatbuffers` or "
+        "`conda install flatbuffers`). The Python runtime needs neither."
+    )
+
+
+def shared_library(
+    name: str, sources: Sequence[Path], options: Sequence[str] = (), includes: Sequence[Path] = ()
+) -> Path:
     """Return the library built from `sources`, compiling it unless the cache has it.
 
     It has no search path: import `executorch.runtime` first, which loads what it links against.
     """
     digest = hashlib.sha256(repr((exir.VERSION, platform.machine(), options)).encode())
-    for source in sources:
-        digest.update(source.read_bytes())
+    for path in _with_headers(sources, includes):
+        digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     library = cache_folder() / f"{name}-{digest.hexdigest()[:16]}.so"
     if library.exists():
         return library
-    root = executorch_root()
-    command = [
-        *compiler(),
-        *("-std=c++17", "-O2", "-shared", "-fPIC"),
-        *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
-        f"-I{root / 'include'}",
-        f"-I{root / 'include/executorch/runtime/core/portable_type/c10'}",
-        *(str(source.resolve()) for source in sources if source.suffix != ".h"),
-        *(f"-L{root / 'lib'}", "-lexecutorch"),
-        *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
-        *options,
-    ]
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             built = Path(folder) / library.name
-            run([*command, "-o", str(built)], f"compiling the {name}")
+            with _progress.showing("etbackend"):
+                _progress.report(f"compiling the {name}")
+                objects = compile_objects(sources, Path(folder), options, includes)
+                link(objects, built, ["-shared", *options])
             built.replace(library)
     except OSError as error:
         raise EtBackendError(
@@ -81,10 +96,56 @@ def shared_library(name: str, sources: Sequence[Path], options: Sequence[str] = 
     return library
 
 
-def run(command: Sequence[str], doing: str) -> None:
-    with _progress.showing("etbackend"):
-        _progress.report(doing)
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+def compile_objects(
+    sources: Sequence[Path], folder: Path, options: Sequence[str], includes: Sequence[Path]
+) -> list[Path]:
+    """Compile into `folder`, on every core. A schema `x.fbs` becomes the header `x_generated.h`."""
+    root, command = executorch_root(), compiler()
+    if schemas := [source.resolve() for source in sources if source.suffix == ".fbs"]:
+        flatc, headers = flatbuffers()
+        _run([flatc, "--cpp", "--scoped-enums", "-o", folder, *schemas], "Running flatc")
+        # Only this one folder: beside it are the system's own headers, which may not suit the target.
+        (folder / "flatbuffers").symlink_to(headers / "flatbuffers")
+    command += [
+        *("-std=c++17", "-O2", "-fPIC"),
+        *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
+        *(f"-I{path.resolve()}" for path in (*includes, folder)),
+        *("-isystem", f"{root}/include"),
+        *("-isystem", f"{root}/include/executorch/runtime/core/portable_type/c10"),
+        *(option for option in options if not option.startswith(("-l", "-L", "-Wl,"))),
+    ]
+    units = [source.resolve() for source in sources if source.suffix in _COMPILED]
+    objects = [folder / f"{number}.o" for number in range(len(units))]
+
+    def compile_one(unit: Path, target: Path) -> None:
+        _run([*command, "-c", unit, "-o", target], f"Compiling {unit.name}")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, units, objects))
+    return objects
+
+
+def link(objects: Sequence[Path], target: Path, options: Sequence[str]) -> None:
+    command = [*compiler(), *objects, f"-L{executorch_root() / 'lib'}", "-lexecutorch", *options]
+    lazily = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+    _run([*command, *lazily, "-o", target], "Linking")
+
+
+def _with_headers(sources: Sequence[Path], includes: Sequence[Path]) -> list[Path]:
+    """Return `sources`, and the headers that they include from beside them or from `includes`."""
+    files = list(dict.fromkeys(source.resolve() for source in sources))
+    for file in files:  # It grows as headers are found.
+        for name in _INCLUDE.findall(file.read_bytes()):
+            places = (folder / os.fsdecode(name) for folder in (file.parent, *includes))
+            header = next((place.resolve() for place in places if place.is_file()), None)
+            if header and header not in files:
+                files.append(header)
+    return files
+
+
+def _run(command: Sequence[str | Path], doing: str) -> None:
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        output = (done.stdout + done.stderr).strip()[-4000:]
-        raise EtBackendError(f"{doing.capitalize()} failed.\n{shlex.join(command)}\n{output}")
+        output = (done.stdout + done.stderr).strip()[:4000]
+        raise EtBackendError(f"{doing} failed.\n{shlex.join(words)}\n{output}")

@@ -1,10 +1,9 @@
 """`register()`: makes a backend known to ExecuTorch's runtime in this process."""
 
-import importlib
-
 from etbackend.backend.base import Backend, instance
 from etbackend.errors import EtBackendError
 from etbackend.runtime import bridge
+from etbackend.runtime.native import open_runtime
 
 
 def register(backend: Backend, native: bool = False) -> None:
@@ -19,16 +18,10 @@ def register(backend: Backend, native: bool = False) -> None:
     backend = instance(backend)
     with bridge.lock:
         library = bridge.library()
-        load_quantized_kernels()
-        if not library.etb_register(backend.id.encode(), None):
+        interface = open_runtime(backend) if native else None
+        if not library.etb_register(backend.id.encode(), interface):
             raise EtBackendError(
                 f"The runtime cannot take {backend.id!r}: it has another backend of that name, or "
                 "it is full. It holds 16 and cannot drop one. Change the `id`, or use a new process."
             )
         bridge.backends[backend.id] = backend
-
-
-def load_quantized_kernels() -> None:
-    """Lowering may leave a quantize or a dequantize on the host."""
-    importlib.import_module("executorch.runtime")
-    importlib.import_module("executorch.kernels.quantized")

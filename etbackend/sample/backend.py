@@ -1,9 +1,11 @@
 """A complete backend, written against etbackend's public names only."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from etbackend import Backend, Unsupported, op, serialization
 from etbackend.backend import Executor, Graph, Node, Weights
+from etbackend.runtime.native import LOADER
 from etbackend.sample.interpreter import Interpreter
 from etbackend.sample.operators import CORE, WHOLE
 
@@ -25,6 +27,8 @@ class SampleBackend(Backend):
     Args:
         owns_state: Keep mutated buffers, such as a KV cache, inside the delegate.
     """
+
+    native_sources = (*LOADER, *sorted(Path(__file__).with_name("native").glob("*.cpp")))
 
     def __init__(self, *, owns_state: bool = False) -> None:
         self.owns_state = owns_state

@@ -1,0 +1,62 @@
+"""Builds and opens a backend's C++ runtime."""
+
+import ctypes
+import importlib
+import os
+from pathlib import Path
+
+from etbackend.backend.base import Backend
+from etbackend.errors import EtBackendError
+from etbackend.runtime import bridge, build
+from etbackend.serialization import schema_path
+
+__all__ = ["LOADER", "SDK"]
+
+SDK = Path(__file__).with_name("native_sdk")
+"""The folder of `etbackend/backend.h` and the other headers, and of their CMake project."""
+
+LOADER = (schema_path(), *sorted(SDK.glob("etbackend/*.cpp")))
+"""The sources behind `etbackend/plan.h`, for a backend that uses `etbackend.serialization`."""
+
+OPTIONS = ("-O3", "-DNDEBUG", "-DET_USE_THREADPOOL", "-lexecutorch_threadpool")
+# Hidden, so that two backends in one process do not share the loader's functions and tables.
+_AS_PLUGIN = ("-DETBACKEND_PYTHON", "-fvisibility=hidden")
+
+
+def open_runtime(backend: Backend) -> int:
+    """Return the address of the `BackendInterface` in `backend.native_sources`."""
+    name, sources = type(backend).__name__, _sources(backend)
+    includes = [*dict.fromkeys(path.parent for path in sources if path.suffix == ".h"), SDK]
+    path = build.shared_library("runtime", sources, (*OPTIONS, *_AS_PLUGIN), includes)
+    importlib.import_module("executorch.runtime")
+    try:
+        entry = ctypes.PyDLL(str(path)).etbackend_runtime  # ctypes never closes a library.
+    except OSError as error:
+        raise EtBackendError(
+            f"The C++ runtime of {name} does not load: {error}. Add the file that defines the "
+            "symbol to native_sources. etbackend/plan.h needs etbackend.runtime.native.LOADER."
+        ) from error
+    except AttributeError:
+        raise EtBackendError(
+            f"{name}.native_sources define no runtime. Include etbackend/backend.h in one of "
+            f'them, and end it with ETBACKEND_RUNTIME("{backend.id}", load).'
+        ) from None
+    entry.argtypes, entry.restype = (ctypes.c_void_p,), ctypes.c_void_p
+    return entry(bridge.library().etb_report)
+
+
+def _sources(backend: Backend) -> list[Path]:
+    name, given = type(backend).__name__, backend.native_sources
+    sources = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+    if not sources:
+        raise EtBackendError(
+            f"{name} has no C++ runtime. List its files in native_sources, or register it "
+            "without native=True."
+        )
+    for source in sources:
+        if not source.is_file():
+            raise EtBackendError(
+                f"{name}.native_sources names {str(source)!r}, which is not a file. Build each "
+                "path from Path(__file__)."
+            )
+    return sources

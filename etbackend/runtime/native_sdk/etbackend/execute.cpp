@@ -1,0 +1,128 @@
+// Running a plan: ExecuTorch's values in, the steps, and its values out. Nothing here allocates.
+
+#include <executorch/runtime/core/event_tracer_hooks_delegate.h>
+#include <executorch/runtime/core/exec_aten/util/tensor_util.h>
+
+#include "etbackend/plan.h"
+
+namespace etbackend {
+namespace {
+
+using HostTensor = executorch::aten::Tensor;
+
+Dims dims(et::ArrayRef<int32_t> numbers) {
+  Dims result;
+  for (int32_t number : numbers) result.push_back(number);
+  return result;
+}
+
+HostTensor& host_tensor(et::EValue& given, const Tensor& value) {
+  require(given.isTensor() && DType(given.toTensor().scalar_type()) == value.dtype &&
+              given.toTensor().dim() == value.rank(),
+          "'", value.name, "' must be a ", value.dtype, " tensor of rank ", value.rank());
+  HostTensor& tensor = given.toTensor();
+  require(tensor.const_data_ptr() || !tensor.numel(), "'", value.name, "' has no memory");
+  return tensor;
+}
+
+// Whether kernels can use the host's memory as it is.
+bool is_laid_out_like(const HostTensor& tensor, const Tensor& value) {
+  if (!tensor.numel() || dims(tensor.sizes()) != value.sizes) return false;
+  const Dims strides = value.strides();
+  for (int dim = 0; dim < value.rank(); ++dim) {
+    if (value.sizes[dim] > 1 && tensor.strides()[dim] != strides[dim]) return false;
+  }
+  return uintptr_t(tensor.const_data_ptr()) % item_size(value.dtype) == 0;
+}
+
+void read_number(const et::EValue& given, Tensor& input) {
+  if (input.dtype == DType::Int64 && given.isInt()) {
+    *input.data<int64_t>() = given.toInt();
+  } else if (input.dtype == DType::Float64 && (given.isDouble() || given.isInt())) {
+    *input.data<double>() = given.isInt() ? given.toInt() : given.toDouble();
+  } else {
+    require(input.dtype == DType::Bool && given.isBool(), "'", input.name, "' must be a ",
+            input.dtype, " number");
+    *input.data<bool>() = given.toBool();
+  }
+}
+
+void read_input(et::EValue& given, Tensor& input) {
+  if (input.is_scalar) return read_number(given, input);
+  const HostTensor& tensor = host_tensor(given, input);
+  input.resize(dims(tensor.sizes()));
+  if (is_laid_out_like(tensor, input)) {
+    input.storage->data = tensor.mutable_data_ptr();
+  } else {
+    copy_strided(input, input.data(), input.strides(), tensor.const_data_ptr(),
+                 dims(tensor.strides()));
+  }
+}
+
+void write_output(et::EValue& given, const Tensor& output) {
+  HostTensor& tensor = host_tensor(given, output);
+  int32_t sizes[kMaxRank];
+  std::copy(output.sizes.begin(), output.sizes.end(), sizes);
+  const et::ArrayRef<int32_t> shape(sizes, output.rank());
+  require(et::resize_tensor(tensor, shape) == et::Error::Ok, "the program has no room for '",
+          output.name, "' in the shape ", output.sizes);
+  if (tensor.const_data_ptr() == output.data()) return;
+  copy_strided(output, tensor.mutable_data_ptr(), dims(tensor.strides()), output.data(),
+               output.strides());
+}
+
+// One profiling event, which also ends if a step fails.
+class Event {
+ public:
+  Event(et::EventTracer* tracer, const Node* node) : tracer_(node ? tracer : nullptr) {
+    if (!tracer_) return;
+    entry_ = et::event_tracer_start_profiling_delegate(tracer_, node->label.c_str(),
+                                                       et::kUnsetDelegateDebugIntId);
+  }
+  ~Event() { et::event_tracer_end_profiling_delegate(tracer_, entry_); }
+
+ private:
+  et::EventTracer* tracer_;
+  et::EventTracerEntry entry_ = {};
+};
+
+}  // namespace
+
+void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) {
+  const Tensors &inputs = graph_.inputs, &outputs = graph_.outputs;
+  context_ = &context;
+  node_ = nullptr;
+  try {
+    require(arguments.size() == homes_.size(), "the blob does not belong to this program");
+    et::EValue** results = arguments.data() + inputs.size();
+    for (size_t i = 0; i < outputs.size(); ++i) outputs[i]->storage->data = homes_[inputs.size() + i];
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      inputs[i]->storage->data = homes_[i];
+      read_input(*arguments[i], *inputs[i]);
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const HostTensor& tensor = host_tensor(*results[i], *outputs[i]);
+      if (writes_in_place_[i] && is_laid_out_like(tensor, *outputs[i])) {
+        outputs[i]->storage->data = tensor.mutable_data_ptr();
+      }
+    }
+    run_steps();
+    for (size_t i = 0; i < outputs.size(); ++i) write_output(*results[i], *outputs[i]);
+    for (size_t i = 0; i < graph_.state.size(); ++i) copy(*graph_.state[i].value, *graph_.updates[i]);
+  } catch (const Failure& failure) {
+    if (!node_) fail("The delegate cannot run: ", failure.what(), ". Check the program's inputs.");
+    fail(node_->op, " failed at '", node_->label, "': ", failure.what(),
+         ". Check the program's inputs.");
+  }
+}
+
+void Plan::run_steps() {
+  for (auto step = steps_.begin(); step != steps_.end();) {
+    node_ = step->node;
+    const Event event(context_->event_tracer(), node_);
+    for (; step != steps_.end() && step->node == node_; ++step) step->run();
+  }
+  node_ = nullptr;
+}
+
+}  // namespace etbackend

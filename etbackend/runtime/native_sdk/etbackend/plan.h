@@ -1,0 +1,80 @@
+// Turns a blob into a list of steps over one arena, and runs them.
+//
+// The plan knows no operator. It asks a `Lower` function about each node in turn, and that adds
+// the steps that compute the node's results.
+
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "etbackend/backend.h"
+#include "etbackend/graph.h"
+#include "etbackend/memory.h"
+
+namespace etbackend {
+
+class Plan final : public Delegate {
+ public:
+  using Lower = void (*)(Plan& plan, const Node& node);
+  using Tensors = std::vector<Tensor*>;
+  using Run = std::function<void()>;
+
+  Plan(std::string_view blob, const Weights& weights, Lower lower);
+  void execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) override;
+
+  // Adds a step. `run` must resize each of `writes` before it writes there. A step that reads
+  // only constants runs now, once, and its results are constants. Null tensors are ignored.
+  void step(Tensors reads, Tensors writes, Run run);
+  // Adds a step that runs in every call, whatever it reads.
+  void step_every_call(Tensors reads, Tensors writes, Run run);
+  // Makes `view` another shape for the memory of `source`, with no copy.
+  void alias(Tensor* source, Tensor* view, std::function<Dims()> shape);
+
+  // A tensor that can take any shape up to `bound`.
+  Tensor* temporary(DType dtype, const Dims& bound);
+  Tensor* temporary_like(const Tensor* model, DType dtype);
+  // Calls `make` only the first time that this `form` of `source` is wanted.
+  Tensor* derived(Tensor* source, const std::string& form, const std::function<Tensor*()>& make);
+  // `source`, or a copy of it if its layout differs. Null stays null.
+  Tensor* in_order(Tensor* source, const Dims& order);
+  Tensor* row_major(Tensor* source);
+  // A tensor argument, or a number as a tensor of no dimensions.
+  Tensor* as_tensor(const Argument& argument, DType dtype_of_number);
+
+  // For fusion: the node that alone reads `value`, or null. A node that is absorbed is not lowered.
+  const Node* sole_reader(const Tensor* value) const;
+  void absorb(const Node& node) { absorbed_.insert(&node); }
+  // A copy of `node` that may be changed, and lives as long as the plan.
+  Node& variant(const Node& node) { return variants_.emplace_back(node); }
+
+  // Valid while a step of `step_every_call` runs.
+  et::BackendExecutionContext& context() const { return *context_; }
+
+ private:
+  struct Step {
+    const Node* node;
+    Run run;
+  };
+
+  void load_stored(const Weights& weights);
+  void lower_nodes(Lower lower);
+  void plan_results();
+  void mark_in_use(Tensor* tensor);
+  void run_steps();
+
+  Graph graph_;
+  Memory memory_;
+  std::deque<Tensor> temporaries_;
+  std::deque<Node> variants_;
+  std::map<std::pair<Tensor*, std::string>, Tensor*> derived_;
+  std::set<const Node*> absorbed_;
+  const Node* node_ = nullptr;  // The one being lowered.
+  bool node_reads_number_ = false;
+  std::vector<Step> steps_;
+  std::vector<void*> homes_;  // Each input's and output's own place in the arena.
+  std::vector<bool> writes_in_place_;  // Whether an output may be computed in the caller's memory.
+  et::BackendExecutionContext* context_ = nullptr;
+};
+
+}  // namespace etbackend

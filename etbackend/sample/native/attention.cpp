@@ -1,0 +1,138 @@
+// scaled_dot_product_attention: for each head, two matrix products around a softmax.
+
+#include <cmath>
+
+#include "matrix.h"
+
+namespace sample {
+namespace {
+
+constexpr int64_t kQueryBlock = 48;  // The scores of this many queries exist at one time.
+
+bool softmax_row(const Simd& simd, float* row, int64_t count) { return simd.softmax(row, row, count); }
+
+bool softmax_row(const Simd&, double* row, int64_t count) {
+  if (std::all_of(row, row + count, [](double score) { return score == -kInfinity; })) return false;
+  const double peak = *std::max_element(row, row + count);
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) total += row[i] = std::exp(row[i] - peak);
+  for (int64_t i = 0; i < count; ++i) row[i] /= total;
+  return true;
+}
+
+// `step` is 1, or 0 if one element of the mask covers the row.
+template <class T>
+void apply_mask(const Tensor& mask, int64_t at, int64_t step, T* scores, int64_t count) {
+  if (mask.dtype == DType::Bool) {
+    const uint8_t* keep = mask.data<uint8_t>() + at;
+    for (int64_t i = 0; i < count; ++i) scores[i] += keep[i * step] ? T(0) : T(-kInfinity);
+  } else if (mask.dtype == DType::Float32) {
+    const float* addend = mask.data<float>() + at;
+    for (int64_t i = 0; i < count; ++i) scores[i] += addend[i * step];
+  } else {
+    for (int64_t i = 0; i < count; ++i) scores[i] += mask.data<double>()[at + i * step];
+  }
+}
+
+Dims leading(const Dims& sizes) { return sizes.slice(0, sizes.size() - 2); }
+
+// Which of an operand's matrices each head reads. With grouped queries, neighbours share one.
+struct Heads {
+  Heads(const Tensor& operand, const Tensor& query, bool grouped) : own(leading(operand.sizes)) {
+    if (grouped && own[-1] && query.sizes[-3] && query.sizes[-3] % own[-1] == 0) {
+      group = query.sizes[-3] / own[-1];
+    }
+  }
+  Dims repeated() const {
+    Dims result = own;
+    if (group > 1) result[-1] *= group;
+    return result;
+  }
+  void broadcast_to(const Dims& all) {
+    batch = all;
+    if (group > 1) batch[-1] /= group;
+    strides = batch_strides(own, batch);
+  }
+  int64_t operator[](int64_t head) const { return batch_offset(head / group, batch, strides); }
+
+  Dims own, batch, strides;
+  int64_t group = 1;
+};
+
+template <class T>
+void add_attention(Plan& plan, const Node& node) {
+  const Simd& simd = choose_simd();
+  const Threads threads;
+  Tensor *q = plan.row_major(node[0].tensor()), *k = plan.row_major(node[1].tensor());
+  Tensor *v = plan.row_major(node[2].tensor()), *mask = plan.row_major(node[3].optional_tensor());
+  Tensor* out = node.output();
+  const int64_t most_keys = k->bound[-2];
+  Tensor* packed_k =
+      plan.temporary(q->dtype, packed_shape(simd, threads.count(), k->bound[-1], most_keys));
+  Tensor* packed_v =
+      plan.temporary(q->dtype, packed_shape(simd, threads.count(), most_keys, v->bound[-1]));
+  Tensor* all_scores = plan.temporary(q->dtype, {threads.count(), kQueryBlock, most_keys});
+
+  plan.step({q, k, v, mask}, {out, packed_k, packed_v, all_scores}, [=, &simd, &node] {
+    const int64_t queries = q->sizes[-2], keys = k->sizes[-2];
+    const int64_t depth = q->sizes[-1], width = v->sizes[-1];
+    require(k->sizes[-1] == depth && v->sizes[-2] == keys, "the query ", q->sizes, ", key ",
+            k->sizes, " and value ", v->sizes, " do not match");
+    require(node[4].real() == 0, "it has dropout");
+    const bool causal = node[5].flag(), grouped = node[7].flag();
+    const T scale = node[6].is_none() ? 1 / std::sqrt(double(depth)) : node[6].real();
+    Heads q_heads(*q, *q, false), k_heads(*k, *q, grouped), v_heads(*v, *q, grouped);
+    const Dims batch = broadcast(q_heads.own, broadcast(k_heads.repeated(), v_heads.repeated()));
+    for (Heads* heads : {&q_heads, &k_heads, &v_heads}) heads->broadcast_to(batch);
+    out->resize(batch + Dims{queries, width});
+    const Dims mask_strides =
+        mask ? broadcast_strides(mask->sizes, mask->strides(), batch + Dims{queries, keys}) : Dims();
+    auto share = [&](Tensor* scratch, int64_t worker) {
+      return scratch->data<T>() + scratch->numel() / threads.count() * worker;
+    };
+
+    const double cost = double(out->numel()) * keys * 2;
+    threads.each(out->numel() ? batch.product() : 0, cost, [&](int64_t worker, int64_t head) {
+      const T* query = q->data<T>() + q_heads[head] * queries * depth;
+      const T* key = k->data<T>() + k_heads[head] * keys * depth;
+      const T* value = v->data<T>() + v_heads[head] * keys * width;
+      T *keys_t = share(packed_k, worker), *values = share(packed_v, worker);
+      T *scores = share(all_scores, worker), *result = out->data<T>() + head * queries * width;
+      pack(keys_t, depth, keys, simd.panel_width,
+           [=](int64_t i, int64_t column) { return key[column * depth + i] * scale; });
+      pack(values, keys, width, simd.panel_width,
+           [=](int64_t i, int64_t column) { return value[i * width + column]; });
+      const int64_t mask_at = mask ? batch_offset(head, batch, mask_strides) : 0;
+
+      for (int64_t first = 0; first < queries; first += kQueryBlock) {
+        const int64_t rows = std::min(kQueryBlock, queries - first);
+        const int64_t seen = causal ? std::min(keys, first + rows) : keys;
+        multiply(simd, Product<T>{rows, seen, depth, query + first * depth, depth, keys_t, scores, keys});
+        for (int64_t row = first; row < first + rows; ++row) {
+          T* line = scores + (row - first) * keys;
+          int64_t count = causal ? std::min(keys, row + 1) : keys;
+          if (mask) apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
+          if (!softmax_row(simd, line, count)) count = 0;  // A query that sees nothing gets zeros.
+          std::fill(line + count, line + keys, T(0));
+        }
+        multiply(simd, Product<T>{rows, width, keys, scores, keys, values, result + first * width, width});
+      }
+    });
+  });
+}
+
+}  // namespace
+
+bool attention(Plan& plan, const Node& node) {
+  const DType dtype = node.output()->dtype;
+  if (dtype != DType::Float32 && dtype != DType::Float64) return false;
+  if (!all_are(dtype, {node[0].tensor(), node[1].tensor(), node[2].tensor()})) return false;
+  const Tensor* mask = node[3].optional_tensor();
+  if (!all_are(DType::Bool, {mask}) && !all_are(DType::Float32, {mask}) && mask->dtype != dtype) {
+    return false;
+  }
+  (dtype == DType::Float32 ? add_attention<float> : add_attention<double>)(plan, node);
+  return true;
+}
+
+}  // namespace sample

@@ -1,0 +1,176 @@
+// Convolution in one to three dimensions, as a matrix product with one row for each output pixel.
+//
+// Images are channels-last, so a row is a few contiguous pieces of the input, and the results are
+// channels-last again for the next layer.
+
+#include <cmath>
+
+#include "matrix.h"
+#include "window.h"
+
+namespace sample {
+namespace {
+
+// What the weight's shape says. Channels are counted within one group.
+struct Filter {
+  Filter(const Dims& sizes, bool transposed, int64_t groups)
+      : transposed(transposed), groups(groups), taps(sizes.slice(2, sizes.size()).product()),
+        inputs(transposed ? sizes[0] / groups : sizes[1]),
+        outputs(transposed ? sizes[1] : sizes[0] / groups) {
+    require(sizes.product() > 0 && sizes[0] % groups == 0, "the weight ", sizes, " has no ", groups, " groups");
+  }
+
+  int64_t depth() const { return taps * inputs; }
+  int64_t channels() const { return groups * outputs; }
+  int64_t index(int64_t group, int64_t output, int64_t input, int64_t tap) const {
+    return taps * (transposed ? (group * inputs + input) * outputs + output
+                              : (group * outputs + output) * inputs + input) + tap;
+  }
+
+  bool transposed;
+  int64_t groups, taps, inputs, outputs;
+};
+
+struct Prepared {
+  Tensor *packed, *bias;
+};
+
+// Packs the weight. A batch norm that follows becomes part of it and of the bias.
+Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* weight, Tensor* bias,
+                 const Node* norm) {
+  const Dims shape = packed_shape(simd, filter.groups, filter.depth(), filter.outputs);
+  Tensor* packed = plan.temporary(DType::Float32, shape);
+  Tensor* scales = plan.temporary(DType::Float32, {filter.channels()});
+  Tensor* shifts = plan.temporary(DType::Float32, {filter.channels()});
+  Plan::Tensors reads = {weight, bias};
+  for (int i = 1; norm && i <= 4; ++i) reads.push_back((*norm)[i].optional_tensor());
+  plan.step(reads, {packed, scales, shifts}, [=, &simd] {
+    float *scale = scales->data<float>(), *shift = shifts->data<float>();
+    for (int64_t channel = 0; channel < filter.channels(); ++channel) {
+      auto at = [&](const Tensor* tensor, double otherwise) {
+        return tensor ? tensor->data<float>()[channel] : otherwise;
+      };
+      auto statistic = [&](int i, double otherwise) {
+        return norm ? at((*norm)[i].optional_tensor(), otherwise) : otherwise;
+      };
+      const double epsilon = norm ? (*norm)[6].real() : 0;
+      scale[channel] = statistic(1, 1) / std::sqrt(statistic(4, 1) + epsilon);
+      shift[channel] = (at(bias, 0) - statistic(3, 0)) * scale[channel] + statistic(2, 0);
+    }
+    for (int64_t group = 0; group < filter.groups; ++group) {
+      pack(packed->data<float>() + group * packed->strides()[0], filter.depth(), filter.outputs,
+           simd.panel_width, [&](int64_t k, int64_t output) {
+             const int64_t index = filter.index(group, output, k % filter.inputs, k / filter.inputs);
+             return weight->data<float>()[index] * scale[group * filter.outputs + output];
+           });
+    }
+  });
+  return {packed, shifts};
+}
+
+Window slide(const Node& node, const Tensor& in, const Tensor& weight, bool transposed) {
+  Window window(in.sizes, in.rank() - 2);
+  window.set(&Axis::kernel, weight.sizes);
+  window.set(&Axis::stride, node[3].integers(1));
+  window.set(&Axis::padding, node[4].integers(0));
+  window.set(&Axis::dilation, node[5].integers(1));
+  if (transposed) window.set(&Axis::out, node[7].integers(0));  // The output padding, so far.
+  for (int i = 3 - window.spatial; i < 3; ++i) {
+    Axis& axis = window.axes[i];
+    axis.out = transposed ? axis.out + (axis.in - 1) * axis.stride - 2 * axis.padding + axis.span()
+                          : axis.count_windows(false);
+  }
+  return window;
+}
+
+// The input coordinate that a tap reads for an output coordinate, or -1 for padding.
+int64_t source(const Axis& axis, bool transposed, int64_t out, int64_t tap) {
+  int64_t at = out * axis.stride - axis.padding + tap * axis.dilation;
+  if (transposed) {
+    at = out + axis.padding - tap * axis.dilation;
+    at = at % axis.stride ? -1 : at / axis.stride;
+  }
+  return at >= 0 && at < axis.in ? at : -1;
+}
+
+// Calls `visit` with the input pixel under each tap of an output pixel, or -1 for padding.
+template <class Visit>
+void each_tap(const Window& window, bool transposed, int64_t pixel, Visit visit) {
+  const auto [image, at] = window.locate(pixel);
+  const Axis* axes = window.axes;
+  for (int64_t i = 0; i < axes[0].kernel; ++i) {
+    const int64_t z = source(axes[0], transposed, at[0], i);
+    for (int64_t j = 0; j < axes[1].kernel; ++j) {
+      const int64_t y = source(axes[1], transposed, at[1], j);
+      for (int64_t k = 0; k < axes[2].kernel; ++k) {
+        const int64_t x = source(axes[2], transposed, at[2], k);
+        visit(z < 0 || y < 0 || x < 0 ? -1 : window.input_pixel(image, z, y, x));
+      }
+    }
+  }
+}
+
+// Copies the rows of one block into `rows`.
+void gather(const Window& window, const Filter& filter, const Block& block, const float* in,
+            float* rows) {
+  const int64_t count = filter.inputs, channels = filter.groups * count;
+  in += block.matrix * count;
+  for (int64_t pixel = block.row; pixel < block.row + block.rows; ++pixel) {
+    each_tap(window, filter.transposed, pixel, [&](int64_t from) {
+      rows = from < 0 ? std::fill_n(rows, count, 0.0f) : std::copy_n(in + from * channels, count, rows);
+    });
+  }
+}
+
+}  // namespace
+
+bool convolution(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *weight = node[1].tensor(), *bias = node[2].optional_tensor();
+  const int rank = in->rank();
+  if (!all_are(DType::Float32, {in, weight, bias, node.output()})) return false;
+  if (weight->dynamic || (bias && bias->dynamic)) return false;
+  require(rank >= 3 && rank <= 5 && weight->rank() == rank, "its ranks are wrong");
+  const Filter filter(weight->bound, node[6].flag(), node[8].integer(1));
+  require(!bias || bias->bound == Dims{filter.channels()}, "its bias has another length");
+  require(node.output()->bound[1] == filter.channels(), "its result has other channels");
+
+  const Simd& simd = choose_simd();
+  const Threads threads;
+  const Dims order = channels_last(rank, rank - 2);
+  const Node* norm = fuse_batch_norm(plan, node.output());
+  const Prepared prepared = prepare(plan, simd, filter, plan.row_major(weight), bias, norm);
+  const Epilogue epilogue = fuse_epilogue(plan, (norm ? *norm : node).output(), order);
+  in = plan.in_order(in, order);
+  Tensor *out = epilogue.out, *residual = epilogue.residual;
+  Tensor* scratch = plan.temporary(DType::Float32, {threads.count(), kBlockRows, filter.depth()});
+
+  plan.step({in, prepared.packed, prepared.bias, residual}, {out, scratch}, [=, &simd, &node] {
+    const int64_t in_channels = in->sizes[1], channels = filter.channels(), depth = filter.depth();
+    require(in_channels == filter.groups * filter.inputs, "its input has other channels");
+    const Window window = slide(node, *in, *weight, filter.transposed);
+    out->resize(Dims{in->sizes[0], channels} + window.get(&Axis::out));
+    require(!residual || residual->sizes == out->sizes, "its residual has another shape");
+    // A plain 1 by 1 convolution can read the image as it is.
+    const bool pointwise = std::all_of(window.axes, window.axes + 3, [](const Axis& axis) {
+      return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.out == axis.in;
+    });
+    const int64_t pixels = out->numel() / channels, packed_size = prepared.packed->strides()[0];
+    each_block(simd, threads, filter.groups, pixels, filter.outputs, depth, [&](int64_t worker, Block block) {
+      float* rows = scratch->data<float>() + worker * kBlockRows * depth;
+      if (pointwise) {
+        rows = in->data<float>() + block.row * in_channels + block.matrix * filter.inputs;
+      } else {
+        gather(window, filter, block, in->data<float>(), rows);
+      }
+      const int64_t channel = block.matrix * filter.outputs;
+      simd.multiply(block.of(Product<float>{
+          pixels, filter.outputs, depth, rows, pointwise ? in_channels : depth,
+          prepared.packed->data<float>() + block.matrix * packed_size,
+          out->data<float>() + channel, channels, prepared.bias->data<float>() + channel,
+          residual ? residual->data<float>() + channel : nullptr, epilogue.activation}));
+    });
+  });
+  return true;
+}
+
+}  // namespace sample

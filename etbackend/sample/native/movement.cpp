@@ -1,0 +1,161 @@
+// Operators that move elements of any dtype. A new shape costs nothing; the rest are strided copies.
+
+#include <cstring>
+
+#include "kernels.h"
+
+namespace sample {
+namespace {
+
+// Copies the elements of `in` that start at `offset` and lie `strides` apart.
+void extract(const Tensor& in, int64_t offset, const Dims& sizes, const Dims& strides, Tensor& out) {
+  require(out.dtype == in.dtype, "its result must be ", in.dtype);
+  out.resize(sizes);
+  if (!out.numel()) return;
+  copy_strided(out, out.data(), out.strides(), in.data<char>() + offset * item_size(in.dtype), strides);
+}
+
+void extract_range(const Tensor& in, int dim, int64_t first, int64_t count, int64_t step, Tensor& out) {
+  Dims sizes = in.sizes, strides = in.strides();
+  const int64_t offset = first * strides[dim];
+  sizes[dim] = count;
+  strides[dim] *= step;
+  extract(in, offset, sizes, strides, out);
+}
+
+}  // namespace
+
+bool same(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  if (widened(in->dtype) == out->dtype && in->dtype != out->dtype) {
+    convert(plan, in, out);
+    return true;
+  }
+  if (in->dtype != out->dtype) return false;
+  require(in->rank() == out->rank(), "its result must have rank ", in->rank());
+  out->order = in->order;
+  plan.alias(in, out, [=] { return in->sizes; });
+  return true;
+}
+
+bool view(Plan& plan, const Node& node) {
+  Tensor* in = plan.row_major(node[0].tensor());
+  plan.alias(in, node.output(), [=, &node] {
+    Dims shape = node[1].integers(-1);
+    const int64_t free = std::find(shape.begin(), shape.end(), -1) - shape.begin();
+    if (free < shape.size()) {
+      shape[free] = 1;
+      shape[free] = in->numel() / std::max<int64_t>(shape.product(), 1);
+    }
+    return shape;
+  });
+  return true;
+}
+
+bool squeeze(Plan& plan, const Node& node) {
+  Tensor* in = plan.row_major(node[0].tensor());
+  uint32_t dropped = 0;
+  for (int64_t dim : in->rank() ? node[1].integers() : Dims()) {
+    dropped |= uint32_t(in->bound[dim] == 1) << in->bound.position(dim);
+  }
+  plan.alias(in, node.output(), [=] {
+    Dims shape;
+    for (int dim = 0; dim < in->rank(); ++dim) {
+      if (!(dropped >> dim & 1)) shape.push_back(in->sizes[dim]);
+    }
+    return shape;
+  });
+  return true;
+}
+
+bool unsqueeze(Plan& plan, const Node& node) {
+  Tensor* in = plan.row_major(node[0].tensor());
+  const int dim = node.output()->bound.position(node[1].integer());
+  plan.alias(in, node.output(), [=] {
+    return in->sizes.slice(0, dim) + Dims{1} + in->sizes.slice(dim, in->rank());
+  });
+  return true;
+}
+
+// A permutation only renames the dimensions. A reader that wants another layout makes the copy.
+bool permute(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  Dims dims = node[1].integers();
+  for (int dim = 0; dim < dims.size(); ++dim) dims[dim] = in->bound.position(dims[dim]);
+  require(out->rank() == in->rank() &&
+              std::is_permutation(dims.begin(), dims.end(), in->order.begin(), in->order.end()),
+          dims, " is not an order of its dimensions");
+  for (int place = 0; place < in->rank(); ++place) {
+    out->order[place] = std::find(dims.begin(), dims.end(), in->order[place]) - dims.begin();
+  }
+  plan.alias(in, out, [=] {
+    Dims shape;
+    for (int64_t dim : dims) shape.push_back(in->sizes[dim]);
+    return shape;
+  });
+  return true;
+}
+
+bool expand(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  plan.step({in}, {out}, [=, &node] {
+    Dims shape = node[1].integers(-1);
+    for (int dim = -in->rank(); dim < 0; ++dim) {
+      if (shape[dim] == -1) shape[dim] = in->sizes[dim];
+    }
+    extract(*in, 0, shape, broadcast_strides(in->sizes, in->strides(), shape), *out);
+  });
+  return true;
+}
+
+bool slice(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  plan.step({in}, {out}, [=, &node] {
+    const int dim = in->sizes.position(node[1].integer());
+    const int64_t size = in->sizes[dim];
+    auto position = [&](const Argument& given, int64_t otherwise) {
+      const int64_t at = given.is_none() ? otherwise : given.integer(INT64_MIN, INT64_MAX);
+      return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size);
+    };
+    const int64_t first = position(node[2], 0), end = std::max(first, position(node[3], size));
+    const int64_t step = std::min(node[4].integer(1, INT64_MAX), size + 1);
+    extract_range(*in, dim, first, divide_up(end - first, step), step, *out);
+  });
+  return true;
+}
+
+bool split(Plan& plan, const Node& node) {
+  Tensor* in = node[0].tensor();
+  require(node[1].list().size() == node.outputs.size(), "it needs one size for each result");
+  plan.step({in}, node.outputs, [=, &node] {
+    const int dim = in->sizes.position(node[2].integer());
+    int64_t first = 0;
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const int64_t count = node[1].list()[i].integer(0, in->sizes[dim] - first);
+      extract_range(*in, dim, first, count, 1, *node.outputs[i]);
+      first += count;
+    }
+  });
+  return true;
+}
+
+bool embedding(Plan& plan, const Node& node) {
+  Tensor *table = plan.row_major(node[0].tensor()), *indices = plan.row_major(node[1].tensor());
+  Tensor* out = node.output();
+  const bool is_long = indices->dtype == DType::Int64;
+  require(table->rank() == 2 && out->dtype == table->dtype && (is_long || indices->dtype == DType::Int32),
+          "it takes a matrix and integer indices");
+  plan.step({table, indices}, {out}, [=] {
+    const int64_t rows = table->sizes[0], bytes = table->sizes[1] * item_size(table->dtype);
+    out->resize(indices->sizes + Dims{table->sizes[1]});
+    for (int64_t i = 0, count = indices->numel(); i < count; ++i) {
+      const int64_t row = is_long ? indices->data<int64_t>()[i] : indices->data<int32_t>()[i];
+      require(row >= 0 && row < rows, "the index ", row, " is out of range for the ", rows,
+              " rows of '", table->name, "'");
+      std::memcpy(out->data<char>() + i * bytes, table->data<char>() + row * bytes, bytes);
+    }
+  });
+  return true;
+}
+
+}  // namespace sample

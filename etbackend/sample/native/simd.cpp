@@ -1,0 +1,78 @@
+// Builds the same loops for each instruction set, and chooses one when a delegate loads.
+//
+// A tile of kTileRows by kTileVectors sums must fit in the vector registers, beside one row of the
+// packed operand and one broadcast number.
+
+#include "simd.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "etbackend/error.h"
+
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+namespace sample {
+namespace {
+
+namespace baseline {
+#ifdef __aarch64__
+constexpr const char* kName = "neon";
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 3;
+#else
+constexpr const char* kName = "baseline";
+constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
+#endif
+#include "simd_loops.h"
+}  // namespace baseline
+
+#ifdef __x86_64__
+BEGIN_TARGET("avx2,fma")
+namespace avx2 {
+constexpr const char* kName = "avx2";
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
+#include "simd_loops.h"
+}  // namespace avx2
+END_TARGET
+
+BEGIN_TARGET("avx512f,avx2,fma")
+namespace avx512 {
+constexpr const char* kName = "avx512";
+constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 2;
+#include "simd_loops.h"
+}  // namespace avx512
+END_TARGET
+#endif
+
+}  // namespace
+
+const Simd& choose_simd() {
+  const std::pair<const Simd&, bool> choices[] = {
+#ifdef __x86_64__
+      {avx512::kSimd, __builtin_cpu_supports("avx512f")},
+      {avx2::kSimd, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#endif
+      {baseline::kSimd, true},
+  };
+  const char* wanted = std::getenv("ETBACKEND_SAMPLE_ISA");
+  std::string runnable;
+  for (const auto& [simd, runs] : choices) {
+    if (!runs) continue;
+    if (!wanted || !*wanted || !std::strcmp(wanted, simd.name)) return simd;
+    etbackend::append(runnable, std::string(" ") + simd.name);
+  }
+  etbackend::fail("ETBACKEND_SAMPLE_ISA is '", wanted, "', and this processor runs:", runnable, ".");
+}
+
+}  // namespace sample
