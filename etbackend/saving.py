@@ -36,7 +36,7 @@ def save(
     """
     if data_path is not None and Path(data_path).resolve() == Path(path).resolve():
         raise EtBackendError("The program and its weights need two different paths.")
-    with _progress.showing("etbackend.save"):
+    with _progress.showing("etbackend.save"), exir.quiet():
         _progress.report("planning memory")
         final = lowered
         if not isinstance(lowered, ExecutorchProgramManager):
@@ -78,7 +78,8 @@ def to_executorch(
     if external:
         config = _externalize(manager, config or ExecutorchBackendConfig())
     try:
-        return finalize(manager, config)
+        with exir.quiet():
+            return finalize(manager, config)
     except EtBackendError:
         raise
     except Exception as error:

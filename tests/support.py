@@ -44,7 +44,9 @@ def edge(model, args, **options):
 def lower_by(route, model, args, *partitioners, dynamic_shapes=None):
     if route == "lower":
         return etbackend.lower(model, args, list(partitioners), dynamic_shapes=dynamic_shapes)
-    program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
+    program = model
+    if isinstance(model, nn.Module):
+        program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
     if route == "to_edge_transform_and_lower":
         return to_edge_transform_and_lower(program, partitioner=list(partitioners))
     lowered = to_edge(program)
@@ -56,7 +58,8 @@ def lower_by(route, model, args, *partitioners, dynamic_shapes=None):
 def load(lowered, *backends):
     for backend in backends or [SampleBackend()]:
         etbackend.runtime.register(backend)
-    return etbackend.runtime.load(lowered.to_executorch().buffer)
+    is_pte = isinstance(lowered, bytes)
+    return etbackend.runtime.load(lowered if is_pte else lowered.to_executorch().buffer)
 
 
 def assert_runs_like(model, lowered, *calls, backends=(), tolerance=1e-4):

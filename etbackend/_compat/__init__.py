@@ -51,6 +51,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def input_spec(module: torch.fx.GraphModule) -> Any:
+    """Return how an exported module nests its inputs, or None if it takes them flat."""
+    return getattr(module, "_in_spec", None)
+
+
 def recomputed_attributes(module: nn.Module) -> set[str]:
     """Return the attributes that hook-based weight norm or pruning sets before each call."""
     hooks = module._forward_pre_hooks.values()

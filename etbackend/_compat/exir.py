@@ -1,8 +1,12 @@
 """The private ExecuTorch names that etbackend uses, and the differences between its versions."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import importlib
+import io
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -32,6 +36,34 @@ VERSION = version("executorch")
 COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
 
 edge_ops = ops.edge
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the warnings of ExecuTorch's that our callers can do nothing about."""
+    with warnings.catch_warnings():
+        for message in (
+            ".isinstance.treespec, LeafSpec.. is deprecated",
+            "This API is experimental",
+            "Mutation on a buffer in the model is detected",  # We keep the initial values.
+        ):
+            warnings.filterwarnings("ignore", message)
+        yield
+
+
+def load_runtime() -> Any:
+    """Import the runtime, with the quantized kernels, which link against it."""
+    with quiet():
+        runtime = importlib.import_module("executorch.runtime")
+        importlib.import_module("executorch.kernels.quantized")
+    return runtime
+
+
+def start_thread_pool() -> None:
+    """It logs as it starts, which releases the GIL. On 1.5 a second thread then deadlocks."""
+    bindings = load_runtime().Runtime.get()._legacy_module
+    with contextlib.redirect_stderr(io.StringIO()):  # It lists the files that this CPU lacks.
+        bindings._threadpool_get_thread_count()
 
 
 def unwrap(target: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node, Tracer
 
+from etbackend import _compat
 from etbackend.fx.attributes import fetch, named_tensors, share_copy
 from etbackend.fx.quantized import operator_name, stored
 from etbackend.fx.strays import register_stray_tensors
@@ -35,7 +36,7 @@ def _trace(graph_module: GraphModule, model: nn.Module) -> GraphModule:
         tracer.proxy_buffer_attributes = True
         return GraphModule(twin, tracer.trace(twin))
     args, kwargs = [_example(value) for value in inputs], {}
-    if spec := getattr(graph_module, "_in_spec", None):
+    if spec := _compat.input_spec(graph_module):
         args, kwargs = spec.unflatten(args)
     return torch.export.export(twin, tuple(args), kwargs).module()
 

@@ -61,8 +61,9 @@ class _Folder:
         return self.recipes.setdefault(key, len(self.recipes))
 
     def _derive(self, node: fx.Node, views: Views) -> None:
+        is_returned = any(user.op == "output" for user in node.users)
         if not _graphs.is_getitem(node) and changes_nothing(view := views.node(node)):
-            if view.inputs[0].dim_order == view.output.dim_order:
+            if view.inputs[0].dim_order == view.output.dim_order and not is_returned:
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 node.graph.erase_node(node)
                 return

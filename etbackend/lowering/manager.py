@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from typing import Any
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
@@ -32,7 +31,8 @@ class LoweredProgram(EdgeProgramManager):
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
-        return finalize(copy_manager(self), config)
+        with exir.quiet():
+            return finalize(copy_manager(self), config)
 
 
 def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
@@ -49,10 +49,7 @@ def finalize(
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
     for program in programs:
         quantized.load_host_kernels(program)
-    with warnings.catch_warnings():
-        # It says that initial values are lost, which is not so here.
-        warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
-        return EdgeProgramManager.to_executorch(manager, config)
+    return EdgeProgramManager.to_executorch(manager, config)
 
 
 def _sharing_state(config: ExecutorchBackendConfig) -> MemoryPlanningPass:

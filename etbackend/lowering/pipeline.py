@@ -1,21 +1,21 @@
 """`lower()`: from a model to a lowered, validated program."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from executorch.exir import EdgeProgramManager, to_edge
 from executorch.exir.backend.partitioner import Partitioner
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-import etbackend.fx
 from etbackend import _graphs, _programs, _progress
 from etbackend._compat import OpOverload, exir
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
-from etbackend.lowering import exporting, folding, quantized, sharing
+from etbackend.lowering import exporting, folding, quantized, repairs, sharing
 from etbackend.lowering.manager import LoweredProgram
 from etbackend.partitioning import finishing, ownership, state, support, validate
 from etbackend.partitioning.decomposition import Decomposer
@@ -46,7 +46,7 @@ def lower(
         dynamic_shapes: As for `torch.export.export`.
         passes: ExecuTorch passes to run on the edge program, before partitioning.
     """
-    with _progress.showing("etbackend.lower"):
+    with _progress.showing("etbackend.lower"), exir.quiet():
         _progress.report("exporting")
         models, several = _models(model, args)
 
@@ -107,6 +107,7 @@ def _partitioners(given: Any) -> list[Partitioner]:
 
 def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, ExportedProgram]:
     requests, programs = {}, {}
+    repaired = functools.cache(repairs.repair_module)  # Methods of one module must stay so.
     for name, model in models.items():
         args, kwargs, dynamic_shapes = inputs[name]
         if isinstance(model, ExportedProgram):
@@ -119,7 +120,10 @@ def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, E
                     "Give an ExportedProgram as torch.export made it, with its dynamic shapes "
                     "already set: lower(program, partitioner=...)."
                 )
-            programs[name] = _programs.copy_program(model)
+            if request := repairs.repair_program(model):
+                requests[name] = request
+            else:
+                programs[name] = _programs.copy_program(model)
             continue
         module, method = model, "forward"
         if inspect.ismethod(model):
@@ -131,8 +135,7 @@ def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, E
         if not isinstance(args, tuple | list) and not (args is None and kwargs):
             hint = "(x,) rather than x" if isinstance(args, Tensor) else "lower(model, (x,), ...)"
             raise EtBackendError(f"{name!r} needs a tuple of example inputs: write {hint}.")
-        if isinstance(module, fx.GraphModule):
-            module = etbackend.fx.repair(module)
+        module = repaired(module)
         requests[name] = exporting.Request(
             module, method, tuple(args or ()), kwargs, dynamic_shapes
         )
@@ -140,6 +143,8 @@ def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, E
     programs = {name: programs[name] for name in models}
     for program in programs.values():
         support.refuse_what_cannot_run(program.graph_module)
+        repairs.name_ties(program)
+        sharing.separate_updates(program)
         _programs.persist_strided_buffers(program)
     if len(programs) > 1:
         sharing.unify_names(programs)

@@ -1,11 +1,10 @@
 """Arranges quantization nodes so that only integers cross between a delegate and the host."""
 
-import importlib
-
 from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _graphs, _programs
+from etbackend._compat import exir
 from etbackend.backend.operators import canonical
 
 _REARRANGING = {
@@ -52,5 +51,4 @@ def load_host_kernels(program: ExportedProgram) -> None:
     """`to_executorch` needs the out variants of the quantization operators left on the host."""
     operators = filter(_graphs.is_operator, _graphs.host_nodes(program.graph_module))
     if any(canonical(node.target).startswith("quantized_decomposed.") for node in operators):
-        importlib.import_module("executorch.runtime")  # The kernels link against it.
-        importlib.import_module("executorch.kernels.quantized")
+        exir.load_runtime()

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import _graphs, _programs
+from etbackend import _compat, _graphs, _programs
 from etbackend._compat import exir
 from etbackend.backend.views import describe
 from etbackend.partitioning import ownership, state
@@ -49,6 +49,23 @@ def mark_shared_state(programs: Mapping[str, ExportedProgram]) -> None:
     for nodes in users.values():
         for node in nodes.values() if len(nodes) > 1 else ():
             node.meta[_graphs.SHARED_STATE] = True
+
+
+def separate_updates(program: ExportedProgram) -> None:
+    """Keep two buffers from ending on one node, which the signature cannot express."""
+    copy_, clone = torch.ops.aten.copy_.default, torch.ops.aten.clone.default
+    for write in program.graph.find_nodes(op="call_function", target=copy_):
+        source = write.args[1]
+        if not isinstance(source, fx.Node):
+            continue
+        returns = _compat.schema(source.target).returns if hasattr(source.target, "tags") else ()
+        is_fresh = returns and not returns[0].alias_info
+        if not is_fresh or sum(user.target is copy_ for user in source.users) > 1:
+            with program.graph.inserting_before(write):
+                fresh = program.graph.call_function(clone, (source,))
+            fresh.meta.update(write.meta, val=source.meta["val"])
+            write.update_arg(1, fresh)
+    program.graph_module.recompile()
 
 
 def copy_unsafe_results(program: ExportedProgram) -> None:

@@ -30,6 +30,9 @@ def register_strays(program: ExportedProgram) -> None:
             spec.kind, spec.persistent = InputKind.BUFFER, False
         elif spec.kind == InputKind.PARAMETER and spec.target in updates:
             spec.kind, spec.persistent = InputKind.BUFFER, True
+        # State that was computed from a parameter requires grad, and then cannot be written back.
+        if spec.target in updates and node.meta["val"].requires_grad:
+            node.meta["val"] = node.meta["val"].detach()
     for result in program.graph_signature.output_specs:
         if result.kind == OutputKind.PARAMETER_MUTATION:
             result.kind = OutputKind.BUFFER_MUTATION

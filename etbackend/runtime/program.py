@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from etbackend import _text
-from etbackend._compat import pytree
+from etbackend._compat import exir, pytree
 from etbackend._files import StrPath
 from etbackend.errors import EtBackendError, nearest, summary
 from etbackend.runtime import bridge, pte
-from etbackend.runtime.registry import load_quantized_kernels
 
 
 def load(path_or_bytes: StrPath | bytes, *, data_path: StrPath | None = None) -> "Program":
@@ -40,10 +39,7 @@ class Program:
     """A loaded program. `program(x)` calls `forward`, and `program["decode"](x)` another method."""
 
     def __init__(self, source: StrPath | bytes, data_path: StrPath | None) -> None:
-        load_quantized_kernels()
-        from executorch.runtime import Runtime
-
-        signatures, runtime = pte.signatures(source), Runtime.get()
+        signatures, runtime = pte.signatures(source), exir.load_runtime().Runtime.get()
         known = runtime.backend_registry.registered_backend_names
         for name in (name for s in signatures.values() for name in s.backends if name not in known):
             raise EtBackendError(

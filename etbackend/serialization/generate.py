@@ -28,4 +28,4 @@ def generate_python(schema: StrPath, *options: str) -> str:
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise EtBackendError(f"flatc rejects {source!r}: {done.stdout}{done.stderr}".strip())
-        return next(Path(folder).glob("*.py")).read_text()
+        return next(Path(folder).glob("*_generated.py")).read_text()
