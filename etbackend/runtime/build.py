@@ -28,7 +28,7 @@ def executorch_root() -> Path:
         if any(folder.glob("lib/libexecutorch.*")):
             return folder
     raise EtBackendError(
-        "This ExecuTorch has no runtime library to build against. Install its wheel, 1.5.1 or later."
+        "This ExecuTorch has no runtime library to build against. Install a wheel from 1.5.1 on."
     )
 
 
@@ -60,7 +60,7 @@ def flatbuffers() -> tuple[Path, Path]:
             if (headers / "flatbuffers/flatbuffers.h").exists():
                 return Path(found), headers
     raise EtBackendError(
-        "This C++ runtime needs FlatBuffers, and no flatc on PATH has its C++ headers. Install both "
+        "This C++ runtime needs FlatBuffers, and no flatc on PATH has its headers. Install both "
         "(`apt install flatbuffers-compiler libflatbuffers-dev`, `brew install flatbuffers` or "
         "`conda install flatbuffers`). The Python runtime needs neither."
     )
@@ -104,7 +104,7 @@ def compile_objects(
     if schemas := [source.resolve() for source in sources if source.suffix == ".fbs"]:
         flatc, headers = flatbuffers()
         _run([flatc, "--cpp", "--scoped-enums", "-o", folder, *schemas], "Running flatc")
-        # Only this one folder: beside it are the system's own headers, which may not suit the target.
+        # Only this folder: the system's headers beside it may not suit the target.
         (folder / "flatbuffers").symlink_to(headers / "flatbuffers")
     command += [
         *("-std=c++17", "-O2", "-fPIC"),

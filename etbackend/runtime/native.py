@@ -1,7 +1,6 @@
 """Builds and opens a backend's C++ runtime."""
 
 import ctypes
-import importlib
 import os
 from pathlib import Path
 
@@ -23,12 +22,17 @@ OPTIONS = ("-O3", "-DNDEBUG", "-DET_USE_THREADPOOL", "-lexecutorch_threadpool")
 _AS_PLUGIN = ("-DETBACKEND_PYTHON", "-fvisibility=hidden")
 
 
-def open_runtime(backend: Backend) -> int:
-    """Return the address of the `BackendInterface` in `backend.native_sources`."""
-    name, sources = type(backend).__name__, _sources(backend)
+def library(backend: Backend) -> Path:
+    """Return the library built from `backend.native_sources`."""
+    sources = _sources(backend)
     includes = [*dict.fromkeys(path.parent for path in sources if path.suffix == ".h"), SDK]
-    path = build.shared_library("runtime", sources, (*OPTIONS, *_AS_PLUGIN), includes)
-    importlib.import_module("executorch.runtime")
+    return build.shared_library("runtime", sources, (*OPTIONS, *_AS_PLUGIN), includes)
+
+
+def open_runtime(backend: Backend) -> int:
+    """Return the address of the `BackendInterface` in the backend's library."""
+    name, path = type(backend).__name__, library(backend)
+    report = bridge.library().etb_report  # This also loads what the library links against.
     try:
         entry = ctypes.PyDLL(str(path)).etbackend_runtime  # ctypes never closes a library.
     except OSError as error:
@@ -42,13 +46,13 @@ def open_runtime(backend: Backend) -> int:
             f'them, and end it with ETBACKEND_RUNTIME("{backend.id}", load).'
         ) from None
     entry.argtypes, entry.restype = (ctypes.c_void_p,), ctypes.c_void_p
-    return entry(bridge.library().etb_report)
+    return entry(report)
 
 
 def _sources(backend: Backend) -> list[Path]:
     name, given = type(backend).__name__, backend.native_sources
     sources = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
-    if not sources:
+    if all(source.suffix in (".fbs", ".h") for source in sources):
         raise EtBackendError(
             f"{name} has no C++ runtime. List its files in native_sources, or register it "
             "without native=True."

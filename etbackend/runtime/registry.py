@@ -22,6 +22,6 @@ def register(backend: Backend, native: bool = False) -> None:
         if not library.etb_register(backend.id.encode(), interface):
             raise EtBackendError(
                 f"The runtime cannot take {backend.id!r}: it has another backend of that name, or "
-                "it is full. It holds 16 and cannot drop one. Change the `id`, or use a new process."
+                "it is full. It holds 16 and cannot drop one. Change the `id`, or restart Python."
             )
         bridge.backends[backend.id] = backend

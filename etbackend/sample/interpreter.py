@@ -1,6 +1,7 @@
 """The sample's Python runtime: it runs a graph read from a blob, one operator at a time."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from etbackend import EtBackendError
 from etbackend.backend import Graph, Node, Value
 from etbackend.sample.operators import CORE, WHOLE
+
+MEMORY_LIMIT = 8 << 30
+"""For a delegate's state, and for one operator's results. ETBACKEND_MEMORY_LIMIT overrides it."""
 
 
 @functools.cache
@@ -21,6 +25,39 @@ def _kernels() -> Mapping[str, Callable[..., Any]]:
 def _as_strided(self: Tensor, **window: Any) -> Tensor:
     """Its strides refer to a row-major tensor that starts its own storage."""
     return torch.as_strided_copy(self.clone(memory_format=torch.contiguous_format), **window)
+
+
+def _check_memory(needed: int) -> None:
+    limit = os.environ.get("ETBACKEND_MEMORY_LIMIT") or str(MEMORY_LIMIT)
+    if not limit.isdecimal():
+        raise EtBackendError(f"ETBACKEND_MEMORY_LIMIT must be a number of bytes, not {limit!r}.")
+    if needed > int(limit):
+        raise EtBackendError(
+            f"The delegate needs {needed} bytes or more, and its limit is {limit}. If the model is "
+            "really that large, raise ETBACKEND_MEMORY_LIMIT."
+        )
+
+
+def _without_data(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_without_data, argument))
+    return torch.empty_like(argument, device="meta") if isinstance(argument, Tensor) else argument
+
+
+def _call(node: Node, arguments: Mapping[str, Any]) -> list[Tensor]:
+    result = _kernels()[node.op](**arguments)
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _rehearse(node: Node, arguments: Mapping[str, Any]) -> int:
+    """Return the size of a node's results, without computing them, if they fit their values."""
+    hollow = {k: "meta" if k == "device" else _without_data(v) for k, v in arguments.items()}
+    results = _call(node, hollow)
+    # The meta kernels differ from the real ones only in the later results, which are small.
+    shape, largest = results[0].shape, node.output.max_shape
+    if len(shape) != len(largest) or any(map(int.__gt__, shape, largest)):
+        raise EtBackendError(f"its result would be {list(shape)}, and the blob says {node.output}")
+    return sum(result.nbytes for result in results)
 
 
 class Interpreter:
@@ -36,6 +73,8 @@ class Interpreter:
                     "operators. It is damaged, or from a newer etbackend."
                 )
         self._held = {value: value.data for value in (*graph.constants, *graph.state)}
+        _check_memory(sum(value.nbytes for value in graph.state))
+        self._has_run = False
         last_reader = {value: node for node in self._nodes for value in node.inputs}
         self._dead_after: dict[Node, list[Value]] = {node: [] for node in self._nodes}
         for value in last_reader.keys() - {*graph.outputs, *graph.state.values()}:
@@ -53,16 +92,18 @@ class Interpreter:
             return values[argument] if isinstance(argument, Value) else argument
 
         for node in self._nodes:
+            arguments = {name: resolve(argument) for name, argument in node.args.items()}
             try:
-                result = _kernels()[node.op](**{k: resolve(v) for k, v in node.args.items()})
-                results = [result] if isinstance(result, Tensor) else result
-                values.update(zip(node.outputs, results, strict=True))
+                if not self._has_run:  # A damaged argument could ask for any amount of memory.
+                    _check_memory(_rehearse(node, arguments))
+                values.update(zip(node.outputs, _call(node, arguments), strict=True))
             except Exception as error:
                 raise EtBackendError(
                     f"{node.op} failed at {node.label!r}: {error}. Check the program's inputs."
                 ) from error
             for value in self._dead_after[node]:
                 del values[value]
+        self._has_run = True
         # An update may be a view of an input, whose memory the runtime reuses.
         self._held.update({old: values[new].clone() for old, new in graph.state.items()})
         return [values[output] for output in graph.outputs]

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int64_t kQueryBlock = 48;  // The scores of this many queries exist at one time.
 
-bool softmax_row(const Simd& simd, float* row, int64_t count) { return simd.softmax(row, row, count); }
+bool softmax_row(const Simd& simd, float* row, int64_t count) {
+  return simd.softmax(row, row, count);
+}
 
 bool softmax_row(const Simd&, double* row, int64_t count) {
   if (std::all_of(row, row + count, [](double score) { return score == -kInfinity; })) return false;
@@ -86,7 +88,8 @@ void add_attention(Plan& plan, const Node& node) {
     for (Heads* heads : {&q_heads, &k_heads, &v_heads}) heads->broadcast_to(batch);
     out->resize(batch + Dims{queries, width});
     const Dims mask_strides =
-        mask ? broadcast_strides(mask->sizes, mask->strides(), batch + Dims{queries, keys}) : Dims();
+        mask ? broadcast_strides(mask->sizes, mask->strides(), batch + Dims{queries, keys})
+             : Dims();
     auto share = [&](Tensor* scratch, int64_t worker) {
       return scratch->data<T>() + scratch->numel() / threads.count() * worker;
     };
@@ -107,15 +110,18 @@ void add_attention(Plan& plan, const Node& node) {
       for (int64_t first = 0; first < queries; first += kQueryBlock) {
         const int64_t rows = std::min(kQueryBlock, queries - first);
         const int64_t seen = causal ? std::min(keys, first + rows) : keys;
-        multiply(simd, Product<T>{rows, seen, depth, query + first * depth, depth, keys_t, scores, keys});
+        multiply(simd,
+                 Product<T>{rows, seen, depth, query + first * depth, depth, keys_t, scores, keys});
         for (int64_t row = first; row < first + rows; ++row) {
           T* line = scores + (row - first) * keys;
           int64_t count = causal ? std::min(keys, row + 1) : keys;
-          if (mask) apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
+          if (mask)
+            apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
           if (!softmax_row(simd, line, count)) count = 0;  // A query that sees nothing gets zeros.
           std::fill(line + count, line + keys, T(0));
         }
-        multiply(simd, Product<T>{rows, width, keys, scores, keys, values, result + first * width, width});
+        multiply(simd, Product<T>{rows, width, keys, scores, keys, values, result + first * width,
+                                  width});
       }
     });
   });

@@ -14,17 +14,21 @@ namespace {
 // What the weight's shape says. Channels are counted within one group.
 struct Filter {
   Filter(const Dims& sizes, bool transposed, int64_t groups)
-      : transposed(transposed), groups(groups), taps(sizes.slice(2, sizes.size()).product()),
+      : transposed(transposed),
+        groups(groups),
+        taps(sizes.slice(2, sizes.size()).product()),
         inputs(transposed ? sizes[0] / groups : sizes[1]),
         outputs(transposed ? sizes[1] : sizes[0] / groups) {
-    require(sizes.product() > 0 && sizes[0] % groups == 0, "the weight ", sizes, " has no ", groups, " groups");
+    require(sizes.product() > 0 && sizes[0] % groups == 0, "the weight ", sizes, " has no ", groups,
+            " groups");
   }
 
   int64_t depth() const { return taps * inputs; }
   int64_t channels() const { return groups * outputs; }
   int64_t index(int64_t group, int64_t output, int64_t input, int64_t tap) const {
     return taps * (transposed ? (group * inputs + input) * outputs + output
-                              : (group * outputs + output) * inputs + input) + tap;
+                              : (group * outputs + output) * inputs + input) +
+           tap;
   }
 
   bool transposed;
@@ -60,7 +64,8 @@ Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* wei
     for (int64_t group = 0; group < filter.groups; ++group) {
       pack(packed->data<float>() + group * packed->strides()[0], filter.depth(), filter.outputs,
            simd.panel_width, [&](int64_t k, int64_t output) {
-             const int64_t index = filter.index(group, output, k % filter.inputs, k / filter.inputs);
+             const int64_t index =
+                 filter.index(group, output, k % filter.inputs, k / filter.inputs);
              return weight->data<float>()[index] * scale[group * filter.outputs + output];
            });
     }
@@ -117,7 +122,8 @@ void gather(const Window& window, const Filter& filter, const Block& block, cons
   in += block.matrix * count;
   for (int64_t pixel = block.row; pixel < block.row + block.rows; ++pixel) {
     each_tap(window, filter.transposed, pixel, [&](int64_t from) {
-      rows = from < 0 ? std::fill_n(rows, count, 0.0f) : std::copy_n(in + from * channels, count, rows);
+      rows = from < 0 ? std::fill_n(rows, count, 0.0f)
+                      : std::copy_n(in + from * channels, count, rows);
     });
   }
 }
@@ -155,20 +161,22 @@ bool convolution(Plan& plan, const Node& node) {
       return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.out == axis.in;
     });
     const int64_t pixels = out->numel() / channels, packed_size = prepared.packed->strides()[0];
-    each_block(simd, threads, filter.groups, pixels, filter.outputs, depth, [&](int64_t worker, Block block) {
-      float* rows = scratch->data<float>() + worker * kBlockRows * depth;
-      if (pointwise) {
-        rows = in->data<float>() + block.row * in_channels + block.matrix * filter.inputs;
-      } else {
-        gather(window, filter, block, in->data<float>(), rows);
-      }
-      const int64_t channel = block.matrix * filter.outputs;
-      simd.multiply(block.of(Product<float>{
-          pixels, filter.outputs, depth, rows, pointwise ? in_channels : depth,
-          prepared.packed->data<float>() + block.matrix * packed_size,
-          out->data<float>() + channel, channels, prepared.bias->data<float>() + channel,
-          residual ? residual->data<float>() + channel : nullptr, epilogue.activation}));
-    });
+    each_block(simd, threads, filter.groups, pixels, filter.outputs, depth,
+               [&](int64_t worker, Block block) {
+                 float* rows = scratch->data<float>() + worker * kBlockRows * depth;
+                 if (pointwise) {
+                   rows =
+                       in->data<float>() + block.row * in_channels + block.matrix * filter.inputs;
+                 } else {
+                   gather(window, filter, block, in->data<float>(), rows);
+                 }
+                 const int64_t channel = block.matrix * filter.outputs;
+                 simd.multiply(block.of(Product<float>{
+                     pixels, filter.outputs, depth, rows, pointwise ? in_channels : depth,
+                     prepared.packed->data<float>() + block.matrix * packed_size,
+                     out->data<float>() + channel, channels, prepared.bias->data<float>() + channel,
+                     residual ? residual->data<float>() + channel : nullptr, epilogue.activation}));
+               });
   });
   return true;
 }

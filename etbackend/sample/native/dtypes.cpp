@@ -56,8 +56,9 @@ struct Grid {
 template <class Real, class Code>
 void quantize(const float* in, Code* out, int64_t count, const Grid& grid) {
   using Limits = std::numeric_limits<Code>;
-  require(Limits::min() <= grid.least && grid.least <= grid.most && grid.most <= double(Limits::max()),
-          "its range does not fit its dtype");
+  require(
+      Limits::min() <= grid.least && grid.least <= grid.most && grid.most <= double(Limits::max()),
+      "its range does not fit its dtype");
   const Real inverse = 1 / grid.scale, zero_point = grid.zero_point;
   for (int64_t i = 0; i < count; ++i) {
     const double code = std::nearbyint(in[i] * inverse) + zero_point;
@@ -87,7 +88,8 @@ bool add_quantization(Plan& plan, const Node& node, const Argument* axis, int ra
       for (int64_t at = 0; at < total; at += run) {
         const int64_t channel = at / run % channels;
         const Grid grid = {parameter(node[1], channel), parameter(node[2], channel),
-                           double(node[range].integer(INT32_MIN)), double(node[range + 1].integer())};
+                           double(node[range].integer(INT32_MIN)),
+                           double(node[range + 1].integer())};
         if (to_codes) {
           auto* function = in_double ? quantize<double, Code> : quantize<float, Code>;
           function(in->data<float>() + at, out->data<Code>() + at, run, grid);

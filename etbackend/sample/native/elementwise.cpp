@@ -22,15 +22,19 @@ void keep_layout(const Tensor* in, Tensor* out) {
   out->order = in->order;
 }
 
-// ExecuTorch has no silu to fall back on.
-bool double_silu(Plan& plan, const Node& node) {
+// A plain loop, for the few functions that have neither a vector kernel nor one in ExecuTorch.
+template <class Function>
+bool add_map(Plan& plan, const Node& node, Function function) {
   Tensor *in = node[0].tensor(), *out = node.output();
-  if (node.op != "aten.silu.default" || !all_are(DType::Float64, {in, out})) return false;
+  if (!all_are(DType::Float32, {in, out}) && !all_are(DType::Float64, {in, out})) return false;
   keep_layout(in, out);
   plan.step({in}, {out}, [=] {
     out->resize(in->sizes);
-    std::transform(in->data<double>(), in->data<double>() + in->numel(), out->data<double>(),
-                   [](double x) { return x / (1 + std::exp(-x)); });
+    auto map = [&](auto* from, auto* to) {
+      std::transform(from, from + in->numel(), to, function);
+    };
+    if (in->dtype == DType::Float32) return map(in->data<float>(), out->data<float>());
+    map(in->data<double>(), out->data<double>());
   });
   return true;
 }
@@ -50,7 +54,7 @@ Tensor* operand(Plan& plan, const Argument& argument) {
 
 bool activation(Plan& plan, const Node& node) {
   const std::optional<Activation> function = activation_of(node);
-  if (!function) return double_silu(plan, node);
+  if (!function) return false;
   Tensor *in = node[0].tensor(), *out = node.output();
   keep_layout(in, out);
   plan.step({in}, {out}, [=, &simd = choose_simd(), threads = Threads()] {
@@ -60,6 +64,19 @@ bool activation(Plan& plan, const Node& node) {
     });
   });
   return true;
+}
+
+bool silu(Plan& plan, const Node& node) {
+  return activation(plan, node) ||
+         add_map(plan, node, [](auto x) { return x / (1 + std::exp(-x)); });
+}
+
+bool round_decimals(Plan& plan, const Node& node) {
+  const int64_t decimals = node[1].integer();
+  return add_map(plan, node, [decimals, power = std::pow(10.0, std::abs(decimals))](auto x) {
+    const decltype(x) scale = power;
+    return decimals < 0 ? std::nearbyint(x / scale) * scale : std::nearbyint(x * scale) / scale;
+  });
 }
 
 bool arithmetic(Plan& plan, const Node& node) {
@@ -80,7 +97,8 @@ bool arithmetic(Plan& plan, const Node& node) {
   const bool ranks_agree = left->rank() == right->rank() || !left->rank() || !right->rank();
   if (model->bound == out->bound && ranks_agree) out->order = model->order;
   for (Tensor** side : {&left, &right}) {
-    *side = (*side)->rank() == out->rank() ? plan.in_order(*side, out->order) : plan.row_major(*side);
+    *side =
+        (*side)->rank() == out->rank() ? plan.in_order(*side, out->order) : plan.row_major(*side);
   }
   plan.step({left, right}, {out}, [=, &simd = choose_simd(), threads = Threads()] {
     out->resize(broadcast(left->sizes, right->sizes));

@@ -67,7 +67,8 @@ const Node* fuse_batch_norm(Plan& plan, Tensor* out) {
   if (norm[0].tensor() != out || !is_like(norm.output(), out)) return nullptr;
   if (norm.output(1)->readers || norm.output(2)->readers) return nullptr;
   for (const Tensor* input : norm.inputs()) {
-    const bool is_per_channel = input->dtype == DType::Float32 && input->bound == Dims{out->bound[1]};
+    const bool is_per_channel =
+        input->dtype == DType::Float32 && input->bound == Dims{out->bound[1]};
     if (input != out && !(input->is_constant && is_per_channel)) return nullptr;
   }
   plan.absorb(norm);

@@ -15,15 +15,16 @@ using namespace etbackend;
 
 using Kernel = bool(Plan& plan, const Node& node);
 
-Kernel linear, matmul, addmm;                        // matmul.cpp
-Kernel convolution;                                  // convolution.cpp
-Kernel attention;                                    // attention.cpp
-Kernel activation, arithmetic;                       // elementwise.cpp
-Kernel softmax, layer_norm, mean;                    // rows.cpp
-Kernel max_pool, average_pool, adaptive_pool;        // pooling.cpp
-Kernel same, view, squeeze, unsqueeze;               // movement.cpp
-Kernel permute, expand, slice, split, embedding;     // movement.cpp
-Kernel quantize_per_tensor, quantize_per_channel;    // dtypes.cpp. They dequantize too.
+Kernel linear, matmul, addmm;                          // matmul.cpp
+Kernel convolution;                                    // convolution.cpp
+Kernel attention;                                      // attention.cpp
+Kernel activation, silu, round_decimals, arithmetic;   // elementwise.cpp
+Kernel softmax, layer_norm, mean;                      // rows.cpp
+Kernel max_pool, average_pool, adaptive_average_pool;  // pooling.cpp
+Kernel same, view, squeeze, unsqueeze, permute;        // movement.cpp
+Kernel expand, slice, split, embedding;                // movement.cpp
+Kernel sort;                                           // sorting.cpp. It takes medians too.
+Kernel quantize_per_tensor, quantize_per_channel;      // dtypes.cpp. They dequantize too.
 
 // Adds a step that converts between a narrow dtype and `widened` of it, in either direction.
 void convert(Plan& plan, Tensor* from, Tensor* to);

@@ -12,7 +12,9 @@ struct Operand {
         depth(sizes[transposed || sizes.size() == 1 ? -1 : -2]),
         columns(sizes.size() == 1 ? 1 : sizes[transposed ? -2 : -1]) {}
 
-  Dims packed(const Simd& simd) const { return packed_shape(simd, batch.product(), depth, columns); }
+  Dims packed(const Simd& simd) const {
+    return packed_shape(simd, batch.product(), depth, columns);
+  }
 
   Dims batch;
   int64_t depth, columns;
@@ -73,11 +75,12 @@ void add_product(Plan& plan, Tensor* a, Tensor* b, bool transposed, Tensor* bias
     each_block(simd, threads, batch.product(), rows, columns, depth, [&](int64_t, Block block) {
       const int64_t first_row = batch_offset(block.matrix, batch, a_strides) * rows + block.row;
       const int64_t at = block.matrix * rows * columns;
-      multiply(simd, block.of(Product<T>{
-          rows, columns, depth, a->data<T>() + first_row * depth, depth,
-          packed->data<T>() + batch_offset(block.matrix, batch, b_strides) * packed_size,
-          out->data<T>() + at, columns, row_bias, addend ? addend + at : nullptr,
-          epilogue.activation}));
+      multiply(simd,
+               block.of(Product<T>{
+                   rows, columns, depth, a->data<T>() + first_row * depth, depth,
+                   packed->data<T>() + batch_offset(block.matrix, batch, b_strides) * packed_size,
+                   out->data<T>() + at, columns, row_bias, addend ? addend + at : nullptr,
+                   epilogue.activation}));
     });
   });
 }

@@ -66,7 +66,8 @@ template <class Run>
 void each_block(const Simd& simd, const Threads& threads, int64_t matrices, int64_t rows,
                 int64_t columns, int64_t depth, const Run& run) {
   if (!matrices || !rows || !columns) return;
-  const int64_t height = divide_up(rows, divide_up(rows, kBlockRows) * simd.tile_rows) * simd.tile_rows;
+  const int64_t height =
+      divide_up(rows, divide_up(rows, kBlockRows) * simd.tile_rows) * simd.tile_rows;
   const int64_t down = divide_up(rows, height);
   // Columns are divided only when the rows alone cannot keep every thread busy.
   const int64_t parts = matrices * down >= 8 * threads.count() ? 1 : threads.count();

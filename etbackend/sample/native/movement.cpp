@@ -1,4 +1,5 @@
-// Operators that move elements of any dtype. A new shape costs nothing; the rest are strided copies.
+// Operators that move elements of any dtype. A new shape costs nothing; the rest are strided
+// copies.
 
 #include <cstring>
 
@@ -8,14 +9,17 @@ namespace sample {
 namespace {
 
 // Copies the elements of `in` that start at `offset` and lie `strides` apart.
-void extract(const Tensor& in, int64_t offset, const Dims& sizes, const Dims& strides, Tensor& out) {
+void extract(const Tensor& in, int64_t offset, const Dims& sizes, const Dims& strides,
+             Tensor& out) {
   require(out.dtype == in.dtype, "its result must be ", in.dtype);
   out.resize(sizes);
   if (!out.numel()) return;
-  copy_strided(out, out.data(), out.strides(), in.data<char>() + offset * item_size(in.dtype), strides);
+  copy_strided(out, out.data(), out.strides(), in.data<char>() + offset * item_size(in.dtype),
+               strides);
 }
 
-void extract_range(const Tensor& in, int dim, int64_t first, int64_t count, int64_t step, Tensor& out) {
+void extract_range(const Tensor& in, int dim, int64_t first, int64_t count, int64_t step,
+                   Tensor& out) {
   Dims sizes = in.sizes, strides = in.strides();
   const int64_t offset = first * strides[dim];
   sizes[dim] = count;
@@ -71,9 +75,8 @@ bool squeeze(Plan& plan, const Node& node) {
 bool unsqueeze(Plan& plan, const Node& node) {
   Tensor* in = plan.row_major(node[0].tensor());
   const int dim = node.output()->bound.position(node[1].integer());
-  plan.alias(in, node.output(), [=] {
-    return in->sizes.slice(0, dim) + Dims{1} + in->sizes.slice(dim, in->rank());
-  });
+  plan.alias(in, node.output(),
+             [=] { return in->sizes.slice(0, dim) + Dims{1} + in->sizes.slice(dim, in->rank()); });
   return true;
 }
 
@@ -143,7 +146,8 @@ bool embedding(Plan& plan, const Node& node) {
   Tensor *table = plan.row_major(node[0].tensor()), *indices = plan.row_major(node[1].tensor());
   Tensor* out = node.output();
   const bool is_long = indices->dtype == DType::Int64;
-  require(table->rank() == 2 && out->dtype == table->dtype && (is_long || indices->dtype == DType::Int32),
+  require(table->rank() == 2 && out->dtype == table->dtype &&
+              (is_long || indices->dtype == DType::Int32),
           "it takes a matrix and integer indices");
   plan.step({table, indices}, {out}, [=] {
     const int64_t rows = table->sizes[0], bytes = table->sizes[1] * item_size(table->dtype);

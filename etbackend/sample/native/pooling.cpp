@@ -58,6 +58,8 @@ struct Patch {
   }
 };
 
+bool is_adaptive(const Node& node) { return node.op.find("adaptive") != node.op.npos; }
+
 // kernel_size, stride and padding come first in every schema.
 void slide(Window& window, const Node& node, const Argument& round_up) {
   window.set(&Axis::kernel, node[1].integers(1));
@@ -68,8 +70,7 @@ void slide(Window& window, const Node& node, const Argument& round_up) {
 
 // `measure(window)` sets the output's size, and `reduce(patch)` computes one pixel of it.
 template <class Measure, class Reduce>
-bool pool(Plan& plan, const Node& node, Range (*range)(const Axis&, int64_t), Measure measure,
-          Reduce reduce) {
+bool pool(Plan& plan, const Node& node, Measure measure, Reduce reduce) {
   if (!all_are(DType::Float32, {node[0].tensor(), node.output()})) return false;
   const int spatial = node.op.find("3d") == node.op.npos ? 2 : 3, rank = node[0].tensor()->rank();
   Tensor* in = plan.in_order(node[0].tensor(), channels_last(rank, spatial));
@@ -77,16 +78,20 @@ bool pool(Plan& plan, const Node& node, Range (*range)(const Axis&, int64_t), Me
     require(out->rank() == rank, "its results must have rank ", rank);
     out->order = in->order;
   }
+  auto* range = is_adaptive(node) ? adaptive : sliding;
   plan.step({in}, node.outputs, [=, &node] {
     Window window(in->sizes, spatial);
     measure(window);
     const Dims shape = in->sizes.slice(0, rank - spatial) + window.get(&Axis::out);
     for (Tensor* out : node.outputs) out->resize(shape);
-    const int64_t channels = shape[-spatial - 1], pixels = channels ? shape.product() / channels : 0;
+    const int64_t channels = shape[-spatial - 1],
+                  pixels = channels ? shape.product() / channels : 0;
     for (int64_t pixel = 0; pixel < pixels; ++pixel) {
       const auto [image, at] = window.locate(pixel);
       const Axis* axes = window.axes;
-      reduce(Patch{window, pixel, channels,
+      reduce(Patch{window,
+                   pixel,
+                   channels,
                    in->data<float>() + window.input_pixel(image, 0, 0, 0) * channels,
                    {range(axes[0], at[0]), range(axes[1], at[1]), range(axes[2], at[2])}});
     }
@@ -99,11 +104,13 @@ bool pool(Plan& plan, const Node& node, Range (*range)(const Axis&, int64_t), Me
 bool max_pool(Plan& plan, const Node& node) {
   Tensor *out = node.output(0), *indices = node.output(1);
   require(indices->dtype == DType::Int64, "its indices must be int64");
-  auto measure = [&node](Window& window) {
+  const bool adapts = is_adaptive(node);
+  auto measure = [=, &node](Window& window) {
+    if (adapts) return window.set(&Axis::out, node[1].integers(0));
     window.set(&Axis::dilation, node[4].integers(1));
     slide(window, node, node[5]);
   };
-  return pool(plan, node, sliding, measure, [=](const Patch& patch) {
+  return pool(plan, node, measure, [=](const Patch& patch) {
     const int64_t count = patch.channels;
     float* best = out->data<float>() + patch.pixel * count;
     int64_t* where = indices->readers ? indices->data<int64_t>() + patch.pixel * count : nullptr;
@@ -124,16 +131,16 @@ bool average_pool(Plan& plan, const Node& node) {
   const bool counts_padding = node[5].flag();
   const int64_t divisor = node[6].is_none() ? 0 : node[6].integer();
   auto measure = [&node](Window& window) { slide(window, node, node[4]); };
-  return pool(plan, node, sliding, measure, [=, out = node.output()](const Patch& patch) {
+  return pool(plan, node, measure, [=, out = node.output()](const Patch& patch) {
     const Range* ranges = patch.ranges;
     const double padded = double(ranges[0].padded) * ranges[1].padded * ranges[2].padded;
     patch.average(out->data<float>(), divisor ? divisor : counts_padding ? padded : patch.size());
   });
 }
 
-bool adaptive_pool(Plan& plan, const Node& node) {
+bool adaptive_average_pool(Plan& plan, const Node& node) {
   auto measure = [&node](Window& window) { window.set(&Axis::out, node[1].integers(0)); };
-  return pool(plan, node, adaptive, measure, [out = node.output()](const Patch& patch) {
+  return pool(plan, node, measure, [out = node.output()](const Patch& patch) {
     patch.average(out->data<float>(), patch.size());
   });
 }

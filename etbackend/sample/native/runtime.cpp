@@ -30,10 +30,11 @@ constexpr Entry kKernels[] = {
     {"aten.relu.default", activation},
     {"aten.hardtanh.default", activation},
     {"aten.gelu.default", activation, kWidensFloats},
-    {"aten.silu.default", activation, kWidensFloats},
+    {"aten.silu.default", silu, kWidensFloats},
     {"aten.sigmoid.default", activation, kWidensFloats},
     {"aten.tanh.default", activation, kWidensFloats},
     {"aten.pow.Tensor_Scalar", activation},
+    {"aten.round.decimals", round_decimals, kWidensFloats},
     {"aten.add.Tensor", arithmetic, kReadsNumbers},
     {"aten.add.Scalar", arithmetic, kReadsNumbers},
     {"aten.sub.Tensor", arithmetic, kReadsNumbers},
@@ -46,12 +47,17 @@ constexpr Entry kKernels[] = {
     {"aten._softmax.default", softmax, kWidensFloats},
     {"aten.native_layer_norm.default", layer_norm, kWidensFloats | kReadsNumbers},
     {"aten.mean.dim", mean, kWidensFloats},
+    {"aten.sort.default", sort, kWidensFloats | kWidensIntegers},
+    {"aten.median.default", sort, kWidensFloats | kWidensIntegers},
+    {"aten.median.dim", sort, kWidensFloats | kWidensIntegers},
     {"aten.max_pool2d_with_indices.default", max_pool, kWidensFloats},
     {"aten.max_pool3d_with_indices.default", max_pool, kWidensFloats},
+    {"aten.adaptive_max_pool2d.default", max_pool, kWidensFloats},
+    {"aten.adaptive_max_pool3d.default", max_pool, kWidensFloats},
     {"aten.avg_pool2d.default", average_pool, kWidensFloats},
     {"aten.avg_pool3d.default", average_pool, kWidensFloats},
-    {"aten._adaptive_avg_pool2d.default", adaptive_pool, kWidensFloats},
-    {"aten._adaptive_avg_pool3d.default", adaptive_pool, kWidensFloats},
+    {"aten._adaptive_avg_pool2d.default", adaptive_average_pool, kWidensFloats},
+    {"aten._adaptive_avg_pool3d.default", adaptive_average_pool, kWidensFloats},
 
     {"aten.alias_copy.default", same},
     {"aten.clone.default", same},
@@ -95,7 +101,8 @@ void lower_widened(Plan& plan, const Node& node, const Entry& entry) {
     });
   }
   for (Tensor*& output : wide.outputs) {
-    if (is_narrow(output, entry.options)) output = plan.temporary_like(output, widened(output->dtype));
+    if (is_narrow(output, entry.options))
+      output = plan.temporary_like(output, widened(output->dtype));
   }
   if (!entry.kernel(plan, wide)) fall_back(plan, wide);
   for (size_t i = 0; i < node.outputs.size(); ++i) {

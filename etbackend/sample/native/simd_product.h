@@ -78,7 +78,12 @@ void multiply_panel(const Product<float>& p, int64_t column, int64_t k, int64_t 
   float bias[kPanelWidth] = {};
   if (p.bias && k == 0) std::copy_n(p.bias + column, columns, bias);
   const float* b = p.b + column * p.depth + k * kPanelWidth;
-  Panel panel = {b, bias, depth, p.a_stride, limits.low, limits.high,
+  Panel panel = {b,
+                 bias,
+                 depth,
+                 p.a_stride,
+                 limits.low,
+                 limits.high,
                  reinterpret_cast<uintptr_t>(b) + p.depth * kPanelWidth * sizeof(float),
                  (kPanelWidth * sizeof(float) + tiles - 1) / tiles};
   const float* addends = k == 0 ? p.residual : p.c;

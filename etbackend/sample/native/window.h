@@ -32,10 +32,11 @@ struct Window {
   Window(const Dims& sizes, int spatial) : spatial(spatial) { set(&Axis::in, sizes); }
 
   // Takes the last `spatial` numbers, or one number for all the axes.
-  void set(int64_t Axis::*field, const Dims& numbers) {
-    for (int dim = -spatial; dim < 0; ++dim) axes[3 + dim].*field = numbers[numbers.size() == 1 ? 0 : dim];
+  void set(int64_t Axis::* field, const Dims& numbers) {
+    for (int dim = -spatial; dim < 0; ++dim)
+      axes[3 + dim].*field = numbers[numbers.size() == 1 ? 0 : dim];
   }
-  Dims get(int64_t Axis::*field) const {
+  Dims get(int64_t Axis::* field) const {
     return Dims{axes[0].*field, axes[1].*field, axes[2].*field}.slice(3 - spatial, 3);
   }
 
@@ -45,7 +46,8 @@ struct Window {
   // Where the output's `pixel`, counted across all the images, is.
   Position locate(int64_t pixel) const {
     Position position;
-    for (int axis = 2; axis >= 0; pixel /= axes[axis--].out) position.at[axis] = pixel % axes[axis].out;
+    for (int axis = 2; axis >= 0; pixel /= axes[axis--].out)
+      position.at[axis] = pixel % axes[axis].out;
     position.image = pixel;
     return position;
   }

@@ -90,12 +90,12 @@ class Runtime final : public et::BackendInterface {
 
 #ifdef ETBACKEND_PYTHON
 // register(backend, native=True) calls this, and registers the result under the backend's own id.
-#define ETBACKEND_RUNTIME(id, load)                                                   \
+#define ETBACKEND_RUNTIME(id, load)                                                    \
   extern "C" __attribute__((visibility("default"))) ::etbackend::et::BackendInterface* \
-  etbackend_runtime(::etbackend::Runtime::Report report) {                            \
-    static auto* runtime = new ::etbackend::Runtime(load);                            \
-    runtime->report = report;                                                         \
-    return runtime;                                                                   \
+  etbackend_runtime(::etbackend::Runtime::Report report) {                             \
+    static auto* runtime = new ::etbackend::Runtime(load);                             \
+    runtime->report = report;                                                          \
+    return runtime;                                                                    \
   }
 #else
 // In an application, the runtime registers itself before main(). It is never destroyed, since a

@@ -95,7 +95,8 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
   try {
     require(arguments.size() == homes_.size(), "the blob does not belong to this program");
     et::EValue** results = arguments.data() + inputs.size();
-    for (size_t i = 0; i < outputs.size(); ++i) outputs[i]->storage->data = homes_[inputs.size() + i];
+    for (size_t i = 0; i < outputs.size(); ++i)
+      outputs[i]->storage->data = homes_[inputs.size() + i];
     for (size_t i = 0; i < inputs.size(); ++i) {
       inputs[i]->storage->data = homes_[i];
       read_input(*arguments[i], *inputs[i]);
@@ -108,7 +109,8 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
     }
     run_steps();
     for (size_t i = 0; i < outputs.size(); ++i) write_output(*results[i], *outputs[i]);
-    for (size_t i = 0; i < graph_.state.size(); ++i) copy(*graph_.state[i].value, *graph_.updates[i]);
+    for (size_t i = 0; i < graph_.state.size(); ++i)
+      copy(*graph_.state[i].value, *graph_.updates[i]);
   } catch (const Failure& failure) {
     if (!node_) fail("The delegate cannot run: ", failure.what(), ". Check the program's inputs.");
     fail(node_->op, " failed at '", node_->label, "': ", failure.what(),

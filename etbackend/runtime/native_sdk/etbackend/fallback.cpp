@@ -55,7 +55,8 @@ class Box {
     const int count = items_.size();
     switch (type_) {
       case 'G':
-        require(argument_.tensor()->dtype == DType::Float32, "'", argument_.name, "' must be Float");
+        require(argument_.tensor()->dtype == DType::Float32, "'", argument_.name,
+                "' must be Float");
         return boxed_tensor();
       case 'T': return boxed_tensor();
       case 'I': return argument_.integer(INT64_MIN, INT64_MAX);
@@ -138,7 +139,8 @@ struct Call {
     et::KernelRuntimeContext context(nullptr, scratch);
     kernel(context, {stack.data(), stack.size()});
     if (scratch) scratch->reset();
-    require(context.failure_state() == et::Error::Ok, "ExecuTorch's kernel refused a dtype, a shape "
+    require(context.failure_state() == et::Error::Ok,
+            "ExecuTorch's kernel refused a dtype, a shape "
             "or an index that is out of range, and logged which");
     for (Box& box : boxes) box.read_back();
   }
@@ -194,7 +196,8 @@ void fall_back(Plan& plan, const Node& original) {
   call->results.kind = Argument::kList;
   for (Tensor* output : node.outputs) call->results.items.push_back(holding(output));
   if (signature->results) {
-    for (const Argument& result : call->results.items) call->boxes.emplace_back('T', result, 0, true);
+    for (const Argument& result : call->results.items)
+      call->boxes.emplace_back('T', result, 0, true);
   } else {
     call->boxes.emplace_back('L', call->results, 0, true);
   }

@@ -148,9 +148,8 @@ class Reader {
     }
     if (argument.kind == Argument::kList) {
       require(!in_list, "a list contains a list");
-      each(table.items(), [&](auto* item) {
-        argument.items.push_back(read_argument(*item, node, name, true));
-      });
+      each(table.items(),
+           [&](auto* item) { argument.items.push_back(read_argument(*item, node, name, true)); });
     }
     return argument;
   }
@@ -201,7 +200,8 @@ Graph::Graph(std::string_view blob) {
           format::GraphIdentifier(), "'. Load it with the backend that compiled it.");
   const size_t size = std::max<size_t>(blob.size(), 4) - 4;
   uint32_t checksum = 0;
-  for (size_t at = size; at < blob.size(); ++at) checksum |= uint32_t(uint8_t(blob[at])) << 8 * (at - size);
+  for (size_t at = size; at < blob.size(); ++at)
+    checksum |= uint32_t(uint8_t(blob[at])) << 8 * (at - size);
   if (size < 8 || crc32(blob.substr(0, size)) != checksum) {
     damaged("its checksum does not match, so it is truncated or corrupt");
   }

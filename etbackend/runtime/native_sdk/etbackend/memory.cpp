@@ -7,6 +7,13 @@
 namespace etbackend {
 namespace {
 
+#ifdef ETBACKEND_SANITIZING
+// Each value has an allocation of its own with no slack, so that a sanitizer sees any overrun.
+constexpr bool kSanitizing = true;
+#else
+constexpr bool kSanitizing = false;
+#endif
+
 constexpr int64_t kAlignment = 64;
 
 int64_t aligned(int64_t number) { return (number + kAlignment - 1) / kAlignment * kAlignment; }
@@ -16,7 +23,8 @@ int64_t memory_limit() {
   if (!text || !*text) return kMemoryLimit;
   char* end;
   const int64_t limit = std::strtoll(text, &end, 10);
-  require(!*end && limit >= 0, "ETBACKEND_MEMORY_LIMIT must be a number of bytes, not '", text, "'.");
+  require(!*end && limit >= 0, "ETBACKEND_MEMORY_LIMIT must be a number of bytes, not '", text,
+          "'.");
   return std::min<int64_t>(limit, PTRDIFF_MAX / 2);
 }
 
@@ -31,10 +39,10 @@ Storage* Memory::allocate(int64_t bytes) {
   allocated_ += bytes;
   Block& block = blocks_.emplace_back();
   // The system supplies calloc's pages only when a kernel, its shapes checked, writes to them.
-  block.owned.reset(std::calloc(bytes + kAlignment, 1));
+  block.owned.reset(std::calloc(kSanitizing ? bytes : bytes + kAlignment, 1));
   require(bool(block.owned), "The system has no room for ", bytes, " more bytes.");
   char* start = static_cast<char*>(block.owned.get());
-  block.data = start + (kAlignment - uintptr_t(start) % kAlignment);
+  block.data = kSanitizing ? start : start + (kAlignment - uintptr_t(start) % kAlignment);
   block.bytes = bytes;
   return &block;
 }
@@ -111,9 +119,7 @@ void Memory::lay_out_arena() {
   char* arena = static_cast<char*>(allocate(offsets.back())->data);
   for (auto [storage, slot] : placed) {
     storage->data = arena + offsets[slot];
-#ifdef ETBACKEND_SEPARATE_VALUES  // So that AddressSanitizer sees a kernel leave its tensor.
-    storage->data = allocate(storage->bytes)->data;
-#endif
+    if (kSanitizing) storage->data = allocate(storage->bytes)->data;
   }
 }
 

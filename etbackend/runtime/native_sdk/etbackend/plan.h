@@ -72,7 +72,7 @@ class Plan final : public Delegate {
   const Node* node_ = nullptr;  // The one being lowered.
   bool node_reads_number_ = false;
   std::vector<Step> steps_;
-  std::vector<void*> homes_;  // Each input's and output's own place in the arena.
+  std::vector<void*> homes_;           // Each input's and output's own place in the arena.
   std::vector<bool> writes_in_place_;  // Whether an output may be computed in the caller's memory.
   et::BackendExecutionContext* context_ = nullptr;
 };

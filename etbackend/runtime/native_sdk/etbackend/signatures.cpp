@@ -19,7 +19,8 @@ namespace {
 struct Group {
   const char* arguments;
   int results;
-  // The kernel of "abs" is "abs.out", and that of "eq.Scalar" is "eq.Scalar_out", unless "=" follows.
+  // The kernel of "abs" is "abs.out", and that of "eq.Scalar" is "eq.Scalar_out", unless "="
+  // follows.
   const char* operators;
 };
 

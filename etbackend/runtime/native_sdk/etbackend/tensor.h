@@ -15,8 +15,17 @@ constexpr int64_t kMaxElements = INT32_MAX;  // ExecuTorch's sizes and strides h
 
 // The numbers are those of ExecuTorch's ScalarType. Rarer dtypes have no name here.
 enum class DType : int8_t {
-  UInt8 = 0, Int8 = 1, Int16 = 2, Int32 = 3, Int64 = 4,
-  Float16 = 5, Float32 = 6, Float64 = 7, Bool = 11, BFloat16 = 15, UInt16 = 27,
+  UInt8 = 0,
+  Int8 = 1,
+  Int16 = 2,
+  Int32 = 3,
+  Int64 = 4,
+  Float16 = 5,
+  Float32 = 6,
+  Float64 = 7,
+  Bool = 11,
+  BFloat16 = 15,
+  UInt16 = 27,
 };
 
 // Zero for a number that is no dtype.
@@ -99,7 +108,9 @@ struct Tensor {
   int64_t max_bytes() const { return bound.product() * item_size(dtype); }
   Dims strides() const;
   template <class T = void>
-  T* data() const { return static_cast<T*>(storage->data); }
+  T* data() const {
+    return static_cast<T*>(storage->data);
+  }
 };
 
 // Visits up to three strided operands of one shape, in runs that are as long as possible.

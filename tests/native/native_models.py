@@ -1,0 +1,374 @@
+"""Small models that between them reach every kernel of the C++ runtime.
+
+The sizes are not multiples of any tile, and some are larger than one block.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
+from support import Model
+from torch import nn, randn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import etbackend
+from etbackend.sample import SampleBackend
+
+attend = F.scaled_dot_product_attention
+MODELS = {}
+
+
+@dataclass
+class Example:
+    model: nn.Module
+    calls: list[tuple]
+    dynamic_shapes: Any = None
+
+    def lower(self, backend):
+        shapes = self.dynamic_shapes and (self.dynamic_shapes,)
+        partitioner = etbackend.AutoTagPartitioner(backend)
+        return etbackend.lower(self.model, self.calls[0], partitioner, dynamic_shapes=shapes)
+
+    @functools.cached_property
+    def lowered(self):
+        return self.lower(SampleBackend(owns_state=True))
+
+    @functools.cached_property
+    def pte(self):
+        return self.lowered.to_executorch().buffer
+
+
+def example(build, name=None):
+    @functools.cache
+    def seeded():
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return build()
+
+    MODELS[name or build.__name__] = seeded
+    return build
+
+
+def of(function, *inputs, **attributes):
+    return Example(Model(function, **attributes), [inputs])
+
+
+def batch_norm(channels):
+    norm = nn.BatchNorm2d(channels)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(tensor, 0.5, 1.5)
+    return norm
+
+
+@example
+def linear_layers():
+    def forward(m, x, deep):
+        fused = [f(m.wide(x)) for f in (F.relu, F.gelu, F.silu, F.relu6, torch.tanh, torch.sigmoid)]
+        residual = F.gelu(m.square(x) + x, approximate="tanh")
+        rows = [m.square(x[0, :count]) for count in range(1, 10)]
+        return *fused, residual, *rows, m.deep(deep).relu(), m.square(x[0, 0])
+
+    layers = {"wide": nn.Linear(19, 1061), "square": nn.Linear(19, 19), "deep": nn.Linear(1601, 37)}
+    return of(forward, randn(2, 77, 19), randn(7, 1601), **layers)
+
+
+@example
+def matrix_products():
+    def forward(m, a, b, v):
+        square, empty = a[0, 0, :, :5], a[0, 0, :, :0]
+        return (
+            *(a @ b, a @ b[0], a[0, 0] @ b, a @ v, v @ b, v @ v, a @ a.transpose(-1, -2)),
+            torch.bmm(b.transpose(1, 2), b),
+            *(torch.addmm(bias, square, square) for bias in (v[:5], square, square[:, :1], v[0])),
+            torch.addmm(square, square, square, beta=0.5, alpha=2),
+            F.linear(a, v),
+            empty @ empty.T,
+        )
+
+    return of(forward, randn(2, 1, 5, 7), randn(3, 7, 35), randn(7))
+
+
+@example
+def attention():
+    def forward(m, q, k, v, keep, bias):
+        return (
+            attend(q, k, v),
+            attend(q, k, v, keep, scale=0.3),
+            attend(q, k, v, bias),
+            attend(q, k, v, bias[..., :1]),
+            attend(q, k, v, is_causal=True),
+            attend(k, q, q, is_causal=True),
+            attend(q, k[:, :2], v[:, :2], keep, enable_gqa=True),
+            attend(q, k[:1, :1], v[:1, :1]),
+            attend(q[0, 0], k[0, 0], v[0, 0]),
+        )
+
+    keep = torch.rand(2, 1, 53, 21) > 0.3
+    keep[:, :, 4] = False  # A query that may see no key.
+    q, k, v = randn(2, 4, 53, 9), randn(2, 4, 21, 9), randn(2, 4, 21, 18)
+    return of(forward, q, k, v, keep, randn(4, 1, 21))
+
+
+@example
+def convolutions():
+    def forward(m, x, line, volume):
+        block = F.relu(m.norm(m.same(x)) + x)
+        return block, *(layer(block) for layer in m.layers), m.line(line), m.volume(volume)
+
+    layers = nn.ModuleList(
+        [
+            nn.Conv2d(6, 37, 1),
+            nn.Conv2d(6, 4, 1, stride=2, bias=False),
+            nn.Conv2d(6, 4, 1, groups=2),
+            nn.Conv2d(6, 9, (3, 2), (2, 1), (2, 0), (1, 3), groups=3),
+            nn.Sequential(nn.Conv2d(6, 6, 3, 2, 1, groups=6), batch_norm(6), nn.ReLU6()),
+            nn.Conv2d(6, 12, 3, groups=6),
+            nn.Sequential(nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2), batch_norm(4)),
+        ]
+    )
+    others = {"line": nn.Conv1d(3, 5, 4, 2, 1), "volume": nn.Conv3d(2, 3, 2, padding=1)}
+    inputs = randn(2, 6, 13, 11), randn(2, 3, 17), randn(1, 2, 3, 4, 5)
+    same = nn.Conv2d(6, 6, 3, padding=1)
+    return of(forward, *inputs, same=same, norm=batch_norm(6), layers=layers, **others)
+
+
+@example
+def pooling():
+    def forward(m, x, volume):
+        return (
+            F.max_pool2d(x, 3, 2, 1),
+            *F.max_pool2d(x[0], (2, 3), (3, 2), 1, (2, 1), ceil_mode=True, return_indices=True),
+            *F.max_pool3d(volume, 2, return_indices=True),
+            *F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            F.avg_pool3d(volume, 2, divisor_override=3),
+            F.adaptive_avg_pool2d(x, (4, 3)),
+            F.adaptive_avg_pool3d(volume, (2, 3, 2)),
+        )
+
+    image = randn(2, 5, 10, 7).contiguous(memory_format=torch.channels_last)
+    return of(forward, image, randn(1, 2, 5, 4, 5))
+
+
+@example
+def rows_and_elements():
+    def forward(m, x, long):
+        extremes = torch.cat([x.flatten() * 30, m.special])
+        functions = F.relu, F.silu, F.relu6, torch.tanh, torch.sigmoid, lambda t: t**2 + t**3
+        return (
+            *(f(extremes) for f in functions),
+            *(F.gelu(x * 4), F.gelu(x * 4, approximate="tanh"), torch.tanh(x / 1000) * 1000),
+            *(x + x[0], x[:, :1] - x, x * x[..., :1], 2 / x, x * 3, x.mT / x[:1].mT, long * long),
+            *((x * 50).softmax(-1), long.softmax(0), m.special.softmax(0), x.softmax(1)),
+            *(m.norm(x + 10), F.layer_norm(x, (5, 19)), x.mean((1, 2)), long.mean(0, True)),
+            torch.round(x, decimals=1),
+        )
+
+    norm = nn.LayerNorm(19)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    special = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1e12, -1e12])
+    return of(forward, randn(3, 5, 19), randn(70001), norm=norm, special=special)
+
+
+@example
+def movement():
+    def forward(m, x, ids):
+        turned = x.permute(2, 0, 1)
+        return (
+            *(turned, turned.reshape(-1, 3), turned[1:-1:2, :, -3:], *turned.split([2, 5])),
+            *(x[:, :1].expand(2, -1, 4, -1), x[:1, :1].squeeze((0, 1)), x.unsqueeze(-2), x[:, 9:]),
+            *(m.table(ids), m.table(ids.int()), ids.T.clone(), (x > 0).permute(1, 0, 2)),
+            *(
+                *x.sort(1, descending=True),
+                *ids.sort(),
+                x.median(),
+                *x.median(0),
+                *x.median(2, True),
+            ),
+        )
+
+    return of(forward, randn(3, 5, 7), torch.randperm(6).view(2, 3), table=nn.Embedding(6, 5))
+
+
+@example
+def quantization():
+    ops = torch.ops.quantized_decomposed
+
+    def forward(m, x):
+        grid, channels = (0.02, 3, 0, 255, torch.uint8), (m.scales, m.zeros, 1, -99, 99, torch.int8)
+        codes = ops.quantize_per_tensor(x, *grid)
+        per_channel = ops.quantize_per_channel(x, *channels)
+        weight = ops.dequantize_per_channel(m.codes, *channels)
+        measured = m.scales[0], m.zeros[0], -128, 127, torch.int8
+        snapped = ops.dequantize_per_tensor.tensor(
+            ops.quantize_per_tensor.tensor(x, *measured), *measured
+        )
+        return (
+            codes,
+            per_channel,
+            snapped,
+            F.linear(ops.dequantize_per_tensor(codes, *grid), weight),
+        )
+
+    codes = torch.randint(-99, 99, (4, 5), dtype=torch.int8)
+    scales, zeros = torch.rand(5) / 50 + 0.01, torch.arange(5)
+    return of(forward, randn(3, 5), codes=codes, scales=scales, zeros=zeros)
+
+
+def in_dtype(dtype):
+    def forward(m, x, keep):
+        products = F.linear(x, m.weight, m.weight[:, 0]), x @ x.mT, x.sort(-1).values
+        if not dtype.is_floating_point:
+            return products
+        heads = (
+            attend(x, x[:, :1], x[:, :1], keep, enable_gqa=True),
+            attend(x, x, x, is_causal=True),
+        )
+        return *products, *heads, F.silu(x), F.conv2d(x, m.weight.view(3, 2, 1, 2)), x.softmax(-1)
+
+    scale = 1 if dtype.is_floating_point else 9
+    x, weight = ((randn(shape) * scale).to(dtype) for shape in ((1, 2, 5, 4), (3, 4)))
+    return of(forward, x, torch.rand(5, 5) > 0.4, weight=weight)
+
+
+for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.int32, torch.int64):
+    example(functools.partial(in_dtype, dtype), str(dtype).removeprefix("torch."))
+
+
+@example
+def dynamic_shapes():
+    def forward(m, x, image):
+        batch, length, _ = x.shape
+        heads = m.linear(x).view(batch, length, 2, 4).transpose(1, 2)
+        mixed = attend(heads, heads, heads, is_causal=True).transpose(1, 2).reshape(batch, -1, 8)
+        hidden = F.layer_norm(m.linear(mixed) + x, (8,)) + torch.arange(length)[:, None] * length
+        pooled = F.avg_pool2d(m.conv(image).relu(), 1)
+        return (
+            hidden @ x.mT,
+            torch.cat([hidden, x], 1).sin(),
+            x[:, -1:].expand(-1, length, -1),
+            pooled,
+        )
+
+    calls = [(randn(b, n, 8), randn(b, 3, n, 5)) for b, n in ((3, 7), (2, 60), (4, 3))]
+    batch, length = Dim("batch", min=2, max=4), Dim("length", min=3, max=60)
+    model = Model(forward, linear=nn.Linear(8, 8), conv=nn.Conv2d(3, 4, 3, padding=1))
+    return Example(model, calls, ({0: batch, 1: length}, {0: batch, 2: length}))
+
+
+@example
+def state():
+    def forward(m, x, position):
+        m.cache.index_copy_(0, position, x)
+        before = m.older.clone()
+        m.older.copy_(m.recent)
+        m.recent.add_(x[0])
+        return m.cache.sum(0) + before * m.recent
+
+    buffers = {"cache": torch.zeros(4, 3), "older": randn(3), "recent": randn(3)}
+    model = Model(forward, **{name: nn.Buffer(value) for name, value in buffers.items()})
+    return Example(model, [(randn(1, 3), torch.tensor([i])) for i in (2, 0, 3, 2)])
+
+
+@example
+def registry_elements():
+    def forward(m, x, y, n):
+        unary = "abs acos asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan log "
+        unary += (
+            "log10 log1p log2 logical_not logit neg reciprocal round rsqrt sign sin sinh sqrt tan"
+        )
+        binary = "eq ne ge gt le lt fmod remainder pow"
+        bits = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
+        pairs = "atan2 maximum minimum floor_divide logical_and logical_or logical_xor"
+        return (
+            *(getattr(torch, name)(x) for name in unary.split()),
+            *(getattr(torch, name)(x, other) for name in binary.split() for other in (y, 0.6)),
+            *(getattr(torch, name)(n, other) for name in bits.split() for other in (n.flip(0), 2)),
+            *(getattr(torch, name)(x, y) for name in pairs.split()),
+            *(~n, n + 2, n * x, n / 2, n - n.flip(0), 2**x, (x + 1).acosh(), (x * 9).trunc()),
+            *(torch.add(x, y, alpha=2), torch.div(x, y, rounding_mode="floor"), x.to(torch.int32)),
+            *(
+                x.clamp(max=0.5),
+                x.clamp(min=y),
+                F.elu(x - y),
+                F.leaky_relu(x - y),
+                x.where(x > y, y),
+            ),
+        )
+
+    return of(forward, torch.rand(3, 4), torch.rand(4) + 0.1, torch.tensor([1, 2, 5, 3]))
+
+
+@example
+def registry_layers():
+    def forward(m, x, index):
+        flat, line = x[0, 0], x[0, 0, 0]
+        spread = index.expand(5, 3)
+        return (
+            *(
+                x.log_softmax(1),
+                x.amax((1, 2)),
+                x.amin(0),
+                (x > 2).any(),
+                (x > 2).any(1),
+                x.argmax(),
+            ),
+            *(
+                x.argmin(1),
+                x.cumsum(2),
+                x.max(),
+                *x.max(1),
+                x.min(),
+                *x.min(2),
+                x.mean(),
+                x.mean(1),
+            ),
+            *(
+                flat.prod(),
+                x.prod(1),
+                x.sum((0, 2)),
+                *x.topk(2),
+                x.var(1),
+                torch.cdist(flat, flat, 1),
+            ),
+            *(
+                F.pdist(flat),
+                m.norm(x),
+                F.group_norm(x, 2),
+                F.instance_norm(x),
+                x.repeat(1, 2, 1, 1),
+            ),
+            *(F.interpolate(x, scale_factor=2.0), F.interpolate(x, (7, 3), mode="bilinear")),
+            F.grid_sample(x, x[..., :2], align_corners=False),
+            *(F.pad(x, (1, 2, 2, 1), mode) for mode in ("constant", "reflect", "replicate")),
+            *(
+                x.diagonal(0, 1, 2),
+                flat.gather(1, spread),
+                x[:, index, :, index],
+                x.unfold(3, 2, 2),
+            ),
+            *(
+                x.index_select(2, index),
+                flat.index_put((index,), line),
+                line.as_strided((2, 2), (1, 2)),
+            ),
+            *(
+                flat.scatter(1, spread, flat),
+                flat.scatter(1, spread, 2),
+                flat.scatter_add(1, spread, flat),
+            ),
+            *(
+                flat.select_scatter(line, 0, 1),
+                flat.slice_scatter(flat[:2], 0, 1, 3),
+                torch.cat([x, x]),
+            ),
+            *(flat.masked_scatter(flat > 0, flat), torch.full_like(x, 2), line + torch.arange(6.0)),
+            torch.view_as_real(torch.fft.rfft(flat)),
+        )
+
+    return of(forward, randn(2, 4, 5, 6), torch.tensor([2, 0, 3]), norm=batch_norm(4))

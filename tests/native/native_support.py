@@ -1,0 +1,40 @@
+"""What the tests of the C++ runtime share."""
+
+import copy
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def need(present, reason):
+    """Skip for want of a tool, except in CI, where that would hide a test that never runs."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_tool(name, package):
+    need(shutil.which(name), f"{name} is missing. Install {package}.")
+
+
+def run(*command, **options):
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", **options)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stdout
+
+
+def assert_matches(program, example):
+    model = copy.deepcopy(example.model)
+    for call in example.calls:
+        with torch.no_grad():
+            wanted = tree_leaves(model(*call))
+        for index, (got, want) in enumerate(zip(tree_leaves(program(*call)), wanted, strict=True)):
+            tolerance = 2e-2 if want.element_size() == 2 else 1e-4
+            bounds = {"atol": tolerance, "rtol": tolerance} if want.is_floating_point() else {}
+            torch.testing.assert_close(
+                got, want, **bounds, equal_nan=True, msg=lambda text, i=index: f"Output {i}: {text}"
+            )
