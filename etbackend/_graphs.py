@@ -10,6 +10,8 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, fx
 
+from etbackend._compat import exir
+
 # ExecuTorch's keys.
 TAG = "delegation_tag"
 KEEP_INITIAL_VALUE = "et_init_buffer"
@@ -22,7 +24,7 @@ MEANT_FOR = "etbackend_meant_for"  # On a tensor that was tagged: the partitione
 HOST_REASON = "etbackend_host_reason"  # On a tensor that was left to the host: why.
 
 # Written by `lower()`, for partitioning.
-ROUTE = "etbackend_route"  # On the graph module: "lower", or "transform_and_lower".
+UNDER_LOWER = "etbackend_under_lower"  # On the graph module.
 SHARED_STATE = "etbackend_shared_state"  # On a mutated buffer that several methods use.
 FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
 NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
@@ -86,7 +88,7 @@ def attribute_name(node: fx.Node) -> str:
     return node.meta.get(NAME, str(node.target))
 
 
-def add_attribute(before: fx.Node, name: str, tensor: Tensor, val: Tensor) -> fx.Node:
+def add_attribute(before: fx.Node, name: str, tensor: Tensor) -> fx.Node:
     """Register `tensor` on the module that holds `before`, and read it just ahead of that node."""
     module = before.graph.owning_module
     assert module is not None
@@ -99,7 +101,7 @@ def add_attribute(before: fx.Node, name: str, tensor: Tensor, val: Tensor) -> fx
     module.register_buffer(target, tensor if whole else tensor.clone())
     with before.graph.inserting_before(before):
         node = before.graph.get_attr(target)
-    node.meta.update({"val": val, NAME: name})
+    node.meta.update({"val": exir.fake(tensor, before.graph), NAME: name})
     return node
 
 

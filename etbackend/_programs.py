@@ -133,7 +133,7 @@ def lift_attributes(program: ExportedProgram) -> None:
                 name += "_"
             spec = InputSpec(InputKind.BUFFER, TensorArgument(""), name, persistent=False)
             lifted[node.target] = new = add_input(program, name, spec, marker)
-            new.meta.update(node.meta, val=exir.fake(tensor, program))
+            new.meta.update(node.meta, val=exir.fake(tensor, program.graph))
             program.constants[name] = tensor.detach()
         node.replace_all_uses_with(lifted[node.target])
         program.graph.erase_node(node)

@@ -47,5 +47,6 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 def summary(error: BaseException) -> str:
     """Return the type and first line of somebody else's exception."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    return f"{type(error).__name__}: {text}".rstrip(".: ")

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -108,6 +110,17 @@ def reasons(lowered):
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+class NegToMul(ExportPass):
+    """Multiplies by a tensor of its own in place of `neg`, and so leaves a `get_attr`."""
+
+    minus = -torch.ones(4)
+
+    def call_operator(self, op, args, kwargs, meta):
+        if canonical(op) == "aten.neg.default":
+            op, args = ops.edge.aten.mul.Tensor, (args[0], self.minus)
+        return super().call_operator(op, args, kwargs, meta)
 
 
 class Foreign(BackendDetails):

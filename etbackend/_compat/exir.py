@@ -24,6 +24,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPac
 from executorch.exir.program._program import _transform as transform
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload
@@ -178,9 +179,16 @@ def watch(
     vars(program).update(is_lowered=is_lowered, on_lowered=on_lowered)
 
 
-def fake(like: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
-    """Return a tensor without data, to stand for `like` in the metadata of `program`."""
-    return fake_mode(program.graph).from_tensor(like, static_shapes=True)
+def fake(like: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:
+    """Return a tensor without data, to stand for `like` in the metadata of `graph`."""
+    return fake_mode(graph).from_tensor(like, static_shapes=True)
+
+
+@contextlib.contextmanager
+def faking(graph: torch.fx.Graph) -> Iterator[None]:
+    """Run operators on the metadata of `graph`, leaving its dynamic sizes dynamic."""
+    with fake_mode(graph), enable_python_dispatcher():
+        yield
 
 
 def fake_mode(graph: torch.fx.Graph) -> Any:

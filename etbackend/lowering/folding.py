@@ -113,8 +113,7 @@ class _Folder:
             constant = self.constants[node]
             if (key := (node.graph, constant.recipe)) not in held:
                 tensor = values[constant.recipe] = values[constant.recipe].contiguous()
-                val = exir.fake_mode(node.graph).from_tensor(tensor, static_shapes=True)
-                held[key] = _graphs.add_attribute(node, self._name(constant), tensor, val)
+                held[key] = _graphs.add_attribute(node, self._name(constant), tensor)
             node.replace_all_uses_with(held[key])
         for node in reversed(order):
             if not node.users:

@@ -72,7 +72,7 @@ def lower(
             _programs.drop_unread(program)
             state.keep_initial_values(program)
             quantized.load_host_kernels(program)
-            del program.graph_module.meta[_graphs.ROUTE]
+            del program.graph_module.meta[_graphs.UNDER_LOWER]
         validate(manager)
         return LoweredProgram.of(manager)
 
@@ -157,7 +157,7 @@ def _kept_whole(program: ExportedProgram, partitioner: Partitioner) -> tuple[lis
 
 
 def _to_edge(program: ExportedProgram, chain: Sequence[Partitioner]) -> ExportedProgram:
-    program.graph_module.meta[_graphs.ROUTE] = "lower"
+    program.graph_module.meta[_graphs.UNDER_LOWER] = True
     for partitioner in chain:
         program = partitioner.transform_for_pre_decomposition(program)
     whole = [op for partitioner in chain for op in _kept_whole(program, partitioner)[0]]
@@ -170,7 +170,7 @@ def _rewrite(
 ) -> dict[str, set[OpOverload]]:
     """Make the edits that a partitioner may not, and return the operators kept whole."""
     for program in programs.values():
-        program.graph_module.meta[_graphs.ROUTE] = "lower"
+        program.graph_module.meta[_graphs.UNDER_LOWER] = True
         _programs.lift_attributes(program)
         ownership.register_strays(program)
     sharing.mark_shared_state(programs)

@@ -77,7 +77,7 @@ def copy_unsafe_results(program: ExportedProgram) -> None:
         options = {"dim_order": list(describe("", val).dim_order)}
         with program.graph.inserting_before(output):
             results[index] = program.graph.call_function(clone, (results[index],), options)
-        with val.fake_mode:
+        with exir.faking(program.graph):
             results[index].meta["val"] = val.clone()
     output.args = (tuple(results),)
     _programs.name_results(program)
@@ -107,8 +107,7 @@ def move_into_branches(program: ExportedProgram) -> None:
                 for inner, operand in zip(inputs, operands, strict=True):
                     if entry := weights.get(operand):
                         if inner.users:
-                            val = exir.fake(entry.tensor.detach().contiguous(), program)
-                            held = _graphs.add_attribute(start, entry.name, entry.tensor, val)
+                            held = _graphs.add_attribute(start, entry.name, entry.tensor)
                             inner.replace_all_uses_with(held)
                             weights[held] = entry
                         branch.graph.erase_node(inner)

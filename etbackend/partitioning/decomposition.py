@@ -46,13 +46,11 @@ class Decomposer:
     def _inline(self, node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
         held, graph = _programs.stored(parts), node.graph
         inputs = collections.deque(node.all_input_nodes)
-        mode = exir.fake_mode(graph)
         copies: dict[fx.Node, fx.Node] = {}
         for part in parts.graph.nodes:
             if part in held:
                 tensor = held[part].tensor
-                val = mode.from_tensor(tensor, static_shapes=True)
-                copies[part] = _graphs.add_attribute(node, f"{node.name}_scalar", tensor, val)
+                copies[part] = _graphs.add_attribute(node, f"{node.name}_scalar", tensor)
             elif part.op == "placeholder":
                 copies[part] = inputs.popleft()
             elif part.users:
@@ -60,7 +58,7 @@ class Decomposer:
                 with graph.inserting_before(node):
                     copies[part] = copy = graph.call_function(part.target, args, kwargs)
                 args, kwargs = map_arg((args, kwargs), lambda arg: arg.meta["val"])
-                with mode:
+                with exir.faking(graph):
                     copy.meta.update(node.meta, val=part.target(*args, **kwargs))
                 copy.meta.pop("tensor_meta", None)
         return [copies[result] for result in _programs.results(parts.graph)]

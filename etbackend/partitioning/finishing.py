@@ -15,13 +15,23 @@ from etbackend.partitioning import ownership, state, support, validation
 from etbackend.partitioning.decomposition import Decomposer
 
 
+_ASKED = "etbackend_asked_what_to_keep"
+
+
+def was_asked_what_to_keep(program: ExportedProgram) -> bool:
+    """Whether the route let the partitioner keep operators whole, as plain `to_edge` does not."""
+    marked = (_ASKED in node.meta.get("custom", ()) for node in program.graph.nodes)
+    return _graphs.UNDER_LOWER in program.graph_module.meta or any(marked)
+
+
 def before_decomposition(given: ExportedProgram) -> ExportedProgram:
     """The first step of `to_edge_transform_and_lower`, while the program is still in ATen."""
     support.refuse_what_cannot_run(given.graph_module)
-    if _graphs.ROUTE in given.graph_module.meta:
+    if _graphs.UNDER_LOWER in given.graph_module.meta:
         return given
     program = _programs.copy_program(given)
-    program.graph_module.meta[_graphs.ROUTE] = "transform_and_lower"
+    for node in _graphs.host_nodes(program.graph_module):  # Only "custom" survives decomposition.
+        node.meta["custom"] = {**node.meta.get("custom", {}), _ASKED: True}
     _programs.persist_strided_buffers(program)
     return program
 
@@ -93,7 +103,7 @@ def _finish(program: ExportedProgram, whole: Collection[OpOverload]) -> None:
     exir.forget_compared_graphs()
     _untag(program)
     # lower() falls back after its last partitioner, since a later one may take the operator.
-    if program.graph_module.meta.get(_graphs.ROUTE) != "lower":
+    if _graphs.UNDER_LOWER not in program.graph_module.meta:
         fall_back(program, whole)
     validation.check_own_delegates(program)
     _programs.drop_unread(program)

@@ -92,7 +92,7 @@ class AutoTagPartitioner(Partitioner):
         judge = self._judge(views)
         graphs = [body.graph for body in _graphs.bodies(program.graph_module)]
         verdicts = [judge.graph(graph) for graph in graphs]
-        could_keep = _graphs.ROUTE in program.graph_module.meta
+        could_keep = finishing.was_asked_what_to_keep(program)
         support.warn_of_decomposed(self._policy, verdicts, could_keep)
 
         tags: dict[fx.Node, str] = {}

@@ -115,7 +115,9 @@ def test_a_wrong_pass_is_not_blamed_on_the_backend():
 def test_the_saved_program_fails_in_another_process(tmp_path):
     script = compare(Net(), "transposed").save_repro(tmp_path / "a 'folder'")
     assert script.read_text().count("torch.ops.aten.linear.default(") == 1
-    setup = f"import sys; sys.path += [{str(ROOT / 'tests')!r}, {str(ROOT / 'tests/diagnostics')!r}]"
+    setup = (
+        f"import sys; sys.path += [{str(ROOT / 'tests')!r}, {str(ROOT / 'tests/diagnostics')!r}]"
+    )
     run = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
     done = python("-c", f"{setup}; {run}", "test_compare:Buggy")
     assert done.returncode == 1 and "is wrong" in done.stdout, done.stderr

@@ -33,7 +33,9 @@ def test_it_accounts_for_every_node_tensor_and_cut(route):
     explanation = etbackend.explain(lower_by(route, cut_model(), (X,), partitioner()))
     (method,) = explanation.methods
     assert method.summary() == "5 of 9 operators in 3 delegates, which own 2 of 2 tensors"
-    assert [(d.input_bytes, d.output_bytes) for d in method.delegates] == [(32, 32)] * 2 + [(48, 32)]
+    assert [(d.input_bytes, d.output_bytes) for d in method.delegates] == [(32, 32)] * 2 + [
+        (48, 32)
+    ]
     assert sorted(cut.nbytes for cut in method.cuts) == [16, 32, 32, 32, 32, 32]
     places = {t.name: (t.delegates, t.on_host) for t in method.tensors}
     assert places == {"w": ((0, 1), False), "y": ((2,), True)}

@@ -1,0 +1,151 @@
+import pytest
+import torch
+from executorch.exir import to_edge
+from support import ROUTES, Model, assert_runs_like, host_tensors, load, lower_by, owned
+from torch import nn
+
+import etbackend
+from etbackend import EtBackendError
+from etbackend.errors import EtBackendWarning
+from etbackend.partitioners import SamplePartitioner
+
+X = torch.randn(4)
+CALLS = [(X,), (X * 2,), (X + 1,)]
+
+
+def lower(model, **options):
+    return etbackend.lower(model, (X,), SamplePartitioner(**options))
+
+
+def swap(m, x):
+    old = m.a
+    m.a, m.b = m.b + x, m.a
+    return old, m.b * 2
+
+
+def in_a_list(m, x):
+    m.cache[0].add_(x)
+    m.cache[1] = m.cache[1] + m.cache[0]
+    return m.cache[1] * 2
+
+
+def position(m, x):
+    m.step += 1
+    index = m.step.item()
+    torch._check(index >= 0)
+    torch._check(index < 4)
+    return x.narrow(0, index, 1) * 2
+
+
+def both_from_one(m, x):
+    m.a.copy_(value := x * m.b + 1)
+    m.b.copy_(value)
+    return x * m.a
+
+
+ZEROS = torch.zeros(4)
+MODELS = {
+    "plain swap": lambda: Model(swap, a=torch.ones(4), b=torch.randn(4)),
+    "buffer swap": lambda: Model(swap, a=nn.Buffer(torch.ones(4)), b=nn.Buffer(torch.randn(4))),
+    "one start for two": lambda: Model(swap, a=ZEROS, b=ZEROS),
+    "list": lambda: Model(in_a_list, cache=[torch.ones(4), torch.zeros(4)]),
+    "position": lambda: Model(position, step=torch.tensor(0)),
+    "one value for two": lambda: Model(both_from_one, a=torch.ones(4), b=nn.Buffer(torch.ones(4))),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_state_that_export_alone_gets_wrong(name):
+    # The model runs after it was lowered, so this also shows that lowering left it as it was.
+    assert_runs_like(model := MODELS[name](), lower(model), *CALLS)
+
+
+def accumulate(m, x):
+    m.total.add_(x)
+    return m.total * 2
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_mutated_parameter(route):
+    model = Model(accumulate, total=nn.Parameter(torch.ones(4), requires_grad=False))
+    assert_runs_like(model, lower_by(route, model, (X,), SamplePartitioner()), *CALLS)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_backend_can_own_state(route):
+    model = Model(accumulate, total=nn.Buffer(torch.randn(4)))
+    lowered = lower_by(route, model, (X,), SamplePartitioner(own_state=True))
+    assert (owned(lowered)[0][-1], host_tensors(lowered)) == ("total", [])
+    assert_runs_like(model, lowered, *CALLS)
+
+
+@pytest.mark.parametrize("own_state", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_empty_cache_adds_nothing_to_the_file(route, own_state):
+    model = Model(accumulate, total=nn.Buffer(torch.zeros(1 << 16, 4)))
+    lowered = lower_by(route, model, (X,), SamplePartitioner(own_state=own_state))
+    assert len(lowered.to_executorch().buffer) < 8192
+
+
+def test_what_cannot_be_state_is_named():
+    def grow(m, x):
+        m.seen = torch.cat([m.seen, x])
+        return m.seen.sum()
+
+    def count(m, x):
+        m.calls += 1
+        m.last = x.sum()  # Never read, so it is no state, whatever its shape.
+        return x * m.calls
+
+    outside = torch.zeros(4)
+    with pytest.raises(EtBackendError, match=r"rebinds 'seen' from float32\[4\] to float32\[8\]"):
+        lower(Model(grow, seen=torch.ones(4)))
+    with pytest.raises(EtBackendError, match="Make that tensor a buffer or an attribute"):
+        lower(Model(lambda m, x: outside.add_(x) * 2))
+    with pytest.warns(EtBackendWarning, match="'calls', a Python number"):
+        assert host_tensors(lower(model := Model(count, calls=1, last=torch.ones(4)))) == []
+    assert model.calls == 1
+
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.total = torch.ones(4)
+
+    def write(self, x):
+        self.total = self.total + self.layer(x)
+        return self.total.sum()
+
+    def read(self, x):
+        return (self.layer(x).exp() + 1).sin() * self.total
+
+
+@pytest.mark.parametrize("how", ["save", "data_path", "to_executorch"])
+def test_methods_share_state_and_weights(how, tmp_path):
+    model, args = Memory(), {"write": (X,), "read": (X,)}
+    lowered = etbackend.lower(model, args, SamplePartitioner(["sin"], own_state=True))
+    program = load(lowered)
+    if how != "to_executorch":
+        data_path = tmp_path / "m.ptd" if how == "data_path" else None
+        etbackend.save(lowered, tmp_path / "m.pte", data_path=data_path)
+        program = etbackend.runtime.load(tmp_path / "m.pte", data_path=data_path)
+    for name in ("read", "write", "read", "write", "write", "read"):
+        torch.testing.assert_close(program[name](X), getattr(model, name)(X))
+    stored = b"".join(f.read_bytes() for f in tmp_path.iterdir()) or lowered.to_executorch().buffer
+    assert stored.count(model.layer.weight.detach().numpy().tobytes()) == 1
+
+
+def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
+    first = Model(accumulate, total=nn.Buffer(torch.ones(4)))
+    models = {
+        "first": first,
+        "wrapped": Model(lambda m, x: m.inner(x), inner=first),
+        "unrelated": Model(accumulate, total=nn.Buffer(torch.ones(4))),
+    }
+    programs = {name: torch.export.export(model, (X,)) for name, model in models.items()}
+    with pytest.raises(EtBackendError, match="disagree on which tensor"):
+        etbackend.save(to_edge(programs), tmp_path / "m.pte")
+    program = load(etbackend.lower(models, (X,), SamplePartitioner()))
+    for name in [*models, *models]:
+        torch.testing.assert_close(program[name](X), models[name](X))
