@@ -161,13 +161,28 @@ def drop_unread(program: ExportedProgram, only: Collection[fx.Node] | None = Non
         body.recompile()
 
 
-def persist_strided_buffers(program: ExportedProgram) -> None:
-    """Work around `to_edge` in 1.5, which crashes on a strided buffer that is not persistent."""
-    for spec in program.graph_signature.input_specs:
-        tensor = program.constants.get(str(spec.target))
-        if spec.kind == InputKind.BUFFER and tensor is not None and not tensor.is_contiguous():
-            program.state_dict[str(spec.target)] = program.constants.pop(str(spec.target))
-            spec.persistent = True
+def make_dense(program: ExportedProgram) -> None:
+    """Lay out the stored tensors as the runtime can hold them, in a program that is still ATen.
+
+    ExecuTorch skips parameters, and in 1.5 it does this too late for some tensors and operators.
+    """
+    strided = [
+        entry
+        for entry in stored(program).values()
+        if entry.node.op == "placeholder"
+        and not entry.tensor.is_contiguous()
+        and not entry.tensor.is_contiguous(memory_format=torch.channels_last)
+    ]
+    for entry in strided:
+        dense = entry.tensor.detach().contiguous()
+        if isinstance(entry.tensor, torch.nn.Parameter):
+            dense = torch.nn.Parameter(dense, requires_grad=False)
+        table = program.state_dict if entry.name in program.state_dict else program.constants
+        table[entry.name], entry.node.meta["val"] = dense, exir.fake(dense, program.graph)
+    for body in _graphs.bodies(program.graph_module) if strided else ():
+        for node in body.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.
+        body.recompile()
 
 
 def identity(tensor: Tensor) -> tuple[object, ...]:

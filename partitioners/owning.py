@@ -39,7 +39,7 @@ class OwningPartitioner(Partitioner):
         program = result.tagged_exported_program
         tags, claimed = {}, set()
         for node in _graphs.host_nodes(program.graph_module):
-            tag = node.meta.get(_graphs.TAG)
+            tag = node.meta.get(_graphs.TAG, "")
             if tag not in result.partition_tags:
                 if _graphs.is_operator(node) and _graphs.REFUSALS not in node.meta:
                     finishing.refuse(node, name, f"{name} did not take it")

@@ -52,7 +52,7 @@ class SubmodulePartitioner(AutoTagPartitioner):
 
 def _stack(node: fx.Node) -> Iterable[tuple[str, str]]:
     """Return the dotted name and the class name of each module that `node` ran inside."""
-    return map(tuple, (node.meta.get("nn_module_stack") or {}).values())  # type: ignore[arg-type]
+    return map(tuple, (node.meta.get("nn_module_stack") or {}).values())
 
 
 def _matches(choice: Choice, path: str, class_name: str) -> bool:

@@ -2,11 +2,11 @@ import errno
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from support import Model, edge, load, weight
 
 import etbackend
 from etbackend import EtBackendError
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(2, 4)
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
+__all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
 
 
-def schema(op: OpOverload) -> torch.FunctionSchema:
+def schema(op: OpOverload) -> Any:
     return op._schema
 
 

@@ -21,13 +21,14 @@ from executorch.exir.backend import utils as backend_utils
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.program._program import _transform as transform
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 
-from etbackend._compat import OpOverload
+from etbackend._compat import FakeTensorMode, OpOverload
 
 __all__ = ["FileBackedData", "NamedDataStore", "transform"]
 
@@ -138,10 +139,13 @@ def delegate_info(lowered_module: Any) -> object:
     return (lowered_module.meta or {}).get("_delegate_info_meta")
 
 
-def forget_compared_graphs() -> None:
-    """Empty a cache in which `to_backend` keeps every graph, and so every weight, for ever."""
-    if clear := getattr(backend_utils.is_same_node, "cache_clear", None):
+def release_graphs() -> None:
+    """Empty the two caches that would keep every lowered graph, and so every weight, for ever."""
+    if clear := getattr(backend_utils.is_same_node, "cache_clear", None):  # Filled by to_backend.
         clear()
+    for key in list(FakeTensorMode.cache):  # Filled by to_executorch.
+        if any(isinstance(part, LoweredBackendModule) for part in key.key):
+            FakeTensorMode.cache.pop(key, None)
 
 
 _StructureOnly = EXIREdgeDialectVerifier(unchecked(), class_only=True)
@@ -157,7 +161,7 @@ class _Watched(ExportedProgram):
     is_lowered: Callable[[ExportedProgram], bool]
 
     @property
-    def verifier(self) -> Any:
+    def verifier(self) -> Any:  # type: ignore[misc]
         # Partitions inherit this. They are pieces of a graph that has just been verified whole.
         return _StructureOnly
 
@@ -193,4 +197,4 @@ def faking(graph: torch.fx.Graph) -> Iterator[None]:
 
 def fake_mode(graph: torch.fx.Graph) -> Any:
     modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in graph.nodes)
-    return next(filter(None, modes), None) or torch._subclasses.FakeTensorMode()
+    return next(filter(None, modes), None) or FakeTensorMode()

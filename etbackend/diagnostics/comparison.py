@@ -50,7 +50,7 @@ class Comparison(Report):
         return self.matches
 
     def save_repro(self, folder: _files.StrPath) -> Path:
-        """Write `repro.py`, which runs the culprit alone, and its data. Return the script's path."""
+        """Write `repro.py`, which runs the culprit alone, and its data. Return its path."""
         if not self.culprit or not self.culprit.program:
             raise EtBackendError("No operator of a delegate went wrong by itself: nothing to save.")
         return self.culprit.program.save(folder)
@@ -82,6 +82,7 @@ class Comparison(Report):
                 yield "Its operators are right with static shapes, so check how it handles sizes."
 
 
+@exir.quiet()
 def compare(
     model: nn.Module | ExportedProgram | Callable[..., Any],
     lowered: Lowered,
@@ -148,10 +149,11 @@ def compare(
 
 def _register(program: ExportedProgram, native: bool | None) -> None:
     for delegate in _graphs.delegates(program.graph_module).values():
-        if isinstance(backend := exir.delegate_info(delegate), Backend):
-            # Another type under the same id is a notebook's earlier definition of the class.
-            if native is not None or type(bridge.backends.get(backend.id)) is not type(backend):
-                runtime.register(backend, native=bool(native))
+        if not isinstance(backend := exir.delegate_info(delegate), Backend):
+            continue
+        # Another type under the same id is a notebook's earlier definition of the class.
+        if native is not None or type(bridge.backends.get(backend.id)) is not type(backend):
+            runtime.register(backend, native=bool(native))
 
 
 def _private(model: Any, method: str) -> Callable[..., Any]:

@@ -82,10 +82,7 @@ def _method(plan: Any, program: Any, data: Any) -> FileMethod:
     def types(field: str) -> tuple[str, ...]:
         return tuple(_type(pte.tensor_type(plan.Values(i))) for i in pte.items(plan, field))
 
-    names = [
-        f"{op.Name().decode()}.{(op.Overload() or b'').decode()}".rstrip(".")
-        for op in pte.items(plan, "Operators")
-    ]
+    names = pte.operators(plan)
     calls = Counter[str]()
     for chain in pte.items(plan, "Chains"):
         for instruction in pte.items(chain, "Instructions"):

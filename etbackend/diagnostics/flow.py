@@ -65,7 +65,7 @@ class Flow:
         )
         returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
         for item in call.users:
-            self._same[item] = returned[item.args[1]]  # type: ignore[call-overload]
+            self._same[item] = returned[item.args[1]]  # type: ignore[index]
 
     def _step(self, node: fx.Node, delegate: int | None, held: Collection[fx.Node]) -> Step:
         values = [arg for arg in node.all_input_nodes if arg not in held and arg.op != "get_attr"]
@@ -79,7 +79,7 @@ class Flow:
         groups = group(self.steps, lambda step: self._readers[step], {*taken, *optional}, {})
         groups = [steps for steps in groups if any(step in taken for step in steps)]
         place = {step: number for number, steps in enumerate(groups) for step in steps}
-        crossings = set()
+        crossings: set[tuple[fx.Node, int]] = set()
         for step in self.steps:
             for value in step.reads:
                 ends = place.get(self.maker[value]), place.get(step)  # type: ignore[arg-type]

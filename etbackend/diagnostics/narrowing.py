@@ -73,7 +73,8 @@ def narrow(
         try:
             reference(inputs, check)
         except _Found as found:
-            return _blame(reference, number, *found.args, options=options)
+            node, problem = found.args
+            return _blame(reference, number, node, problem, options)
     return None
 
 

@@ -29,9 +29,11 @@ def _method(number: int, method: Method) -> Iterator[str]:
         yield "</ol>"
     if method.refusals:
         yield "<h2>Why operators stayed on the host</h2>"
-        rows = [(r.reason, r.count, r.operators(), "\n".join(r.sources)) for r in method.refusals]
+        rows = [
+            (r.reason, str(r.count), r.operators(), "\n".join(r.sources)) for r in method.refusals
+        ]
         yield _table(("reason", "nodes", "operators", "source"), rows)
-    yield '<h2>Everything</h2><input type="search" placeholder="Filter by name, operator or reason">'
+    yield '<h2>Everything</h2><input type="search" placeholder="Filter by any text">'
     yield _details("Delegates", _table(DELEGATE_COLUMNS, (d.row() for d in method.delegates)))
     yield _details("Tensors", _table(TENSOR_COLUMNS, (tensor.row() for tensor in method.tensors)))
     for index, block in enumerate(method.blocks):

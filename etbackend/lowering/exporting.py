@@ -37,9 +37,11 @@ def export(requests: Mapping[str, Request]) -> dict[str, ExportedProgram]:
     session = _Session()
     while True:
         known = len(session.state)
-        attempts = {name: _Attempt(session, request) for name, request in requests.items()}
+        attempts, programs = {}, {}
         try:
-            programs = {name: attempt.run() for name, attempt in attempts.items()}
+            for name, request in requests.items():
+                attempts[name] = _Attempt(session, request)
+                programs[name] = attempts[name].run()
         except EtBackendError:
             if len(session.state) == known:
                 raise

@@ -61,12 +61,10 @@ class _Folder:
         return self.recipes.setdefault(key, len(self.recipes))
 
     def _derive(self, node: fx.Node, views: Views) -> None:
-        is_returned = any(user.op == "output" for user in node.users)
-        if not _graphs.is_getitem(node) and changes_nothing(view := views.node(node)):
-            if view.inputs[0].dim_order == view.output.dim_order and not is_returned:
-                node.replace_all_uses_with(node.all_input_nodes[0])
-                node.graph.erase_node(node)
-                return
+        if _is_needless_copy(node, views):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            node.graph.erase_node(node)
+            return
         sources = frozenset().union(*(self.constants[a].sources for a in node.all_input_nodes))
         if sources and _nbytes(node) > self._size(sources):
             return
@@ -137,6 +135,13 @@ def _is_pure(node: fx.Node) -> bool:
         return False
     # Stored tensors are contiguous, so a change of layout has to stay in the graph.
     return all(isinstance(val.numel(), int) and val.is_contiguous() for val in results)
+
+
+def _is_needless_copy(node: fx.Node, views: Views) -> bool:
+    if _graphs.is_getitem(node) or any(user.op == "output" for user in node.users):
+        return False
+    view = views.node(node)
+    return changes_nothing(view) and view.inputs[0].dim_order == view.output.dim_order
 
 
 def _nbytes(node: fx.Node) -> int:

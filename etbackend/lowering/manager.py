@@ -49,7 +49,10 @@ def finalize(
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
     for program in programs:
         quantized.load_host_kernels(program)
-    return EdgeProgramManager.to_executorch(manager, config)
+    try:
+        return EdgeProgramManager.to_executorch(manager, config)
+    finally:
+        exir.release_graphs()
 
 
 def _sharing_state(config: ExecutorchBackendConfig) -> MemoryPlanningPass:

@@ -49,7 +49,8 @@ def mirror(root: nn.Module, stray: Callable[[Tensor], Tensor]) -> nn.Module:
             items = [visit(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, list | dict | set):
-            result = memo[id(value)] = copy.copy(value)
+            memo[id(value)] = copy.copy(value)
+            result = memo[id(value)]
             for key, item in _items(value):
                 if (new := visit(item)) is not item:
                     result[key] = new

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from executorch.exir import EdgeProgramManager, to_edge
 from executorch.exir.backend.partitioner import Partitioner
@@ -21,7 +21,7 @@ from etbackend.partitioning import finishing, ownership, state, support, validat
 from etbackend.partitioning.decomposition import Decomposer
 
 Model = nn.Module | ExportedProgram | Callable[..., Any]
-Partitioners = Partitioner | Sequence[Partitioner] | None
+Partitioners: TypeAlias = Partitioner | Sequence[Partitioner] | None
 
 
 def lower(
@@ -145,7 +145,6 @@ def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, E
         support.refuse_what_cannot_run(program.graph_module)
         repairs.name_ties(program)
         sharing.separate_updates(program)
-        _programs.persist_strided_buffers(program)
     if len(programs) > 1:
         sharing.unify_names(programs)
     return programs
@@ -158,6 +157,7 @@ def _kept_whole(program: ExportedProgram, partitioner: Partitioner) -> tuple[lis
 
 def _to_edge(program: ExportedProgram, chain: Sequence[Partitioner]) -> ExportedProgram:
     program.graph_module.meta[_graphs.UNDER_LOWER] = True
+    _programs.make_dense(program)
     for partitioner in chain:
         program = partitioner.transform_for_pre_decomposition(program)
     whole = [op for partitioner in chain for op in _kept_whole(program, partitioner)[0]]
@@ -174,9 +174,7 @@ def _rewrite(
         _programs.lift_attributes(program)
         ownership.register_strays(program)
     sharing.mark_shared_state(programs)
-    for program in programs.values():
-        sharing.move_into_branches(program)
-    folding.fold(programs.values())
+    _fold(programs.values())
 
     whole: dict[str, set[OpOverload]] = {}
     decomposer, refused = Decomposer(), []
@@ -193,7 +191,7 @@ def _rewrite(
         decomposer.replace(program, nodes)  # So that a backend can still take some of the parts.
         refused += nodes
     if refused:
-        folding.fold(programs.values())
+        _fold(programs.values())
 
     for program in programs.values():
         _programs.lift_attributes(program)
@@ -208,6 +206,13 @@ def _rewrite(
     return whole
 
 
+def _fold(programs: Collection[ExportedProgram]) -> None:
+    """Folding makes constants to move into branches, where there may be more to fold."""
+    folding.fold(programs)
+    while sum(map(sharing.move_into_branches, programs)):
+        folding.fold(programs)
+
+
 def _delegate(
     programs: Mapping[str, ExportedProgram], chains: Mapping[str, Sequence[Partitioner]]
 ) -> EdgeProgramManager:
@@ -219,7 +224,7 @@ def _delegate(
         try:
             manager = manager.to_backend(current)
         finally:
-            exir.forget_compared_graphs()
+            exir.release_graphs()
     return manager
 
 

@@ -8,7 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat, _graphs, _programs
-from etbackend._compat import exir
+from etbackend._compat import OpOverload, exir
 from etbackend.backend.views import describe
 from etbackend.partitioning import ownership, state
 
@@ -58,7 +58,7 @@ def separate_updates(program: ExportedProgram) -> None:
         source = write.args[1]
         if not isinstance(source, fx.Node):
             continue
-        returns = _compat.schema(source.target).returns if hasattr(source.target, "tags") else ()
+        returns = _compat.schema(op).returns if isinstance(op := source.target, OpOverload) else ()
         is_fresh = returns and not returns[0].alias_info
         if not is_fresh or sum(user.target is copy_ for user in source.users) > 1:
             with program.graph.inserting_before(write):
@@ -95,15 +95,19 @@ def split_uncopyable(program: ExportedProgram) -> None:
     _programs.name_results(program)
 
 
-def move_into_branches(program: ExportedProgram) -> None:
-    """Make each weight that a `cond` passes to its branches an attribute of those that read it."""
+def move_into_branches(program: ExportedProgram) -> bool:
+    """Make each weight that a `cond` passes in an attribute of the branches that read it.
+
+    Returns whether there was any.
+    """
+    moved = False
     weights = {node: e for node, e in _programs.stored(program).items() if not e.is_state}
     for body in _graphs.bodies(program.graph_module):
         for cond in body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
             operands = list(cond.args[3])
             for branch in dict.fromkeys(map(_graphs.attribute, cond.args[1:3])):
                 inputs = branch.graph.find_nodes(op="placeholder")
-                start = inputs[-1].next if inputs else None
+                start = next(node for node in branch.graph.nodes if node.op != "placeholder")
                 for inner, operand in zip(inputs, operands, strict=True):
                     if entry := weights.get(operand):
                         if inner.users:
@@ -112,3 +116,5 @@ def move_into_branches(program: ExportedProgram) -> None:
                             weights[held] = entry
                         branch.graph.erase_node(inner)
             cond.update_arg(3, type(cond.args[3])(op for op in operands if op not in weights))
+            moved = moved or any(operand in weights for operand in operands)
+    return moved

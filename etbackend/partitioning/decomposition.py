@@ -10,10 +10,34 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.fx.node import map_arg
 
-from etbackend import _graphs, _programs
+from etbackend import _compat, _graphs, _programs
 from etbackend._compat import exir, pytree
-from etbackend.backend.operators import canonical
+from etbackend.backend.operators import canonical, spellings
 from etbackend.errors import EtBackendError, summary
+
+
+def parts(node: fx.Node) -> set[str]:
+    """Return the names of the operators that `node` decomposes into."""
+    with _compat.FakeTensorMode():
+        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: _example(arg.meta["val"]))
+        with _Decomposing() as recorder:
+            exir.unwrap(node.target)(*args, **kwargs)
+    return recorder.names
+
+
+class _Decomposing(_compat.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if decompose := exir.decompositions().get(func):
+            with self:
+                result = decompose(*args, **kwargs or {})
+            if result is not NotImplemented:
+                return result
+        self.names.update(spellings(func))
+        return func(*args, **kwargs or {})
 
 
 class Decomposer:
@@ -21,15 +45,6 @@ class Decomposer:
 
     def __init__(self) -> None:
         self._programs: dict[str, ExportedProgram] = {}
-        self._parts: dict[str, frozenset[str]] = {}
-
-    def parts(self, node: fx.Node) -> frozenset[str]:
-        """Return the names of the operators that `node` decomposes into."""
-        key = _key(node, with_sizes=False)
-        if key not in self._parts:
-            operators = filter(_graphs.is_operator, self._export(node).graph.nodes)
-            self._parts[key] = frozenset(canonical(part.target) for part in operators)
-        return self._parts[key]
 
     def replace(self, program: ExportedProgram, nodes: Iterable[fx.Node]) -> None:
         """Replace each of `nodes`, in `program` or its control flow, by its parts."""
@@ -64,7 +79,7 @@ class Decomposer:
         return [copies[result] for result in _programs.results(parts.graph)]
 
     def _export(self, node: fx.Node) -> ExportedProgram:
-        key = _key(node, with_sizes=True)
+        key = call_key(node)
         if key not in self._programs:
             vals = [arg.meta["val"] for arg in node.all_input_nodes]
             examples, dynamic = tuple(map(_example, vals)), tuple(map(_dynamic, vals))
@@ -95,12 +110,14 @@ class _Call(torch.nn.Module):
         return self.call(inputs)
 
 
-def _key(node: fx.Node, with_sizes: bool) -> str:
-    def describe(arg: fx.Node) -> object:
+def call_key(node: fx.Node) -> str:
+    """Return a text that is equal for calls that decompose alike."""
+
+    def describe(arg: fx.Node) -> Any:
         val, position = arg.meta["val"], node.all_input_nodes.index(arg)
         if not isinstance(val, Tensor):
             return position, str(val)
-        return position, val.dtype, (str(val.shape), str(val.stride())) if with_sizes else val.dim()
+        return position, val.dtype, str(val.shape), str(val.stride())
 
     return repr((canonical(node.target), map_arg((node.args, node.kwargs), describe)))
 

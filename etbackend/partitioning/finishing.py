@@ -14,7 +14,6 @@ from etbackend.errors import EtBackendError
 from etbackend.partitioning import ownership, state, support, validation
 from etbackend.partitioning.decomposition import Decomposer
 
-
 _ASKED = "etbackend_asked_what_to_keep"
 
 
@@ -32,7 +31,7 @@ def before_decomposition(given: ExportedProgram) -> ExportedProgram:
     program = _programs.copy_program(given)
     for node in _graphs.host_nodes(program.graph_module):  # Only "custom" survives decomposition.
         node.meta["custom"] = {**node.meta.get("custom", {}), _ASKED: True}
-    _programs.persist_strided_buffers(program)
+    _programs.make_dense(program)
     return program
 
 
@@ -100,7 +99,7 @@ def fall_back(program: ExportedProgram, whole: Collection[OpOverload]) -> None:
 
 
 def _finish(program: ExportedProgram, whole: Collection[OpOverload]) -> None:
-    exir.forget_compared_graphs()
+    exir.release_graphs()
     _untag(program)
     # lower() falls back after its last partitioner, since a later one may take the operator.
     if _graphs.UNDER_LOWER not in program.graph_module.meta:

@@ -13,7 +13,7 @@ from etbackend.backend.graph import Node
 from etbackend.backend.operators import can_stay_whole, canonical, is_decomposed, overload
 from etbackend.backend.views import Views, obstacle
 from etbackend.errors import EtBackendError, EtBackendWarning
-from etbackend.partitioning.decomposition import Decomposer
+from etbackend.partitioning.decomposition import call_key, parts
 
 _NOT_IN_OPS = "it is not among the partitioner's `ops`"
 _NOT_NAMED = (_NOT_IN_OPS, "the backend does not declare it")
@@ -48,7 +48,7 @@ class Judge:
 
     def __init__(self, policy: Policy, views: Views, hook: Callable[[Node], str | None]) -> None:
         self._policy, self._views, self._hook = policy, views, hook
-        self._decomposer = Decomposer()
+        self._parts: dict[str, set[str]] = {}
         self._whole = set(map(str, policy.kept_whole()))
         self._composites = {name for name in policy.exclude if is_decomposed(overload(name))}
 
@@ -94,9 +94,11 @@ class Judge:
             return f"it is part of {min(origin)}, which is excluded"
         if policy.ops is not None and node.op not in policy.ops:
             return _NOT_IN_OPS
-        is_whole = policy.exclude and node.op in self._whole
-        if is_whole and (inside := self._decomposer.parts(node.fx) & policy.exclude):
-            return f"it contains {min(inside)}, which is excluded"
+        if policy.exclude and node.op in self._whole:
+            if (key := call_key(node.fx)) not in self._parts:
+                self._parts[key] = parts(node.fx)
+            if inside := self._parts[key] & policy.exclude:
+                return f"it contains {min(inside)}, which is excluded"
         return None
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from executorch.exir import EdgeProgramManager
 from torch import Tensor, fx
@@ -15,7 +15,7 @@ from etbackend._programs import Stored
 from etbackend.errors import EtBackendError, Fault, OwnershipError
 from etbackend.partitioning import state
 
-Lowered = EdgeProgramManager | ExportedProgram
+Lowered: TypeAlias = EdgeProgramManager | ExportedProgram
 _USE_OURS = "Use AutoTagPartitioner, or wrap the partitioner in OwningPartitioner."
 
 

@@ -40,14 +40,9 @@ class Program:
 
     def __init__(self, source: StrPath | bytes, data_path: StrPath | None) -> None:
         signatures, runtime = pte.signatures(source), exir.load_runtime().Runtime.get()
-        known = runtime.backend_registry.registered_backend_names
-        for name in (name for s in signatures.values() for name in s.backends if name not in known):
-            raise EtBackendError(
-                f"The program needs the backend {name!r}, which is not registered. "
-                f"Call etbackend.runtime.register() with it first."
-            )
-        remedy = "If it was saved with a data_path, pass the .ptd from that same save. "
-        remedy += "Otherwise the log above names the operator or the part that is at fault."
+        for signature in signatures.values():
+            _check_available(signature, runtime)
+        remedy = "If it was saved with a data_path, pass the .ptd from that same save."
         with _explaining("load the program", remedy):
             data = source if isinstance(source, bytes) else os.fspath(source)
             program = runtime.load_program(data, data_path=data_path)
@@ -100,10 +95,9 @@ class Method:
         tree, count = self._signature.input_tree, len(self._signature.inputs)
         leaves = _flatten(tree, (args, kwargs)) if tree else list(args)
         if len(leaves) != count:
-            keywords = _keys(tree["children_spec"][1]) if tree else []
             raise EtBackendError(
-                f"{self.name!r} takes {_text.count(count, 'input')}, and got {len(leaves)}. Call it "
-                f"as it was exported, with {f'the keywords {keywords}' if keywords else 'no keyword'}."
+                f"{self.name!r} takes {_text.count(count, 'input')}, and got {len(leaves)}. "
+                "Call it with the arguments that it was exported with."
             )
         return leaves
 
@@ -128,6 +122,20 @@ class Method:
         raise EtBackendError(
             f"Input {index} of {self.name!r} must be {'at most ' * expected.is_dynamic}{wanted}, "
             f"not {got}. For other sizes, lower the model with dynamic_shapes that cover them."
+        )
+
+
+def _check_available(signature: pte.Signature, runtime: Any) -> None:
+    backends = set(signature.backends) - set(runtime.backend_registry.registered_backend_names)
+    if backends:
+        raise EtBackendError(
+            f"The program needs the backend {min(backends)!r}, which is not registered. "
+            "Call etbackend.runtime.register() with it first."
+        )
+    if kernels := set(signature.operators) - runtime.operator_registry.operator_names:
+        raise EtBackendError(
+            f"The host has no kernel for {', '.join(sorted(kernels))}. Delegate the operator, "
+            "avoid it in the model, or load a library that registers it."
         )
 
 

@@ -38,6 +38,8 @@ class Signature:
     input_tree: Any
     output_tree: Any
     backends: tuple[str, ...]
+    operators: tuple[str, ...]
+    """The kernels that the host needs, as `aten::add.out`."""
 
 
 @contextlib.contextmanager
@@ -92,6 +94,11 @@ def tensor_type(value: Any) -> TensorType | None:
     return TensorType(DTYPES[tensor.ScalarType()], sizes, order, tensor.ShapeDynamism() != 0)
 
 
+def operators(plan: Any) -> tuple[str, ...]:
+    names = ((op.Name(), op.Overload()) for op in items(plan, "Operators"))
+    return tuple(b".".join(filter(None, parts)).decode() for parts in names)
+
+
 def signatures(source: StrPath | bytes) -> dict[str, Signature]:
     with opened(source) as (program, _):
         return {plan.Name().decode(): _signature(plan) for plan in items(program, "ExecutionPlan")}
@@ -107,4 +114,5 @@ def _signature(plan: Any) -> Signature:
         input_tree=input_tree,
         output_tree=output_tree,
         backends=tuple(delegate.Id().decode() for delegate in items(plan, "Delegates")),
+        operators=operators(plan),
     )

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from support import (
     ROOT,
     Model,
@@ -22,7 +23,6 @@ from torch.nn import functional as F
 
 import etbackend
 from etbackend import EtBackendError
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(2, 4)
 Q = torch.ops.quantized_decomposed
@@ -154,6 +154,7 @@ def test_weights_live_in_one_nameless_file_for_as_long_as_the_program(tmp_path, 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = Model(lambda m, x: (x @ m.a).sin() @ m.b, a=weight(4, 1 << 18), b=weight(1 << 18, 4))
     lowered, alive = lower(model, "sin"), weakref.ref(model.a)
+    lowered.to_executorch()
     assert spools() == 1 and not [path for path in tmp_path.iterdir() if path.is_file()]
     del lowered, model
     assert spools() == 0 and alive() is None

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from executorch.exir import to_edge
 from support import ROUTES, Model, assert_runs_like, host_tensors, load, lower_by, owned
 from torch import nn
@@ -7,7 +8,6 @@ from torch import nn
 import etbackend
 from etbackend import EtBackendError
 from etbackend.errors import EtBackendWarning
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(4)
 CALLS = [(X,), (X * 2,), (X + 1,)]

@@ -17,7 +17,7 @@ def test_groups_cover_what_is_taken_and_form_no_cycle(seed):
 
     place = {node: nodes[0] for nodes in groups for node in nodes}
     contracted = graphlib.TopologicalSorter()
-    for node, reader in ((node, reader) for node in order for reader in readers[node]):
+    for node, reader in ((n, reader) for n in order for reader in readers[n]):
         if place.get(node, node) != place.get(reader, reader):
             contracted.add(place.get(reader, reader), place.get(node, node))
     contracted.prepare()  # Raises on a cycle.

@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.backend.backend_api import to_backend
 from support import (
@@ -26,7 +27,6 @@ from torch.nn import functional as F
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported
 from etbackend.errors import EtBackendWarning
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(2, 4)
 KEEPING_ROUTES = ["lower", "to_edge_transform_and_lower"]

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from etbackend.partitioners import OwningPartitioner, SamplePartitioner, SubmodulePartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from support import (
     ROUTES,
@@ -16,7 +17,6 @@ from torch import nn
 
 import etbackend
 from etbackend import EtBackendError, OwnershipError
-from etbackend.partitioners import OwningPartitioner, SamplePartitioner, SubmodulePartitioner
 from etbackend.sample import SampleBackend
 
 X = torch.randn(2, 4)

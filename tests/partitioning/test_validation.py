@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from executorch.exir import to_edge
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from support import ROUTES, Model, NegToMul, edge, lower_by, weight
@@ -11,7 +12,6 @@ from torch import nn
 
 import etbackend
 from etbackend import EtBackendError, OwnershipError, _graphs, _programs
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(4)
 

@@ -5,11 +5,11 @@ import weakref
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from support import ROOT, Model, assert_runs_like, load, python, weight
 
 import etbackend
 from etbackend import AutoTagPartitioner, Backend, EtBackendError, op
-from etbackend.partitioners import SamplePartitioner
 from etbackend.runtime import build
 
 X = torch.randn(2, 4)
@@ -100,8 +100,10 @@ def test_an_executor_goes_with_its_program(sine):
 def test_bad_programs_are_named(sine, tmp_path):
     unknown = type("NeverRegistered", (Scripted,), {})()
     lowered = etbackend.lower(Model(lambda m, x: x.sin()), (X,), AutoTagPartitioner(unknown))
+    unsorted = etbackend.lower(Model(lambda m, x: x.sort()[0]), (X,))
     for source, message in [
         (lowered.to_executorch().buffer, "backend 'NeverRegistered', which is not registered"),
+        (unsorted.to_executorch().buffer, "no kernel for aten::sort.values"),
         (sine[:-2], "truncated or corrupt"),
         (sine[:100], "truncated or corrupt"),
         (b"not a program", "is not a .pte file"),

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from support import Model, assert_runs_like, host_ops
 from torch.nn import functional as F
 
 import etbackend
 from etbackend import _compat
 from etbackend.backend.operators import is_decomposed, overload, resolve, spellings
-from etbackend.partitioners import SamplePartitioner
 from etbackend.sample.operators import CORE, WHOLE
 
 # Numbers and sizes are the host's, and these mutate or have a size that depends on the data.

@@ -3,13 +3,13 @@ import struct
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from support import ROOT, Model, delegates, load, weight
 
 import etbackend
 from etbackend import EtBackendError, serialization
 from etbackend.backend import Dim, Graph, Node, Value, Weights
 from etbackend.backend.weights import WeightStore
-from etbackend.partitioners import SamplePartitioner
 from etbackend.sample import SampleBackend
 from etbackend.serialization import format, writer
 
@@ -51,12 +51,12 @@ def test_every_truncation_and_every_flipped_byte_is_refused(blob):
     damaged = [blob[:length] for length in range(len(blob))]
     damaged += [blob[:i] + bytes([blob[i] ^ 0x10]) + blob[i + 1 :] for i in range(len(blob))]
     for data in damaged:
-        with pytest.raises(EtBackendError, match="truncated or corrupt|identifier"):
+        with pytest.raises(EtBackendError, match=r"truncated or corrupt|identifier"):
             serialization.read(data)
 
 
 def test_a_newer_blob_and_a_missing_weight(blob, monkeypatch):
-    with pytest.raises(EtBackendError, match="Cannot load 'w'.*data_path"):
+    with pytest.raises(EtBackendError, match=r"Cannot load 'w'.*data_path"):
         serialization.read(blob, Weights(lambda key: None))
     with monkeypatch.context() as patch:
         patch.setattr(format, "VERSION", format.VERSION + 1)
