@@ -1,0 +1,54 @@
+import ast
+import re
+
+import pytest
+from support import ROOT, python
+
+
+def test_the_tiny_backend():
+    done = python(ROOT / "examples/tiny_backend.py")
+    assert "3 of 4 operators in 2 delegates" in done.stdout, done.stderr
+    assert "Matches PyTorch" in done.stdout and "Warning" not in done.stderr
+
+
+def test_the_decoder_generates_pytorchs_tokens():
+    done = python(ROOT / "examples/kv_cache_decoder.py")
+    got, want = map(ast.literal_eval, re.findall(r"\[.*\]", done.stdout))
+    assert got == want and len(got) == 20 and len(set(got)) > 5, done.stderr
+    assert float(re.search(r"is (\S+) times", done.stdout)[1]) < 1.05
+
+
+@pytest.mark.slow
+def test_the_readme_example_prints_what_the_readme_says(tmp_path):
+    code, output = re.search(
+        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
+    (tmp_path / "example.py").write_text(code)
+    done = python("example.py", cwd=tmp_path)
+    assert done.stdout.replace(f"{tmp_path}/", "") == output, done.stderr
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    "name",
+    ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"],
+)
+def test_pretrained_models(name, tmp_path):
+    done = python(ROOT / "examples/pretrained.py", name, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    figures = re.search(r"in (\d+) deleg.*, (\S+) times.*by (\S+) of", done.stdout, re.DOTALL)
+    delegates, size, error = map(float, figures.groups())
+    assert 1 <= delegates <= 3 and size <= 1.02 and error <= 1e-4
+
+
+@pytest.mark.notebook
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/notebooks/*.ipynb")), ids=lambda p: p.stem
+)
+def test_notebooks(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600, kernel_name="python3")
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")

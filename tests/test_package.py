@@ -1,0 +1,77 @@
+"""The package's shape: its public names, the direction of its imports, its docs and its wheel."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from support import ROOT, python
+
+import etbackend
+
+LAYERS = ["fx", "backend", "serialization", "partitioning", "lowering", "saving", "runtime"]
+LAYERS += ["sample", "diagnostics", "testing", "cli", "__main__", "partitioners"]
+
+
+def test_public_names():
+    assert " ".join(etbackend.__all__) == (
+        "AutoTagPartitioner Backend EtBackendError OwnershipError Unsupported compare explain "
+        "lower op pattern register_stray_tensors save validate"
+    )
+    assert all(callable(getattr(etbackend, name)) for name in etbackend.__all__)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_imports_point_one_way():
+    def level(name):
+        return LAYERS.index(name) if name in LAYERS else -1
+
+    for path in set(ROOT.glob("etbackend/**/*.py")) - {ROOT / "etbackend/__init__.py"}:
+        layer = path.relative_to(ROOT / "etbackend").parts[0].removesuffix(".py")
+        for parts in (parts for parts in imports(path) if parts[0] == "etbackend" and parts[1:]):
+            assert level(parts[1]) <= level(layer), f"{path} imports {parts}"
+            assert layer != "sample" or not parts[1].startswith("_"), f"{path} imports {parts}"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.slow
+def test_the_guides_run_as_written(tmp_path):
+    pages = ("quick-start", "writing-a-backend", "partitioning")
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
+    (tmp_path / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
+    done = python("guide.py", cwd=tmp_path)
+    assert done.returncode == 0 and "2 of 3 operators in 1 delegate" in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    built = python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["etbackend"]
+    command = ["git", "ls-files", "etbackend", "partitioners", "schemas"]
+    for name in subprocess.check_output(command, cwd=ROOT, text=True).splitlines():
+        assert (site / "etbackend" / name.removeprefix("etbackend/")).exists(), name
+
+    shutil.copy(ROOT / "examples/kv_cache_decoder.py", tmp_path)
+    script = "import kv_cache_decoder as k; print(k.etbackend.partitioners.__file__); k.main()"
+    done = python("-c", script, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert done.returncode == 0 and done.stdout.startswith(str(site)), done.stderr
