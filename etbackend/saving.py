@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from etbackend import _graphs, _programs, _progress
 from etbackend._compat import exir
 from etbackend._files import StrPath, write_atomically
-from etbackend.errors import EtBackendError, summary
+from etbackend.errors import EtBackendError, OwnershipError, summary
 from etbackend.lowering import sharing
 from etbackend.lowering.manager import LoweredProgram, copy_manager, finalize
 from etbackend.partitioning import state
@@ -65,7 +65,11 @@ def to_executorch(
             "to_executorch() has already rewritten this program in place. "
             "Save what it returned, or lower the model again."
         )
-    validate(lowered)
+    try:
+        validate(lowered)
+    except OwnershipError as error:  # An unowned weight is slow, but not wrong.
+        if any(not fault.kind.startswith("unowned") for fault in error.faults):
+            raise
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager(lowered, compile_config=exir.unchecked())
     manager = copy_manager(lowered)

@@ -99,6 +99,11 @@ def _preprocess(
         program = exir.transform(_programs.copy_program(program), *backend.passes)
         _programs.lift_attributes(program)
     graph = read_graph(backend, program, {spec.key: spec.value for spec in specs}, weights)
+    if graph.state and not backend.owns_state:
+        raise EtBackendError(
+            f"{next(iter(graph.state)).name!r} is state, and was tagged for {backend.id}, which "
+            "would never update it. Leave it untagged, or set owns_state on the backend."
+        )
     blob = backend.compile(graph)
     if not isinstance(blob, bytes | bytearray):
         raise EtBackendError(

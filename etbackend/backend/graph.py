@@ -38,6 +38,8 @@ class Value:
     is_scalar: bool = False
     """Whether it is a Python number, such as a dynamic size, rather than a tensor."""
     is_constant: bool = False
+    is_unused: bool = False
+    """Whether it is one of several results and nothing reads it, like a max pool's indices."""
     data: Tensor | None = field(default=None, repr=False)
     """A constant's value, or the initial value of state: contiguous, and not to be changed.
 

@@ -78,13 +78,13 @@ class Views:
 
     def _result(self, node: fx.Node, index: Any) -> Value:
         if (node, index) not in self._values:
-            val, name = node.meta["val"], node.name
+            val, name, unused = node.meta["val"], node.name, False
             if index is not None:
-                index %= len(val)
                 val, name = val[index], f"{name}.{index}"
+                unused = all(item.args[1] != index for item in node.users)
             while name in self._reserved:
                 name += "_"
-            self._values.setdefault((node, index), describe(name, val))
+            self._values[node, index] = describe(name, val, is_unused=unused)
         return self._values[node, index]
 
     def _held(self, entry: Stored) -> Value:

@@ -56,7 +56,10 @@ def mirror(root: nn.Module, stray: Callable[[Tensor], Tensor]) -> nn.Module:
                     result[key] = new
             return result
         if isinstance(value, nn.Module) or _holds_tensors(value):
-            result = memo[id(value)] = object.__new__(type(value))
+            is_module = isinstance(value, nn.Module)  # Some of these refuse to be copied.
+            result = memo[id(value)] = (
+                object.__new__(type(value)) if is_module else copy.copy(value)
+            )
             vars(result).update({key: visit(item) for key, item in vars(value).items()})
             return result
         return value

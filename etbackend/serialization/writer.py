@@ -41,7 +41,7 @@ class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.builder = flatbuffers.Builder(1024)
-        self.arguments: dict[tuple[str | None, str], int] = {}  # Most of them recur.
+        self.arguments: dict[object, int] = {}  # Most of them recur.
         parts = [part for node in graph.nodes for part in node.parts or (node,)]
         if len(parts) > format.MAX_NODES:
             raise EtBackendError(f"A partition can have at most {format.MAX_NODES} operators.")
@@ -102,7 +102,8 @@ class _Writer:
         return self.table("Node", **{key: self.text(text) for key, text in texts.items()}, **fields)
 
     def argument(self, name: str | None, given: Any) -> int:
-        key = name, repr(given)
+        items = given if isinstance(given, list | tuple) else [given]
+        key = name, repr(given), *(item for item in items if isinstance(item, Value))
         if key not in self.arguments:
             named = {"Name": self.text(name)} if name else {}
             self.arguments[key] = self.table("Argument", **self.payload(given), **named)

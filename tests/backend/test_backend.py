@@ -73,9 +73,10 @@ def test_compile_sees_a_typed_graph_with_bound_arguments():
     (constant,), (multiply, subtract, pool) = graph.constants, graph.nodes
     assert (constant.name, constant.is_constant) == ("y", True)
     assert constant.data.is_contiguous() and torch.equal(constant.data, model.y)
-    assert multiply.inputs == (graph.inputs[0], constant) and subtract.args["alpha"] == 1
+    assert set(graph.inputs) == {multiply.args["self"], subtract.args["other"]}
+    assert multiply.args["other"] is constant and subtract.args["alpha"] == 1
     assert list(pool.args)[1:] == ["kernel_size", "stride", "padding", "dilation", "ceil_mode"]
-    assert (pool.args["dilation"], len(pool.outputs)) == ([1, 1], 2)
+    assert pool.args["dilation"] == [1, 1] and [v.is_unused for v in pool.outputs] == [False, True]
     assert graph.outputs == (pool.output,) and graph.compile_specs == {"level": b"3"}
     assert isinstance(pool.output.shape[0], Dim) and pool.output.max_shape == (5, 2, 2, 2)
     assert_runs_like(model, lowered, args, (args[0][:2], args[1][:2]), backends=[backend])

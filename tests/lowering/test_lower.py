@@ -1,4 +1,5 @@
 import gc
+import io
 import os
 import weakref
 
@@ -158,6 +159,23 @@ def test_weights_live_in_one_nameless_file_for_as_long_as_the_program(tmp_path, 
     assert spools() == 1 and not [path for path in tmp_path.iterdir() if path.is_file()]
     del lowered, model
     assert spools() == 0 and alive() is None
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_while_lowering(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **options: io.FileIO("/dev/full", "r+"))
+    with pytest.raises(EtBackendError, match=r"No space left.*TMPDIR"):
+        lower(Model(lambda m, x: x @ m.w, w=weight(4, 1 << 18)))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_only(is_terminal, monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setattr("etbackend._progress._DELAY", 0)
+    lower(nn.Linear(4, 4))
+    assert ("etbackend.lower: " in stream.getvalue()) == bool(stream.getvalue()) == is_terminal
 
 
 def test_the_same_model_gives_the_same_bytes():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
@@ -49,6 +51,7 @@ MODELS = {
     "buffer swap": lambda: Model(swap, a=nn.Buffer(torch.ones(4)), b=nn.Buffer(torch.randn(4))),
     "one start for two": lambda: Model(swap, a=ZEROS, b=ZEROS),
     "list": lambda: Model(in_a_list, cache=[torch.ones(4), torch.zeros(4)]),
+    "object": lambda: Model(lambda m, x: accumulate(m.box, x), box=SimpleNamespace(total=X * 3)),
     "position": lambda: Model(position, step=torch.tensor(0)),
     "one value for two": lambda: Model(both_from_one, a=torch.ones(4), b=nn.Buffer(torch.ones(4))),
 }

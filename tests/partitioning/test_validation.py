@@ -101,6 +101,18 @@ def test_a_lost_initial_value():
     etbackend.validate(edge(counter(), (X,)).to_backend(Careless()), strict=True)
 
 
+def test_state_given_to_a_backend_that_does_not_keep_it():
+    class Greedy(SamplePartitioner):
+        def partition(self, program):
+            result = super().partition(program)
+            for node in _programs.stored(result.tagged_exported_program):
+                node.meta["delegation_tag"] = next(iter(result.partition_tags))
+            return result
+
+    with pytest.raises(EtBackendError, match="'total' is state, and was tagged"):
+        edge(counter(), (X,)).to_backend(Greedy())
+
+
 def test_state_copied_into_two_places():
     def forward(m, x):
         seen = (x + m.copy).sin()
