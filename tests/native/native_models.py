@@ -117,7 +117,8 @@ def attention():
 def convolutions():
     def forward(m, x, line, volume):
         block = F.relu(m.norm(m.same(x)) + x)
-        return block, *(layer(block) for layer in m.layers), m.line(line), m.volume(volume)
+        depthwise = F.silu(m.depthwise(block) + x)
+        return depthwise, *(layer(block) for layer in m.layers), m.line(line), m.volume(volume)
 
     layers = nn.ModuleList(
         [
@@ -130,7 +131,11 @@ def convolutions():
             nn.Sequential(nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2), batch_norm(4)),
         ]
     )
-    others = {"line": nn.Conv1d(3, 5, 4, 2, 1), "volume": nn.Conv3d(2, 3, 2, padding=1)}
+    others = {
+        "depthwise": nn.Conv2d(6, 6, 3, padding=1, groups=6),
+        "line": nn.Conv1d(3, 5, 4, 2, 1),
+        "volume": nn.Conv3d(2, 3, 2, padding=1),
+    }
     inputs = randn(2, 6, 13, 11), randn(2, 3, 17), randn(1, 2, 3, 4, 5)
     same = nn.Conv2d(6, 6, 3, padding=1)
     return of(forward, *inputs, same=same, norm=batch_norm(6), layers=layers, **others)
@@ -178,8 +183,10 @@ def rows_and_elements():
 @example
 def movement():
     def forward(m, x, ids):
-        turned = x.permute(2, 0, 1)
+        turned, bags = x.permute(2, 0, 1), (ids.flatten(), m.table.weight, m.offsets)
         return (
+            *(F.embedding_bag(*bags, mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")),
+            F.embedding_bag(*bags, mode="sum", per_sample_weights=x[0, 0, :6]),
             *(turned, turned.reshape(-1, 3), turned[1:-1:2, :, -3:], *turned.split([2, 5])),
             *(x[:, :1].expand(2, -1, 4, -1), x[:1, :1].squeeze((0, 1)), x.unsqueeze(-2), x[:, 9:]),
             *(m.table(ids), m.table(ids.int()), ids.T.clone(), (x > 0).permute(1, 0, 2)),
@@ -192,7 +199,8 @@ def movement():
             ),
         )
 
-    return of(forward, randn(3, 5, 7), torch.randperm(6).view(2, 3), table=nn.Embedding(6, 5))
+    inputs = randn(3, 5, 7), torch.randperm(6).view(2, 3)
+    return of(forward, *inputs, table=nn.Embedding(6, 5), offsets=torch.tensor([0, 3, 3]))
 
 
 @example

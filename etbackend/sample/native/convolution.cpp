@@ -25,6 +25,7 @@ struct Filter {
 
   int64_t depth() const { return taps * inputs; }
   int64_t channels() const { return groups * outputs; }
+  bool is_depthwise() const { return inputs == 1 && outputs == 1; }
   int64_t index(int64_t group, int64_t output, int64_t input, int64_t tap) const {
     return taps * (transposed ? (group * inputs + input) * outputs + output
                               : (group * outputs + output) * inputs + input) +
@@ -42,7 +43,9 @@ struct Prepared {
 // Packs the weight. A batch norm that follows becomes part of it and of the bias.
 Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* weight, Tensor* bias,
                  const Node* norm) {
-  const Dims shape = packed_shape(simd, filter.groups, filter.depth(), filter.outputs);
+  const Dims shape = filter.is_depthwise()
+                         ? Dims{filter.taps, filter.groups}
+                         : packed_shape(simd, filter.groups, filter.depth(), filter.outputs);
   Tensor* packed = plan.temporary(DType::Float32, shape);
   Tensor* scales = plan.temporary(DType::Float32, {filter.channels()});
   Tensor* shifts = plan.temporary(DType::Float32, {filter.channels()});
@@ -60,6 +63,12 @@ Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* wei
       const double epsilon = norm ? (*norm)[6].real() : 0;
       scale[channel] = statistic(1, 1) / std::sqrt(statistic(4, 1) + epsilon);
       shift[channel] = (at(bias, 0) - statistic(3, 0)) * scale[channel] + statistic(2, 0);
+    }
+    if (filter.is_depthwise()) {
+      return pack(packed->data<float>(), filter.taps, filter.groups, filter.groups,
+                  [&](int64_t tap, int64_t group) {
+                    return weight->data<float>()[filter.index(group, 0, 0, tap)] * scale[group];
+                  });
     }
     for (int64_t group = 0; group < filter.groups; ++group) {
       pack(packed->data<float>() + group * packed->strides()[0], filter.depth(), filter.outputs,
@@ -128,6 +137,26 @@ void gather(const Window& window, const Filter& filter, const Block& block, cons
   }
 }
 
+// With one channel in each group there is no matrix, so this works across the channels instead.
+void depthwise(const Simd& simd, const Window& window, const Filter& filter, const Block& block,
+               const float* in, const Prepared& prepared, const Epilogue& epilogue) {
+  const int64_t channels = filter.groups;
+  for (int64_t pixel = block.row; pixel < block.row + block.rows; ++pixel) {
+    float* sums = epilogue.out->data<float>() + pixel * channels;
+    const float* weights = prepared.packed->data<float>();
+    std::copy_n(prepared.bias->data<float>(), channels, sums);
+    each_tap(window, filter.transposed, pixel, [&](int64_t from) {
+      if (from >= 0) simd.add_products(in + from * channels, weights, sums, channels);
+      weights += channels;
+    });
+    if (epilogue.residual) {
+      const float* residual = epilogue.residual->data<float>() + pixel * channels;
+      simd.combine(Arithmetic::kAdd, sums, 1, residual, 1, sums, channels);
+    }
+    simd.activate(epilogue.activation, sums, sums, channels);
+  }
+}
+
 }  // namespace
 
 bool convolution(Plan& plan, const Node& node) {
@@ -156,11 +185,17 @@ bool convolution(Plan& plan, const Node& node) {
     const Window window = slide(node, *in, *weight, filter.transposed);
     out->resize(Dims{in->sizes[0], channels} + window.get(&Axis::out));
     require(!residual || residual->sizes == out->sizes, "its residual has another shape");
+    const int64_t pixels = out->numel() / channels;
+    if (filter.is_depthwise()) {
+      return each_block(simd, threads, 1, pixels, 1, channels * depth, [&](int64_t, Block block) {
+        depthwise(simd, window, filter, block, in->data<float>(), prepared, epilogue);
+      });
+    }
     // A plain 1 by 1 convolution can read the image as it is.
     const bool pointwise = std::all_of(window.axes, window.axes + 3, [](const Axis& axis) {
       return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.out == axis.in;
     });
-    const int64_t pixels = out->numel() / channels, packed_size = prepared.packed->strides()[0];
+    const int64_t packed_size = prepared.packed->strides()[0];
     each_block(simd, threads, filter.groups, pixels, filter.outputs, depth,
                [&](int64_t worker, Block block) {
                  float* rows = scratch->data<float>() + worker * kBlockRows * depth;

@@ -22,7 +22,8 @@ Kernel activation, silu, round_decimals, arithmetic;   // elementwise.cpp
 Kernel softmax, layer_norm, mean;                      // rows.cpp
 Kernel max_pool, average_pool, adaptive_average_pool;  // pooling.cpp
 Kernel same, view, squeeze, unsqueeze, permute;        // movement.cpp
-Kernel expand, slice, split, embedding;                // movement.cpp
+Kernel expand, slice, split;                           // movement.cpp
+Kernel embedding, embedding_bag;                       // embedding.cpp
 Kernel sort;                                           // sorting.cpp. It takes medians too.
 Kernel quantize_per_tensor, quantize_per_channel;      // dtypes.cpp. They dequantize too.
 

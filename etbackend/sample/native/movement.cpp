@@ -1,8 +1,6 @@
 // Operators that move elements of any dtype. A new shape costs nothing; the rest are strided
 // copies.
 
-#include <cstring>
-
 #include "kernels.h"
 
 namespace sample {
@@ -137,26 +135,6 @@ bool split(Plan& plan, const Node& node) {
       const int64_t count = node[1].list()[i].integer(0, in->sizes[dim] - first);
       extract_range(*in, dim, first, count, 1, *node.outputs[i]);
       first += count;
-    }
-  });
-  return true;
-}
-
-bool embedding(Plan& plan, const Node& node) {
-  Tensor *table = plan.row_major(node[0].tensor()), *indices = plan.row_major(node[1].tensor());
-  Tensor* out = node.output();
-  const bool is_long = indices->dtype == DType::Int64;
-  require(table->rank() == 2 && out->dtype == table->dtype &&
-              (is_long || indices->dtype == DType::Int32),
-          "it takes a matrix and integer indices");
-  plan.step({table, indices}, {out}, [=] {
-    const int64_t rows = table->sizes[0], bytes = table->sizes[1] * item_size(table->dtype);
-    out->resize(indices->sizes + Dims{table->sizes[1]});
-    for (int64_t i = 0, count = indices->numel(); i < count; ++i) {
-      const int64_t row = is_long ? indices->data<int64_t>()[i] : indices->data<int32_t>()[i];
-      require(row >= 0 && row < rows, "the index ", row, " is out of range for the ", rows,
-              " rows of '", table->name, "'");
-      std::memcpy(out->data<char>() + i * bytes, table->data<char>() + row * bytes, bytes);
     }
   });
   return true;

@@ -74,6 +74,7 @@ constexpr Entry kKernels[] = {
     {"aten.slice_copy.Tensor", slice, kReadsNumbers},
     {"aten.split_with_sizes_copy.default", split, kReadsNumbers},
     {"aten.embedding.default", embedding},
+    {"aten._embedding_bag.default", embedding_bag, kWidensFloats},
 
     {"quantized_decomposed.quantize_per_tensor.default", quantize_per_tensor, kWidensFloats},
     {"quantized_decomposed.quantize_per_tensor.tensor", quantize_per_tensor, kWidensFloats},
@@ -106,7 +107,8 @@ void lower_widened(Plan& plan, const Node& node, const Entry& entry) {
   }
   if (!entry.kernel(plan, wide)) fall_back(plan, wide);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
-    if (wide.outputs[i] != node.outputs[i]) convert(plan, wide.outputs[i], node.outputs[i]);
+    if (wide.outputs[i] != node.outputs[i] && node.outputs[i]->readers)
+      convert(plan, wide.outputs[i], node.outputs[i]);
   }
 }
 

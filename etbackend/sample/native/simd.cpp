@@ -72,8 +72,7 @@ const Simd& choose_simd() {
     if (!wanted || !*wanted || !std::strcmp(wanted, simd.name)) return simd;
     etbackend::append(runnable, std::string(" ") + simd.name);
   }
-  etbackend::fail("ETBACKEND_SAMPLE_ISA is '", wanted, "', and this processor runs:", runnable,
-                  ".");
+  etbackend::fail("ETBACKEND_SAMPLE_ISA is '", wanted, "', and this processor runs:", runnable);
 }
 
 }  // namespace sample

@@ -44,6 +44,7 @@ struct Simd {
   // An operand with a step of 0 is one repeated number. Otherwise its step is 1.
   void (*combine)(Arithmetic arithmetic, const float* left, int64_t left_step, const float* right,
                   int64_t right_step, float* out, int64_t count);
+  void (*add_products)(const float* left, const float* right, float* sums, int64_t count);
   // Returns false if every element is minus infinity, which gives NaNs.
   bool (*softmax)(const float* in, float* out, int64_t count);
   float (*sum)(const float* in, int64_t count);

@@ -39,5 +39,5 @@ inline Vector clamp(Vector x, float low, float high) {
 #include "simd_rows.h"
 #include "simd_product.h"
 
-constexpr Simd kSimd = {kName,   kTileRows, kPanelWidth, multiply, activate,
-                        combine, softmax,   sum,         normalize};
+constexpr Simd kSimd = {kName,   kTileRows,    kPanelWidth, multiply, activate,
+                        combine, add_products, softmax,     sum,      normalize};

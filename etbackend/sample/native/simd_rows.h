@@ -84,6 +84,13 @@ void combine(Arithmetic arithmetic, const float* left, int64_t left_step, const 
   }
 }
 
+void add_products(const float* left, const float* right, float* sums, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const int64_t rest = count - i;
+    store(sums + i, load(sums + i, rest) + load(left + i, rest) * load(right + i, rest), rest);
+  }
+}
+
 // Halving a long row keeps the rounding error from growing with its length.
 template <bool kSquares>
 float sum_around(float center, const float* in, int64_t count) {

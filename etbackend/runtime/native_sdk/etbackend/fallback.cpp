@@ -58,6 +58,13 @@ class Box {
         require(argument_.tensor()->dtype == DType::Float32, "'", argument_.name,
                 "' must be Float");
         return boxed_tensor();
+      case '1':
+      case '2':
+      case '3':
+      case '4':
+        require(argument_.tensor()->rank() >= type_ - '0', "'", argument_.name,
+                "' has too low a rank");
+        return boxed_tensor();
       case 'T': return boxed_tensor();
       case 'I': return argument_.integer(INT64_MIN, INT64_MAX);
       case 'N': return argument_.integer(1);
@@ -177,10 +184,8 @@ const Node& conform(Plan& plan, const Node& node, std::string_view letters) {
 
 void fall_back(Plan& plan, const Node& original) {
   const Signature* signature = find_signature(original.op);
-  require(signature, "neither it nor ExecuTorch has a kernel for this operator in ",
-          original.output()->dtype, ".");
-  const char* name = signature->kernel.c_str();
-  require(et::registry_has_op_function(name), "the kernel ", name, " is not linked in.");
+  require(signature, "there is no kernel for this operator in ", original.output()->dtype);
+
   const std::string_view letters = signature->arguments;
   require(original.arguments.size() == letters.size(), "it takes ", letters.size(), " arguments");
   require(!signature->results || original.outputs.size() == size_t(signature->results), "it has ",
@@ -189,7 +194,7 @@ void fall_back(Plan& plan, const Node& original) {
   const Node& node = conform(plan, original, letters);
   const int rank = node[0].is_tensor() ? node[0].tensor()->rank() : 0;
   auto call = std::make_shared<Call>();
-  call->kernel = *et::get_op_function_from_registry(name);
+
   for (size_t i = 0; i < letters.size(); ++i) {
     if (letters[i] != '-') call->boxes.emplace_back(letters[i], node[i], rank);
   }
@@ -206,6 +211,9 @@ void fall_back(Plan& plan, const Node& original) {
     call->stack.push_back(&box.value);
   }
   call->stack.push_back(nullptr);
+  const char* name = signature->kernel.c_str();
+  require(et::registry_has_op_function(name), "the kernel ", name, " is not linked in");
+  call->kernel = *et::get_op_function_from_registry(name);
   // Never at load: the kernel may be random, and loading must not depend on its checks.
   plan.step_every_call(node.inputs(), node.outputs,
                        [call, &plan] { call->run(plan.context().get_temp_allocator()); });

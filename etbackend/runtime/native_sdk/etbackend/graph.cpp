@@ -2,6 +2,7 @@
 
 #include "etbackend/graph.h"
 
+#include "etbackend/checksum.h"
 #include "graph_generated.h"
 
 namespace etbackend {
@@ -185,26 +186,12 @@ class Reader {
 
 }  // namespace
 
-uint32_t crc32(std::string_view bytes) {
-  uint32_t crc = ~0u;
-  for (uint8_t byte : bytes) {
-    crc ^= byte;
-    for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ (crc & 1 ? 0xEDB88320 : 0);
-  }
-  return ~crc;
-}
-
 Graph::Graph(std::string_view blob) {
   require(blob.size() < 8 || blob.substr(4, 4) == format::GraphIdentifier(),
           "This blob was not written by etbackend.serialization: its identifier is not '",
           format::GraphIdentifier(), "'. Load it with the backend that compiled it.");
-  const size_t size = std::max<size_t>(blob.size(), 4) - 4;
-  uint32_t checksum = 0;
-  for (size_t at = size; at < blob.size(); ++at)
-    checksum |= uint32_t(uint8_t(blob[at])) << 8 * (at - size);
-  if (size < 8 || crc32(blob.substr(0, size)) != checksum) {
-    damaged("its checksum does not match, so it is truncated or corrupt");
-  }
+  const size_t size = without_checksum(blob).value_or("").size();
+  if (size < 8) damaged("its checksum does not match, so it is truncated or corrupt");
   if (size >= FLATBUFFERS_MAX_BUFFER_SIZE / 4) damaged("it is larger than the limit");
   bytes.assign(blob.begin(), blob.begin() + size);
   flatbuffers::Verifier verifier(bytes.data(), size, /*max_depth=*/8, /*max_tables=*/size);

@@ -74,6 +74,4 @@ struct Graph {
   std::vector<Tensor*> updates;  // What each of `state` holds after a call.
 };
 
-uint32_t crc32(std::string_view bytes);
-
 }  // namespace etbackend

@@ -55,8 +55,7 @@ void Plan::lower_nodes(Lower lower) {
       lower(*this, node);
     } catch (const Failure& failure) {
       fail("The C++ runtime cannot load ", node.op, " at '", node.label, "': ", failure.what(),
-           "\nLeave the operator to the host with exclude=, or export the program again if it "
-           "is damaged.");
+           ". If the program is not damaged, lower it again with this operator in exclude=.");
     }
   }
   node_ = nullptr;

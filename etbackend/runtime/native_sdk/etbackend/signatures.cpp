@@ -3,10 +3,11 @@
 // There is one letter for each argument of the operator's schema. Lower case also admits None.
 //
 //   T tensor     L list of tensors     O list of tensors or None    G float32 tensor
-//   I integer    A list of integers    P list of positive integers
+//   I integer    A list of integers    N positive integer    P list of those
 //   D dimension of the first tensor    X list of such dimensions
 //   F float      R list of floats      B bool     M list of bools
 //   S number     W string              Y dtype
+//   1 to 4: a tensor of at least that rank, where the kernel would abort on less
 //   - the kernel does not take it      0 the kernel gets None
 
 #include <sstream>
@@ -67,27 +68,27 @@ constexpr Group kGroups[] = {
     {"TxBB", 1, "var.dim=var.out"},
 
     // Layers.
-    {"TP", 1, "_adaptive_avg_pool2d"},
-    {"TTFi", 1, "_cdist_forward"},
-    {"TXII", 1, "_fft_c2r"},
-    {"TXIB", 1, "_fft_r2c"},
-    {"TttBFF", 3, "_native_batch_norm_legit.no_stats"},
-    {"TttTTFF", 3, "_native_batch_norm_legit_no_training"},
-    {"TF", 1, "_pdist_forward"},
-    {"TPBff", 1, "_upsample_bilinear2d_aa"},
-    {"TTTSS", 1, "addmm"},
-    {"TPPABBi", 1, "avg_pool2d"},
-    {"TTtPAPBAI", 1, "convolution"},
-    {"TTTaPAPBAIM", 3, "convolution_backward"},
-    {"TTIBB", 1, "embedding"},
-    {"TTIIB", 1, "grid_sampler_2d"},
-    {"TPPAPB", 2, "max_pool2d_with_indices"},
-    {"TTPPAPBT", 1, "max_pool2d_with_indices_backward=max_pool2d_with_indices_backward.grad_input"},
+    {"3P", 1, "_adaptive_avg_pool2d"},
+    {"22Fi", 1, "_cdist_forward"},
+    {"1XII", 1, "_fft_c2r"},
+    {"1XIB", 1, "_fft_r2c"},
+    {"2ttBFF", 3, "_native_batch_norm_legit.no_stats"},
+    {"2tt11FF", 3, "_native_batch_norm_legit_no_training"},
+    {"2F", 1, "_pdist_forward"},
+    {"4PBff", 1, "_upsample_bilinear2d_aa"},
+    {"T22SS", 1, "addmm"},
+    {"3PPABBi", 1, "avg_pool2d"},
+    {"33tPAPBAN", 1, "convolution"},
+    {"333aPAPBANM", 3, "convolution_backward"},
+    {"2TIBB", 1, "embedding"},
+    {"44IIB", 1, "grid_sampler_2d"},
+    {"3PPAPB", 2, "max_pool2d_with_indices"},
+    {"33PPAPB3", 1, "max_pool2d_with_indices_backward=max_pool2d_with_indices_backward.grad_input"},
     {"TFb", 2, "native_dropout"},
-    {"TttIIIIF", 3, "native_group_norm"},
-    {"TAttF", 3, "native_layer_norm"},
-    {"TpBr", 1, "upsample_bilinear2d.vec"},
-    {"Tpr", 1, "upsample_nearest2d.vec"},
+    {"2ttIIINF", 3, "native_group_norm"},
+    {"1AttF", 3, "native_layer_norm"},
+    {"4pBr", 1, "upsample_bilinear2d.vec"},
+    {"4pr", 1, "upsample_nearest2d.vec"},
 
     // Movement. The plan chooses layouts, so a memory format is not passed on.
     {"T----B0", 1, "_to_copy dim_order_ops._to_dim_order_copy=_to_copy.out"},
@@ -97,7 +98,7 @@ constexpr Group kGroups[] = {
     {"LI", 1, "cat"},
     {"TAS", 1, "constant_pad_nd"},
     {"TTB", 1, "copy"},
-    {"TIDD", 1, "diagonal_copy"},
+    {"2IDD", 1, "diagonal_copy"},
     {"TAB", 1, "expand_copy"},
     {"TX", 1, "flip permute_copy squeeze_copy.dims"},
     {"TDTB", 1, "gather"},
@@ -109,16 +110,16 @@ constexpr Group kGroups[] = {
      "replication_pad2d replication_pad3d view_copy"},
     {"TDTT", 1, "scatter.src scatter_add"},
     {"TDTS", 1, "scatter.value"},
-    {"TDI", 1, "select_copy.int"},
-    {"TTDI", 1, "select_scatter"},
-    {"TDiiI", 1, "slice_copy.Tensor"},
-    {"TTDiiI", 1, "slice_scatter"},
+    {"1DI", 1, "select_copy.int"},
+    {"1TDI", 1, "select_scatter"},
+    {"1DiiN", 1, "slice_copy.Tensor"},
+    {"11DiiN", 1, "slice_scatter"},
     {"TID", 0, "split_copy.Tensor"},
     {"TAD", 0, "split_with_sizes_copy"},
     {"TD", 1, "squeeze_copy.dim"},
     {"TDD", 1, "transpose_copy.int"},
     {"TD", 0, "unbind_copy.int"},
-    {"TDII", 1, "unfold_copy"},
+    {"TDIN", 1, "unfold_copy"},
     {"TI", 1, "unsqueeze_copy"},
 
     // Factories, which take their dtype from the result.

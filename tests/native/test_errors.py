@@ -1,0 +1,144 @@
+"""What is wrong with a blob, a file or an input reaches the caller as a readable error."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from etbackend.partitioners import SamplePartitioner
+from support import Model, weight
+from torch import nn
+
+import etbackend
+from etbackend import EtBackendError, serialization
+from etbackend.sample import SampleBackend
+from etbackend.serialization import format
+
+X = torch.randn(2, 4)
+
+
+def lower_with(compile, function=lambda m, x: x.cumsum(1) @ m.w):
+    class Tampering(SampleBackend):
+        id = "SampleBackend"
+
+        def compile(self, graph):
+            return compile(graph)
+
+    model = Model(function, w=weight(4, 3))
+    lowered = etbackend.lower(model, (X,), etbackend.AutoTagPartitioner(Tampering()))
+    return lowered.to_executorch().buffer
+
+
+def with_first_node(change):
+    return lambda g: serialization.write(replace(g, nodes=(change(g.nodes[0]), *g.nodes[1:])))
+
+
+def with_arguments(**arguments):
+    return with_first_node(lambda node: replace(node, args={**node.args, **arguments}))
+
+
+def flipped(graph):
+    blob = bytearray(serialization.write(graph))
+    blob[len(blob) // 2] ^= 1
+    return blob
+
+
+def newer(graph):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(format, "VERSION", format.VERSION + 1)
+        return serialization.write(graph)
+
+
+def with_longer_weight(graph):
+    object.__setattr__(graph.constants[0], "shape", (4, 4))
+    return serialization.write(graph)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    ("compile", "message"),
+    [
+        (flipped, "checksum does not match"),
+        (lambda graph: serialization.write(graph)[:-9], "checksum does not match"),
+        (lambda graph: b"ab", "checksum does not match"),
+        (lambda graph: b"somebody else's bytes", "not written by etbackend.serialization"),
+        (newer, "format version 2, .* Upgrade etbackend"),
+        (lambda g: serialization.write(replace(g, nodes=g.nodes[::-1])), "before it is defined"),
+        (with_longer_weight, "Cannot load 'w'. The weight .* has 48 bytes"),
+        (with_first_node(lambda node: replace(node, op="aten.mystery.default")), "aten.mystery"),
+    ],
+)
+def test_both_runtimes_refuse_a_bad_blob_at_load(compile, message, native):
+    pte = lower_with(compile)
+    etbackend.runtime.register(SampleBackend(), native=native)
+    with pytest.raises(EtBackendError, match=message):
+        etbackend.runtime.load(pte)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dim": "one"}, "'dim' must be a real number"),
+        ({"dim": 1.0}, "'dim' must be an integer"),
+        ({"dim": 2}, "'dim' cannot be 2"),
+        ({"self": [1]}, "'self' must be"),
+        ({"dtype": 6}, "'dtype' must be a dtype"),
+        ({"extra": 1}, "it takes 3 arguments"),
+    ],
+)
+def test_a_wrong_type_never_reaches_a_kernel_in_the_registry(arguments, message):
+    with pytest.raises(EtBackendError, match=f"cannot load aten.cumsum.default .*{message}"):
+        etbackend.runtime.load(lower_with(with_arguments(**arguments)))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_damaged_size_is_refused_before_it_is_allocated(native):
+    pte = lower_with(with_arguments(size=[1 << 30, 2, 4]), lambda m, x: x.expand(3, 2, 4) + 1)
+    etbackend.runtime.register(SampleBackend(), native=native)
+    with pytest.raises(EtBackendError, match=r"expand_copy.* failed at .*\[1073741824, 2, 4\]"):
+        etbackend.runtime.load(pte)(X)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_the_memory_limit_can_be_set(native, monkeypatch):
+    pte = lower_with(serialization.write, lambda m, x: x.repeat(1000, 1).sum(0))
+    etbackend.runtime.register(SampleBackend(), native=native)
+    monkeypatch.setenv("ETBACKEND_MEMORY_LIMIT", "30000")
+    with pytest.raises(EtBackendError, match=r"needs 32\d+ bytes or more, and its limit is 30000"):
+        etbackend.runtime.load(pte)(X)
+    monkeypatch.setenv("ETBACKEND_MEMORY_LIMIT", "40000")
+    torch.testing.assert_close(
+        etbackend.runtime.load(pte)(X), X.sum(0) * 1000, rtol=1e-4, atol=0.01
+    )
+
+
+def test_an_operator_with_no_kernel_is_named_at_load():
+    index = torch.zeros(2, 4, dtype=torch.long)
+    pte = lower_with(serialization.write, lambda m, x: x.scatter_reduce(0, index, x, "amax"))
+    with pytest.raises(
+        EtBackendError, match=r"(?s)aten.scatter_reduce.two .*no.* kernel.*exclude="
+    ):
+        etbackend.runtime.load(pte)
+
+
+def test_weights_come_from_a_ptd_and_a_missing_one_is_named(tmp_path):
+    model, pte, ptd = nn.Linear(4, 3), tmp_path / "model.pte", tmp_path / "model.ptd"
+    etbackend.save(etbackend.lower(model, (X,), SamplePartitioner()), pte, data_path=ptd)
+    torch.testing.assert_close(etbackend.runtime.load(pte, data_path=ptd)(X), model(X))
+    with pytest.raises(EtBackendError, match=r"Cannot load '(weight|bias)'.*\.ptd"):
+        etbackend.runtime.load(pte)
+
+
+def test_a_bad_index_is_an_error_that_leaves_the_state_alone():
+    def forward(m, ids, picks):
+        m.calls.add_(1)
+        return m.table(ids).index_select(1, picks) + m.calls
+
+    model = Model(forward, table=nn.Embedding(5, 3), calls=nn.Buffer(torch.zeros(1)))
+    good, bad = (torch.tensor([1, 2]), torch.tensor([0, 2])), torch.tensor([1, 5])
+    lowered = etbackend.lower(model, good, SamplePartitioner(own_state=True))
+    program = etbackend.runtime.load(lowered.to_executorch().buffer)
+    with pytest.raises(EtBackendError, match=r"at 'table/.*index 5 .* 5 rows of 'table.weight'"):
+        program(bad, good[1])
+    with pytest.raises(EtBackendError, match=r"index_select.* failed at .*out of range"):
+        program(good[0], bad)
+    torch.testing.assert_close(program(*good), model(*good))
