@@ -56,6 +56,8 @@ bool embedding_bag(Plan& plan, const Node& node) {
                   bags = offsets->numel() - has_last;
     require(!scales || scales->numel() == total, "it needs one weight for each index");
     out->resize({bags, width});
+    // PyTorch's own kernels disagree about any other last offset.
+    require(!has_last || at(*offsets, bags) == total, "its last offset must be ", total);
     for (int64_t bag = 0; bag < bags; ++bag) {
       const int64_t first = at(*offsets, bag);
       const int64_t end = bag + 1 < offsets->numel() ? at(*offsets, bag + 1) : total;

@@ -98,9 +98,11 @@ class Box {
     Tensor& tensor = *argument_.tensor();
     if (is_result_) tensor.resize(tensor.bound);  // The kernel can shrink it from there.
     const Dims strides = tensor.strides();
-    std::copy(tensor.sizes.begin(), tensor.sizes.end(), sizes_);
-    std::copy(tensor.order.begin(), tensor.order.end(), order_);
-    std::copy(strides.begin(), strides.end(), strides_);
+    for (int dim = 0; dim < std::min(tensor.rank(), kMaxRank); ++dim) {
+      sizes_[dim] = tensor.sizes[dim];
+      order_[dim] = tensor.order[dim];
+      strides_[dim] = strides[dim];
+    }
     using Dynamism = et::TensorShapeDynamism;
     return aten::Tensor(&tensor_.emplace(
         aten::ScalarType(tensor.dtype), tensor.rank(), sizes_,

@@ -1,0 +1,101 @@
+"""The other ways to build the same sources: CMake, and a cross-compiler."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from native_support import need, need_tool, run
+from support import ROOT, Model, weight
+from torch.nn import functional as F
+
+import etbackend
+from etbackend.cli import main
+from etbackend.runtime import build, native
+from etbackend.sample import SampleBackend
+
+pytestmark = pytest.mark.slow
+
+CROSS = "aarch64-linux-gnu-g++"
+KERNELS = ROOT / "etbackend/sample/native"
+
+
+def floats(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.float32)
+
+
+def cmake_build(source, folder, *options):
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    cmake = shutil.which("cmake", path=path)
+    version = re.findall(r"\d+", run(cmake, "--version"))[:2] if cmake else []
+    need(list(map(int, version)) >= [3, 28], "CMake 3.28 is missing. Run `pip install cmake`.")
+    prefix = build.executorch_root() / "share/cmake"
+    run(cmake, "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}", *options)
+    run(cmake, "--build", folder, "--parallel", os.cpu_count())
+
+
+def test_the_standalone_program_runs_with_no_python(tmp_path):
+    example = ROOT / "examples/standalone"
+    cmake_build(example, tmp_path)
+    run(sys.executable, example / "export.py", cwd=tmp_path)
+
+    program = tmp_path / "run_pte"
+    assert not re.search(r"libpython|libtorch|libc10", run("ldd", program))
+    assert run(program, "model.pte", "input.bin", cwd=tmp_path, env={}).endswith("Float 1 10\n")
+    got, want = (floats((tmp_path / f).read_bytes()) for f in ("output_0.bin", "expected.bin"))
+    torch.testing.assert_close(got, want)
+    with pytest.raises(AssertionError, match="must have 12288 bytes"):
+        run(program, "model.pte", "expected.bin", cwd=tmp_path)
+
+
+def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, monkeypatch):
+    need_tool(CROSS, "g++-aarch64-linux-gnu")
+    need_tool("qemu-aarch64", "qemu-user")
+    monkeypatch.setenv("CXX", CROSS)
+    sources = [KERNELS / "simd.cpp", Path(__file__).with_name("run_loops.cpp")]
+    sources += [source for source in SampleBackend.native_sources if source.name != "simd.cpp"]
+    objects = build.compile_objects(sources, tmp_path, native.OPTIONS, [native.SDK, KERNELS])
+    # The wheel's libraries are for this machine, so only the loops can be linked and run.
+    run(CROSS, "-static", *objects[:2], "-o", tmp_path / "loops")
+    command = ["qemu-aarch64", tmp_path / "loops"]
+    name, width = run(*command).split()
+    assert name == "neon"
+
+    torch.manual_seed(0)
+    rows, columns, depth = 17, 401, 803
+    a, b = torch.randn(rows, depth), torch.randn(depth, columns) / 10
+    bias, residual = torch.randn(columns), torch.randn(rows, columns)
+    panels = F.pad(b, (0, -columns % int(width))).view(depth, -1, int(width)).transpose(0, 1)
+    given = torch.cat([tensor.flatten() for tensor in (a, panels, bias, residual)])
+    command += map(str, (rows, columns, depth))
+    got = floats(subprocess.check_output(command, input=given.numpy().tobytes()))
+    c = a @ b + bias + residual
+    want = [c.relu(), F.gelu(c), F.gelu(c, approximate="tanh"), F.silu(c), c.sigmoid(), c.tanh()]
+    want += [residual.softmax(1), F.layer_norm(residual, (columns,), bias, bias)]
+    torch.testing.assert_close(got, torch.stack(want).flatten(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_new_project_passes_on_its_own_runtime_and_builds_with_cmake(tmp_path):
+    folder = tmp_path / "my chip's"
+    assert main(["new", str(folder), "--native"]) == 0
+    assert "17 passed" in run(sys.executable, "-m", "pytest", cwd=folder)
+    cmake_build(folder, tmp_path / "build", f"-DETBACKEND_SDK={native.SDK}")
+    assert list(tmp_path.glob("build/**/runtime.cpp.o"))
+
+
+def test_the_documented_runtime_reuses_the_loader(tmp_path, monkeypatch):
+    page = (ROOT / "docs/native-runtime.md").read_text()
+    (tmp_path / "runtime.cpp").write_text(re.search(r"(?s)\n```cpp\n(.*?)```", page)[1])
+    monkeypatch.setenv("ETBACKEND_CACHE", str(tmp_path / "cache"))
+
+    class Documented(SampleBackend):
+        native_sources = (*native.LOADER, tmp_path / "runtime.cpp")
+
+    model, x = Model(lambda m, x: (-x).sin() * m.w, w=weight(3)), torch.randn(2, 3)
+    lowered = etbackend.lower(model, (x,), etbackend.AutoTagPartitioner(Documented()))
+    etbackend.runtime.register(Documented(), native=True)
+    torch.testing.assert_close(etbackend.runtime.load(lowered.to_executorch().buffer)(x), model(x))
