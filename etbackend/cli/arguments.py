@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     new = command(commands.new)
     new.add_argument("path", help="the folder to write to")
     new.add_argument("--name", help="what to call the backend (default: the folder's name)")
+    new.add_argument("--native", action="store_true", help="add a C++ runtime")
 
     check = command(commands.check)
     check.add_argument("backend", help=_BACKEND)

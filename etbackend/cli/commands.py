@@ -30,7 +30,8 @@ class Answer:
 
 def new(options: Namespace) -> Answer:
     """Write a backend project that installs and passes its tests."""
-    names, files = project.create(Path(options.path), options.name)
+    layers = ("python", "native") if options.native else ("python",)
+    names, files = project.create(Path(options.path), options.name, layers)
     folder = os.path.abspath(options.path)
     steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]
     steps.append(f"etbackend check {names['entry_point']}")

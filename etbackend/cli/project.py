@@ -1,6 +1,6 @@
 """`etbackend new`: writes a backend project from the files in `templates/`.
 
-Each folder there is a layer, and a later layer's file replaces an earlier one's. In a path,
+Each folder there is a layer, and a later layer's file continues an earlier one's. In a path,
 `package` stands for the project's package and a leading `dot_` for a dot. In a file, `$package`,
 `$backend`, `$entry_point` and `$distribution` are filled in, and `$$` is a dollar sign.
 """
@@ -71,7 +71,8 @@ def _render(layers: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:
         for template in (_TEMPLATES / layer).rglob("*.tmpl"):
             parts = template.relative_to(_TEMPLATES / layer).with_suffix("").parts
             path = (names["package"] if p == "package" else re.sub("^dot_", ".", p) for p in parts)
-            files["/".join(path)] = string.Template(template.read_text()).substitute(names)
+            file, text = "/".join(path), string.Template(template.read_text()).substitute(names)
+            files[file] = files.get(file, "") + text
     return files
 
 
