@@ -66,7 +66,7 @@ def derive_names(name: str) -> dict[str, str]:
 
 
 def _render(layers: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:
-    files = {}
+    files: dict[str, str] = {}
     for layer in layers:
         for template in (_TEMPLATES / layer).rglob("*.tmpl"):
             parts = template.relative_to(_TEMPLATES / layer).with_suffix("").parts

@@ -126,9 +126,9 @@ def compile_objects(
 
 
 def link(objects: Sequence[Path], target: Path, options: Sequence[str]) -> None:
-    command = [*compiler(), *objects, f"-L{executorch_root() / 'lib'}", "-lexecutorch", *options]
+    libraries = f"-L{executorch_root() / 'lib'}", "-lexecutorch"
     lazily = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
-    _run([*command, *lazily, "-o", target], "Linking")
+    _run([*compiler(), *objects, *libraries, *options, *lazily, "-o", target], "Linking")
 
 
 def _with_headers(sources: Sequence[Path], includes: Sequence[Path]) -> list[Path]:
