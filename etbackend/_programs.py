@@ -161,18 +161,20 @@ def drop_unread(program: ExportedProgram, only: Collection[fx.Node] | None = Non
         body.recompile()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has one of the two layouts that ExecuTorch's kernels take."""
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
 def make_dense(program: ExportedProgram) -> None:
     """Lay out the stored tensors as the runtime can hold them, in a program that is still ATen.
 
     ExecuTorch skips parameters, and in 1.5 it does this too late for some tensors and operators.
     """
-    strided = [
-        entry
-        for entry in stored(program).values()
-        if entry.node.op == "placeholder"
-        and not entry.tensor.is_contiguous()
-        and not entry.tensor.is_contiguous(memory_format=torch.channels_last)
-    ]
+    for name in program.constants.keys() - {spec.target for spec in inputs(program).values()}:
+        del program.constants[name]  # A second name for a strided tensor crashes to_edge.
+    strided = [e for node, e in stored(program).items() if node.op == "placeholder"]
+    strided = [entry for entry in strided if not is_dense(entry.tensor)]
     for entry in strided:
         dense = entry.tensor.detach().contiguous()
         if isinstance(entry.tensor, torch.nn.Parameter):

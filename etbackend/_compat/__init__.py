@@ -52,6 +52,20 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def module_tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers, module._modules]
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def call_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the instance attributes that decide what calling `module` does."""
+    names = ("forward", "_forward_hooks", "_forward_pre_hooks")
+    return {name: vars(module)[name] for name in names if name in vars(module)}
+
+
 def input_spec(module: torch.fx.GraphModule) -> Any:
     """Return how an exported module nests its inputs, or None if it takes them flat."""
     return getattr(module, "_in_spec", None)

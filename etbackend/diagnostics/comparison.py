@@ -12,7 +12,7 @@ from executorch.exir import EdgeProgramManager
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _files, _graphs, _text, runtime
+from etbackend import _files, _graphs, _text, runtime
 from etbackend._compat import exir, pytree
 from etbackend.backend.base import Backend
 from etbackend.diagnostics import narrowing
@@ -20,7 +20,7 @@ from etbackend.diagnostics.difference import difference
 from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
-from etbackend.lowering.mirror import mirror
+from etbackend.lowering.holdings import restoring, substitute
 from etbackend.partitioning.validation import Lowered, programs_of
 from etbackend.runtime import bridge
 from etbackend.saving import to_executorch
@@ -116,23 +116,18 @@ def compare(
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     for program in programs.values():
         _register(program, native)
-    running, eager = runtime.load(to_executorch(lowered).buffer)[method], _private(model, method)
-    expected, mismatches, error = [], [], 0.0
-    for number, args in enumerate(sequence):
-        own, theirs = (
-            pytree.tree_map_only(Tensor, torch.clone, (args, kwargs or {})) for _ in "ab"
-        )
+    running = runtime.load(to_executorch(lowered).buffer)[method]
+    ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
+    expected, mismatches, error = _run_eagerly(model, method, theirs), [], 0.0
+    for number, (own, other, want) in enumerate(zip(ours, theirs, expected, strict=True)):
         got = pytree.tree_leaves(running(*own[0], **own[1]))
-        with torch.no_grad():
-            want = pytree.tree_leaves(eager(*theirs[0], **theirs[1]))
         if len(got) != len(want):
             raise EtBackendError(
                 f"The model returns {len(want)} values and the program {len(got)}. "
                 "Pass the model that was lowered."
             )
-        expected.append(pytree.tree_map_only(Tensor, torch.clone, want))
         # The inputs come last, in case the model changes them.
-        pairs = zip(got + running.flatten(*own), want + running.flatten(*theirs), strict=True)
+        pairs = zip(got + running.flatten(*own), want + running.flatten(*other), strict=True)
         for index, found in enumerate(difference(*pair, tolerance) for pair in pairs):
             error = max(error, found.error)
             mismatches += [Mismatch(number, index, found.problem)] if found.problem else []
@@ -156,8 +151,8 @@ def _register(program: ExportedProgram, native: bool | None) -> None:
             runtime.register(backend, native=bool(native))
 
 
-def _private(model: Any, method: str) -> Callable[..., Any]:
-    """Return the model's method, on a copy of whatever it might change."""
+def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any]]:
+    """Return the model's flat outputs for each call. It runs on copies of its tensors."""
     if inspect.ismethod(model):
         model, method = model.__self__, model.__name__
     if isinstance(model, ExportedProgram):
@@ -167,13 +162,19 @@ def _private(model: Any, method: str) -> Callable[..., Any]:
             f"Cannot compare with a {type(model).__name__}. Give the nn.Module or ExportedProgram "
             "first, and the lowered program second."
         )
-    copy = functools.cache(lambda tensor: tensor.detach().clone())  # Tensors hash by identity.
-    root = mirror(model, copy)
-    for module in root.modules():
-        for table in (_compat.own_buffers(module), _compat.own_parameters(module)):
-            for name, tensor in table.items():
-                table[name] = None if tensor is None else copy(tensor)
-    return root if method == "forward" else getattr(root, method, root)
+    function = model if method == "forward" else getattr(model, method, model)
+    copy = functools.cache(_copy)  # Tensors hash by identity, so ties hold.
+    with restoring(model), torch.no_grad():
+        substitute(
+            model, lambda held: copy(held.value) if torch.is_tensor(held.value) else held.value
+        )
+        return [pytree.tree_leaves(_copy(function(*args, **kwargs))) for args, kwargs in calls]
+
+
+def _copy(values: Any) -> Any:
+    if isinstance(values, nn.Parameter):
+        return nn.Parameter(values.detach().clone(), requires_grad=False)
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
 
 
 def _no_culprit(

@@ -147,6 +147,7 @@ def _export(models: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, E
         sharing.separate_updates(program)
     if len(programs) > 1:
         sharing.unify_names(programs)
+    sharing.refuse_aliased_state(programs.values())
     return programs
 
 

@@ -10,8 +10,8 @@ from etbackend._compat import pytree
 from etbackend.backend.operators import canonical
 from etbackend.backend.views import describe
 from etbackend.fx import repair
+from etbackend.fx.attributes import share_copy
 from etbackend.lowering.exporting import Request
-from etbackend.lowering.mirror import mirror
 
 
 def repair_module(model: nn.Module) -> nn.Module:
@@ -20,7 +20,7 @@ def repair_module(model: nn.Module) -> nn.Module:
         return repair(model)
     if not any(isinstance(module, fx.GraphModule) for module in model.modules()):
         return model
-    model = mirror(model, lambda tensor: tensor)
+    model = share_copy(model)
     for name, child in model.named_children():
         setattr(model, name, repair_module(child))
     return model

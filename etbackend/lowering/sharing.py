@@ -1,7 +1,8 @@
 """Readies shared tensors: state that several methods use, and weights read in several places."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import fx
@@ -10,7 +11,8 @@ from torch.export import ExportedProgram
 from etbackend import _compat, _graphs, _programs
 from etbackend._compat import OpOverload, exir
 from etbackend.backend.views import describe
-from etbackend.partitioning import ownership, state
+from etbackend.errors import OwnershipError
+from etbackend.partitioning import ownership, state, validation
 
 
 def unify_names(programs: Mapping[str, ExportedProgram]) -> None:
@@ -36,6 +38,31 @@ def unify_names(programs: Mapping[str, ExportedProgram]) -> None:
                 used.add(chosen.setdefault(key, name))
             names[entry.name] = chosen[key]
         _programs.rename(program, names)
+
+
+def refuse_aliased_state(programs: Iterable[ExportedProgram]) -> None:
+    """Look at all the methods, in ATen, while their tensors still share memory."""
+    entries = []
+    for program in programs:
+        written = _written(program.graph)
+        entries += [replace(e, mutated=n in written) for n, e in _programs.stored(program).items()]
+    if faults := list(dict.fromkeys(validation.aliased_state(entries))):
+        raise OwnershipError(faults)
+
+
+def _written(graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes that an in-place operator changes, directly or through views."""
+    base: dict[fx.Node, fx.Node] = {}
+    written = set()
+    for node in graph.nodes:
+        if node.args and isinstance(first := node.args[0], fx.Node):
+            is_aten = isinstance(node.target, OpOverload)
+            alias = _compat.schema(node.target).arguments[0].alias_info if is_aten else None
+            if alias or _graphs.is_getitem(node):
+                base[node] = base.get(first, first)
+            if alias and alias.is_write:
+                written.add(base[node])
+    return written
 
 
 def mark_shared_state(programs: Mapping[str, ExportedProgram]) -> None:
@@ -69,18 +96,35 @@ def separate_updates(program: ExportedProgram) -> None:
 
 
 def copy_unsafe_results(program: ExportedProgram) -> None:
-    """Put a copy between a result and the buffer or input that it merely aliases."""
-    output, results = program.graph.output_node(), _programs.results(program.graph)
-    clone = exir.edge_ops.dim_order_ops._clone_dim_order.default
-    for index, _ in list(state.unsafe_results(program)):
-        val = results[index].meta["val"]
-        options = {"dim_order": list(describe("", val).dim_order)}
-        with program.graph.inserting_before(output):
-            results[index] = program.graph.call_function(clone, (results[index],), options)
-        with exir.faking(program.graph):
-            results[index].meta["val"] = val.clone()
-    output.args = (tuple(results),)
+    """Copy each result that merely aliases a stored tensor or an input, or has the wrong layout."""
+    unsafe = dict(state.unsafe_results(program))
+    targets = {spec.target or node.name: node for node, spec in _programs.inputs(program).items()}
+    specs = program.graph_signature.output_specs
+    for index, (spec, result) in enumerate(
+        zip(specs, _programs.results(program.graph), strict=True)
+    ):
+        if spec.target or index in unsafe:
+            order = _dim_order(targets.get(spec.target, result))
+            if index in unsafe or order != _dim_order(result):
+                _copy_result(program.graph, index, order)
     _programs.name_results(program)
+    for body in list(_graphs.bodies(program.graph_module))[1:]:
+        for index, result in enumerate(_programs.results(body.graph)):
+            if getattr(result, "op", None) == "get_attr":  # Control flow cannot return one.
+                _copy_result(body.graph, index, _dim_order(result))
+
+
+def _dim_order(node: fx.Node) -> list[int]:
+    return list(describe("", node.meta["val"]).dim_order)
+
+
+def _copy_result(graph: fx.Graph, index: int, order: list[int]) -> None:
+    clone, results = exir.edge_ops.dim_order_ops._clone_dim_order.default, _programs.results(graph)
+    with graph.inserting_before(graph.output_node()), exir.faking(graph):
+        val = clone(results[index].meta["val"], dim_order=order)
+        results[index] = graph.call_function(clone, (results[index],), {"dim_order": order})
+    results[index].meta["val"] = val
+    graph.output_node().args = (tuple(results),)
 
 
 def split_uncopyable(program: ExportedProgram) -> None:

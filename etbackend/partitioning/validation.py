@@ -1,7 +1,7 @@
 """Audits a lowered program: is every tensor where it should be?"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -86,7 +86,8 @@ class _Audit:
                 yield _fault("initial-value-lost", entry, f"{text} {_USE_OURS}")
         yield from self.copied_state()
         yield from self.lost_updates()
-        yield from self.aliased_state()
+        everything = (self.stored, *self.owned.values())
+        yield from aliased_state([entry for held in everything for entry in held.values()])
 
     def missing(self) -> Iterator[Fault]:
         absent = [
@@ -161,20 +162,21 @@ class _Audit:
             )
             yield Fault("update-lost", target or name, text)
 
-    def aliased_state(self) -> Iterator[Fault]:
-        everything = [e for held in (self.stored, *self.owned.values()) for e in held.values()]
-        by_storage: dict[int, list[Stored]] = defaultdict(list)
-        for entry in everything:
-            if entry.node.users or entry.mutated:
-                by_storage[_compat.storage_id(entry.tensor)].append(entry)
-        for entry in (entry for entry in everything if entry.mutated):
-            for other in by_storage[_compat.storage_id(entry.tensor)]:
-                if other.name != entry.name and state.overlap(entry.tensor, other.tensor):
-                    text = (
-                        f"is mutated and shares memory with {other.name!r}, but the two are "
-                        "separate once exported. Keep one tensor, and take the view in forward()."
-                    )
-                    yield _fault("state-aliased", entry, text)
+
+def aliased_state(everything: Sequence[Stored]) -> Iterator[Fault]:
+    """Yield each mutated tensor that overlaps another one which is in use."""
+    by_storage: dict[int, list[Stored]] = defaultdict(list)
+    for entry in everything:
+        if entry.node.users or entry.mutated:
+            by_storage[_compat.storage_id(entry.tensor)].append(entry)
+    for entry in (entry for entry in everything if entry.mutated):
+        for other in by_storage[_compat.storage_id(entry.tensor)]:
+            if other.name != entry.name and state.overlap(entry.tensor, other.tensor):
+                text = (
+                    f"is mutated and shares memory with {other.name!r}, but the two are "
+                    "separate once exported. Keep one tensor, and take the view in forward()."
+                )
+                yield _fault("state-aliased", entry, text)
 
 
 def _split_state(methods: Mapping[str, ExportedProgram]) -> Iterator[Fault]:

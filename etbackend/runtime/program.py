@@ -170,7 +170,10 @@ def _flatten(tree: Any, value: Any) -> list[Any]:
     keys, children = _keys(tree), tree["children_spec"]
     if keys is not None and isinstance(value, Mapping):
         if set(value) != set(keys):
-            raise EtBackendError(f"The program takes the keywords {keys}, not {list(value)}.")
+            raise EtBackendError(
+                f"The program takes the keywords {keys}, not {list(value)}. Pass by position "
+                "what the example passed by position."
+            )
         value = [value[key] for key in keys]
     if not children or not isinstance(value, list | tuple) or len(value) != len(children):
         return pytree.tree_leaves(value)

@@ -119,6 +119,20 @@ def test_a_branch_owns_its_folded_weight():
     assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
 
 
+def test_a_branch_that_folds_to_a_constant():
+    def forward(m, x):
+        return x + torch.cond(x.sum() > 0, lambda: m.a * 3, lambda: m.b + 1, ())
+
+    model = Model(forward, a=weight(4), b=weight(4))
+    assert_runs_like(model, lower(model), (X.abs(),), (-X.abs(),))
+
+
+def test_examples_that_are_one_tensor_or_transposed():
+    model, x = Model(lambda m, a, b: a.sin() * 2 - b), X.t()
+    lowered = etbackend.lower(model, (x, x), SamplePartitioner(["sin"]))
+    assert_runs_like(model, lowered, (x, x + 1))
+
+
 def test_an_unread_tensor_is_not_in_the_file():
     model = Model(lambda m, x: x.sin(), spare=nn.Buffer(torch.randn(64)))
     assert model.spare.numpy().tobytes() not in lower(model).to_executorch().buffer

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from etbackend.partitioners import OwningPartitioner, SamplePartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from support import Model, assert_runs_like, host_ops, owned
@@ -9,7 +10,6 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etbackend
-from etbackend.partitioners import OwningPartitioner, SamplePartitioner
 
 X = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
 SHAPES = ({0: torch.export.Dim("batch", min=2, max=9)},)

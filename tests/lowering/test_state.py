@@ -1,3 +1,5 @@
+from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +47,27 @@ def both_from_one(m, x):
     return x * m.a
 
 
+def recur(m, x):
+    m.hidden = m.cell(x, m.hidden)
+    return m.hidden[0]
+
+
+def remember(m, x):
+    m.history.append(x * 2)
+    return m.history[0] + m.history[1]
+
+
+def through_a_lambda(model):
+    model.function = lambda m, x: swap(model, x)
+    return model
+
+
+@dataclass(slots=True)
+class Slotted:
+    a: torch.Tensor
+    b: torch.Tensor
+
+
 ZEROS = torch.zeros(4)
 MODELS = {
     "plain swap": lambda: Model(swap, a=torch.ones(4), b=torch.randn(4)),
@@ -52,6 +75,11 @@ MODELS = {
     "one start for two": lambda: Model(swap, a=ZEROS, b=ZEROS),
     "list": lambda: Model(in_a_list, cache=[torch.ones(4), torch.zeros(4)]),
     "object": lambda: Model(lambda m, x: accumulate(m.box, x), box=SimpleNamespace(total=X * 3)),
+    "tuple": lambda: Model(recur, cell=nn.LSTMCell(4, 4), hidden=(ZEROS, ZEROS)),
+    "deque": lambda: Model(remember, history=deque([X, X * 3], maxlen=2)),
+    "slots": lambda: Model(lambda m, x: swap(m.box, x), box=Slotted(X * 2, X * 3)),
+    "lambda": lambda: through_a_lambda(Model(None, a=X * 2, b=nn.Buffer(X * 3))),
+    "unregistered module": lambda: Model(lambda m, x: m.box[0](x), box=[Model(swap, a=X, b=-X)]),
     "position": lambda: Model(position, step=torch.tensor(0)),
     "one value for two": lambda: Model(both_from_one, a=torch.ones(4), b=nn.Buffer(torch.ones(4))),
 }
@@ -60,7 +88,9 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_state_that_export_alone_gets_wrong(name):
     # The model runs after it was lowered, so this also shows that lowering left it as it was.
-    assert_runs_like(model := MODELS[name](), lower(model), *CALLS)
+    lowered = lower(model := MODELS[name]())
+    assert etbackend.compare(model, lowered, CALLS)
+    assert_runs_like(model, lowered, *CALLS)
 
 
 def accumulate(m, x):
@@ -108,6 +138,47 @@ def test_what_cannot_be_state_is_named():
     with pytest.warns(EtBackendWarning, match="'calls', a Python number"):
         assert host_tensors(lower(model := Model(count, calls=1, last=torch.ones(4)))) == []
     assert model.calls == 1
+
+
+def test_state_that_cannot_be_seen_is_not_lost_silently():
+    def lazy(m, x):
+        m.seen = x if m.seen is None else m.seen + x
+        return m.seen * 2
+
+    def behind_its_back(m, x):
+        m.total.data = m.total + x
+        return m.total * 2
+
+    with pytest.warns(EtBackendWarning, match="stores a tensor in 'seen'"):
+        lower(model := Model(lazy, seen=None))
+    assert model.seen is None
+    with pytest.raises(EtBackendError, match=r"assignment to total\.data"):
+        lower(Model(behind_its_back, total=nn.Buffer(X * 1)))
+    memory = torch.zeros(2, 4)
+    models = {"a": Model(accumulate, total=memory[0]), "b": Model(lambda m, x: x * m.t, t=memory)}
+    with pytest.raises(EtBackendError, match=r"'total'.*shares memory with 't'"):
+        etbackend.lower(models, (X,))
+
+
+def test_state_keeps_its_layout():
+    def latest(m, x):
+        m.total = x * 2 + m.total
+        return m.total.sum()
+
+    image = torch.randn(1, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    model = Model(latest, total=torch.ones(1, 3, 2, 2))
+    assert_runs_like(model, etbackend.lower(model, (image,), SamplePartitioner()), *[(image,)] * 2)
+
+
+def test_a_method_that_calls_the_model_gets_its_hooks_once():
+    class Twice(nn.Linear):
+        def twice(self, x):
+            return self(self(x))
+
+    model = Twice(4, 4)
+    model.register_forward_hook(lambda module, args, result: result + 1)
+    program = load(etbackend.lower(model, {"forward": (X,), "twice": (X,)}, SamplePartitioner()))
+    torch.testing.assert_close((program(X), program["twice"](X)), (model(X), model.twice(X)))
 
 
 class Memory(nn.Module):

@@ -167,5 +167,5 @@ def test_state_that_shares_memory():
     memory = torch.zeros(8)
     assert faults(lowered(memory[:4], memory[2:6])) == [("state-aliased", "one")]
     etbackend.validate(lowered(memory[::2], memory[1::2]))
-    with pytest.raises(EtBackendError):
+    with pytest.raises(OwnershipError, match="shares memory"):
         etbackend.lower(Model(forward, one=nn.Buffer(memory[:4]), other=memory[2:6]), (X,))
