@@ -9,7 +9,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from etbackend import _graphs, _programs, _progress
+from etbackend import _compat, _graphs, _programs, _progress
 from etbackend._compat import exir
 from etbackend._files import StrPath, write_atomically
 from etbackend.errors import EtBackendError, OwnershipError, summary
@@ -21,6 +21,7 @@ from etbackend.partitioning.validation import programs_of, validate
 _DATA = "weights"
 
 
+@_compat.discarding_generated_code()
 def save(
     lowered: EdgeProgramManager | ExportedProgram | ExecutorchProgramManager,
     path: StrPath,

@@ -3,7 +3,10 @@
 This half does not import ExecuTorch, so that `etbackend.fx` works without it.
 """
 
+import contextlib
 import copy
+import linecache
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,6 +36,17 @@ def is_dispatched(op: OpOverload) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+@contextlib.contextmanager
+def discarding_generated_code() -> Iterator[None]:
+    """FX keeps the source of every graph that it ever compiled, for tracebacks. Drop the block's."""
+    sources = torch.fx.graph_module._loader.eval_cache
+    earlier = set(sources)
+    yield
+    for name in set(sources) - earlier:
+        sources.pop(name, None)
+        linecache.cache.pop(name, None)
 
 
 def version(tensor: torch.Tensor) -> int:

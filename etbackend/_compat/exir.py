@@ -160,8 +160,8 @@ class _Watched(ExportedProgram):
     on_lowered: Callable[[ExportedProgram], None]
     is_lowered: Callable[[ExportedProgram], bool]
 
-    @property
-    def verifier(self) -> Any:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def verifier(self) -> Any:
         # Partitions inherit this. They are pieces of a graph that has just been verified whole.
         return _StructureOnly
 

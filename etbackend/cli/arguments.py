@@ -12,6 +12,15 @@ _BACKEND = "an installed backend such as `sample`, module:name or file.py:name"
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Also take `check`'s cases after its options, which argparse alone does not."""
+        options, rest = self.parse_known_args(args, namespace)
+        if rest and (not hasattr(options, "only") or any(word.startswith("-") for word in rest)):
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:
+            options.only = [*options.only, *rest]
+        return options
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 

@@ -7,7 +7,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
 
-from etbackend import _programs
+from etbackend import _compat, _programs
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError
 from etbackend.lowering import quantized
@@ -31,7 +31,7 @@ class LoweredProgram(EdgeProgramManager):
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
-        with exir.quiet():
+        with exir.quiet(), _compat.discarding_generated_code():
             return finalize(copy_manager(self), config)
 
 

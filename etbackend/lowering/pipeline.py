@@ -11,7 +11,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from etbackend import _graphs, _programs, _progress
+from etbackend import _compat, _graphs, _programs, _progress
 from etbackend._compat import OpOverload, exir
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
@@ -24,6 +24,7 @@ Model = nn.Module | ExportedProgram | Callable[..., Any]
 Partitioners: TypeAlias = Partitioner | Sequence[Partitioner] | None
 
 
+@_compat.discarding_generated_code()
 def lower(
     model: Model | Mapping[str, Model],
     args: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,

@@ -175,8 +175,6 @@ void etb_start(Load load, Execute execute, Report report) {
   python_is_alive = true;
 }
 
-void etb_mute(bool mute) { std::cerr.clear(mute ? std::ios::failbit : std::ios::goodbit); }
-
 void etb_stop() { python_is_alive = false; }
 
 // A native runtime calls this with the reason for the error code that it is about to return.

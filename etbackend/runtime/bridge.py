@@ -58,9 +58,7 @@ def library() -> Any:
     bridge.etb_weight.restype = c_void_p
     bridge.etb_resize.restype = c_bool
     bridge.etb_start(_load, _execute, _report_native)
-    bridge.etb_mute(True)  # What it logs is which files it could not find about the CPU.
     exir.start_thread_pool()
-    bridge.etb_mute(False)
     atexit.register(_stop, bridge)
     return bridge
 

@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from support import ROUTES, Model, lower_by, weight
 from torch import nn
@@ -10,7 +11,6 @@ from torch import nn
 import etbackend
 from etbackend import EtBackendError
 from etbackend.diagnostics import inspect
-from etbackend.partitioners import SamplePartitioner
 
 X = torch.randn(2, 4)
 
