@@ -40,7 +40,7 @@ def is_composite(op: OpOverload) -> bool:
 
 @contextlib.contextmanager
 def discarding_generated_code() -> Iterator[None]:
-    """FX keeps the source of every graph that it ever compiled, for tracebacks. Drop the block's."""
+    """FX keeps the source of every graph that it ever compiled, for tracebacks. Drop these."""
     sources = torch.fx.graph_module._loader.eval_cache
     earlier = set(sources)
     yield
