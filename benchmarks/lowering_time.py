@@ -1,6 +1,6 @@
 """Time to lower a decoder: etbackend, the recipe in ExecuTorch's documentation, and XNNPACK.
 
-Usage: python benchmarks/lowering_time.py [--plot FILE]
+Usage: python benchmarks/lowering_time.py [--plot FILE | --quick]
 """
 
 import argparse
@@ -43,7 +43,9 @@ def owner(frame: FrameType | None) -> str:
         if frame.f_code.co_name in STAGES and stage != "run_decompositions":
             stage = frame.f_code.co_name
         frame = frame.f_back
-    return stage or ("verify" if frame and frame.f_code.co_name == "verify" else "etbackend")
+    # These two only pass the call on: to the verifier, and to the model that is being traced.
+    passing_on = {"verify": "verify", "_trace": "export"}
+    return stage or passing_on.get(frame.f_code.co_name if frame else "", "etbackend")
 
 
 @contextlib.contextmanager
@@ -98,7 +100,10 @@ def plot(runs: dict[tuple[str, int], Run], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, help="write a picture here; needs matplotlib")
+    parser.add_argument("--quick", action="store_true", help="only the sizes that the ratios need")
     options = parser.parse_args()
+    if options.quick:
+        LAYERS.update(recipe=(32,), autotag=(32,), xnnpack=(8,), lower=(8, 32))
     warnings.simplefilter("ignore")
     print(f"executorch {version('executorch')}, torch {version('torch')}")
     with tempfile.TemporaryDirectory() as folder:
@@ -107,9 +112,9 @@ def main() -> None:
     ratio = recipe.seconds["to_backend"] / autotag.seconds["to_backend"]
     print(f"32 layers, to_backend, the recipe's time over ours: {ratio:.1f}")
     print(f"32 layers, model to .pte, the recipe's time over ours: {recipe.total / ours.total:.1f}")
-    ratio = runs["xnnpack", 16].total / runs["lower", 16].total
-    print(f"16 layers, model to .pte, XNNPACK's time over ours: {ratio:.1f}")
-    if options.plot:
+    ratio = runs["xnnpack", 8].total / runs["lower", 8].total
+    print(f"8 layers, model to .pte, XNNPACK's time over ours: {ratio:.1f}")
+    if options.plot and not options.quick:
         plot(runs, options.plot)
 
 

@@ -70,28 +70,31 @@ class Run:
         self.seconds: dict[str, float] = {}
         if route == "lower":
             partitioner = SamplePartitioner(cuts)
-            lowered = self.time(etbackend.lower, model, args, partitioner, kwargs=kwargs)
+            lowered = self.time("lower", etbackend.lower, model, args, partitioner, kwargs=kwargs)
         else:
-            program = self.time(torch.export.export, model, args, dict(kwargs or {}))
+            program = self.time("export", torch.export.export, model, args, dict(kwargs or {}))
             if route == "xnnpack":
                 chain = [XnnpackPartitioner()]
-                lowered = self.time(to_edge_transform_and_lower, program, partitioner=chain)
+                lowered = self.time(
+                    "lowering", to_edge_transform_and_lower, program, partitioner=chain
+                )
             else:
-                edge = self.time(to_edge, program)
+                edge = self.time("to_edge", to_edge, program)
                 self.nodes = len(edge.exported_program().graph.nodes)
                 ours = etbackend.AutoTagPartitioner(Inline, exclude=cuts)
-                lowered = self.time(edge.to_backend, Recipe(cuts) if route == "recipe" else ours)
+                partitioner = Recipe(cuts) if route == "recipe" else ours
+                lowered = self.time("to_backend", edge.to_backend, partitioner)
         calls = lowered.exported_program().graph.nodes
         self.delegates = sum("call_delegate" in str(node.target) for node in calls)
         if route == "lower":
-            self.time(etbackend.save, lowered, path)
+            self.time("save", etbackend.save, lowered, path)
         else:
-            self.time(self.time(lowered.to_executorch).save, str(path))
+            self.time("save", self.time("to_executorch", lowered.to_executorch).save, str(path))
 
-    def time(self, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def time(self, name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start = time.process_time()
         result = stage(*args, **kwargs)
-        self.seconds[stage.__name__] = time.process_time() - start
+        self.seconds[name] = time.process_time() - start
         return result
 
     @property

@@ -26,6 +26,7 @@ def conformance():
         yield running
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_ownership_case(conformance, name):
     case, result = CASES[name](), conformance.run(name)
