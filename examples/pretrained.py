@@ -65,7 +65,8 @@ def main() -> int:
         sys.exit(f"error: {error}")
     with torch.no_grad():
         want = tree_leaves(model(**inputs))
-    error = max((g - w).abs().max() / w.abs().max() for g, w in zip(got, want, strict=True))
+    errors = [(g - w).abs().max() / w.abs().max() for g, w in zip(got, want, strict=True)]
+    error = torch.stack(errors).max()  # Unlike Python's max, it keeps a NaN.
     size, weights = options.output.stat().st_size, sum(p.nbytes for p in model.parameters())
     print(etbackend.explain(lowered).methods[0].summary())
     print(f"{options.output} is {size / 2**20:.1f} MiB, {size / weights:.3f} times the weights")

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir._serialize._cord import FileBackedData
 from executorch.exir._serialize._flatbuffer_program import _patch_generated_flatbuffer_aliases

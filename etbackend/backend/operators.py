@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, OpOverloadPacket, exir

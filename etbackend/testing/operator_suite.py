@@ -48,7 +48,7 @@ def _modules() -> list[ModuleType]:
             ) from error
         raise EtBackendError(
             f"ExecuTorch's operator suite imports {missing!r}, which is not installed. "
-            "Run `pip install 'etbackend[test]'`."
+            "Install it with pip."
         ) from error
 
 
