@@ -38,7 +38,7 @@ def test_a_package_that_the_operator_suite_lacks_is_named(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("executorch.backends.test")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "pytest", None)
-    with pytest.raises(EtBackendError, match=r"imports 'pytest'.*pip install"):
+    with pytest.raises(EtBackendError, match=r"imports 'pytest'.*Install it with pip"):
         operator_suite.cases.__wrapped__()
 
 
