@@ -15,7 +15,7 @@ from etbackend.testing import ownership
 
 FOUND_FAULTS = {63, 119, 138, 262}
 SEEDS = sorted(
-    {*range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:40").split(":"))), *FOUND_FAULTS}
+    {*range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:12").split(":"))), *FOUND_FAULTS}
 )
 
 

@@ -4,6 +4,7 @@ It never imports the backend or runs an operator, so it has no threads that a fo
 """
 
 import contextlib
+import gc
 import importlib
 import pickle
 import signal
@@ -98,6 +99,7 @@ def _target(settings: Settings) -> targets.Target:
 def serve(descriptor: int) -> None:
     """Answer a `Conformance` until it hangs up."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    gc.freeze()  # A worker's collections then neither walk nor copy what it inherits.
     connection = Connection(descriptor)
     supervisor = Supervisor(connection.recv())
     with contextlib.suppress(EOFError, ConnectionError, SystemExit):

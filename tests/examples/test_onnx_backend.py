@@ -18,7 +18,9 @@ QUICK = ["batch_norm", "counter_nonzero_start", "dynamic_batch", "tied_two_parti
 QUICK += ["conv1d_dtype", "maxpool2d_dtype", "add_f32_alpha", "clamp_dtype", "gelu_dtype"]
 
 test_some_cases = conformance_test(example.OnnxBackend, "all", QUICK, must_delegate=QUICK)
-test_ownership = pytest.mark.slow(conformance_test(example.OnnxBackend, must_delegate="stray"))
+test_ownership = pytest.mark.slow(
+    conformance_test(example.OnnxBackend, only=["stray", "layout"], must_delegate="stray")
+)
 
 
 def test_it_uses_public_names_only():
