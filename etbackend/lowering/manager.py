@@ -7,7 +7,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
 
-from etbackend import _compat, _programs
+from etbackend import _compat, _graphs, _programs
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError
 from etbackend.lowering import quantized
@@ -49,6 +49,10 @@ def finalize(
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
     for program in programs:
         quantized.load_host_kernels(program)
+        # ExecuTorch 1.5 makes an attribute's sizes symbolic, unless it finds a stand-in for it.
+        for body in _graphs.bodies(program.graph_module):
+            for node, tensor in _graphs.tensor_attributes(body).items():
+                node.meta["val"] = exir.fake(tensor, program.graph)
     try:
         return EdgeProgramManager.to_executorch(manager, config)
     finally:

@@ -119,9 +119,10 @@ def test_a_branch_owns_its_folded_weight():
     assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
 
 
-def test_a_branch_that_folds_to_a_constant():
+@pytest.mark.parametrize("other", [lambda b, x: b + 1, lambda b, x: b * x[0]], ids=["both", "one"])
+def test_a_branch_that_folds_to_a_constant(other):
     def forward(m, x):
-        return x + torch.cond(x.sum() > 0, lambda: m.a * 3, lambda: m.b + 1, ())
+        return torch.cond(x.sum() > 0, lambda: m.a * 3, lambda: other(m.b, x), ()) + 1
 
     model = Model(forward, a=weight(4), b=weight(4))
     assert_runs_like(model, lower(model), (X.abs(),), (-X.abs(),))
