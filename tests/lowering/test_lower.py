@@ -15,11 +15,14 @@ from support import (
     host_ops,
     host_tensors,
     load,
+    lower_by,
     owned,
     python,
     weight,
 )
 from torch import nn
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
 from torch.nn import functional as F
 
 import etbackend
@@ -126,6 +129,27 @@ def test_a_branch_that_folds_to_a_constant(other):
 
     model = Model(forward, a=weight(4), b=weight(4))
     assert_runs_like(model, lower(model), (X.abs(),), (-X.abs(),))
+
+
+@pytest.mark.parametrize("route", ["lower", "to_edge_transform_and_lower"])
+def test_literals_inside_control_flow(route):
+    def high(row):
+        return row * torch.tensor([1.5, 2.5, 3.5, 4.5]) + torch.tensor(0.25)
+
+    def low(row):
+        return row - torch.tensor([0.1, 0.2, 0.3, 0.4])
+
+    def step(carry, row):
+        return carry * torch.tensor([2.0, 3.0, 4.0, 5.0]) + row, carry + 1
+
+    def forward(m, x):
+        rows = map_rows(lambda row: torch.cond(row.sum() > 0, high, low, (row,)), x)
+        return scan(step, torch.ones(4), rows)
+
+    model = Model(forward)
+    lowered = lower_by(route, model, (X,), SamplePartitioner())
+    assert "aten.mul.Tensor" not in host_ops(lowered)
+    assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
 
 
 def test_examples_that_are_one_tensor_or_transposed():
