@@ -166,27 +166,6 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def make_dense(program: ExportedProgram) -> None:
-    """Lay out the stored tensors as the runtime can hold them, in a program that is still ATen.
-
-    ExecuTorch skips parameters, and in 1.5 it does this too late for some tensors and operators.
-    """
-    for name in program.constants.keys() - {spec.target for spec in inputs(program).values()}:
-        del program.constants[name]  # A second name for a strided tensor crashes to_edge.
-    strided = [e for node, e in stored(program).items() if node.op == "placeholder"]
-    strided = [entry for entry in strided if not is_dense(entry.tensor)]
-    for entry in strided:
-        dense = entry.tensor.detach().contiguous()
-        if isinstance(entry.tensor, torch.nn.Parameter):
-            dense = torch.nn.Parameter(dense, requires_grad=False)
-        table = program.state_dict if entry.name in program.state_dict else program.constants
-        table[entry.name], entry.node.meta["val"] = dense, exir.fake(dense, program.graph)
-    for body in _graphs.bodies(program.graph_module) if strided else ():
-        for node in body.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-            node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.
-        body.recompile()
-
-
 def identity(tensor: Tensor) -> tuple[object, ...]:
     """Return a key that is equal for tensors that are the same window on the same memory."""
     window = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)

@@ -17,7 +17,7 @@ from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
 from etbackend.lowering import exporting, folding, quantized, repairs, sharing
 from etbackend.lowering.manager import LoweredProgram
-from etbackend.partitioning import finishing, literals, ownership, state, support, validate
+from etbackend.partitioning import aten, finishing, ownership, state, support, validate
 from etbackend.partitioning.decomposition import Decomposer
 
 Model = nn.Module | ExportedProgram | Callable[..., Any]
@@ -159,8 +159,7 @@ def _kept_whole(program: ExportedProgram, partitioner: Partitioner) -> tuple[lis
 
 def _to_edge(program: ExportedProgram, chain: Sequence[Partitioner]) -> ExportedProgram:
     program.graph_module.meta[_graphs.UNDER_LOWER] = True
-    literals.lift(program)
-    _programs.make_dense(program)
+    aten.make_convertible(program)
     for partitioner in chain:
         program = partitioner.transform_for_pre_decomposition(program)
     whole = [op for partitioner in chain for op in _kept_whole(program, partitioner)[0]]

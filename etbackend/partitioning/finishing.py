@@ -11,7 +11,7 @@ from etbackend._compat import OpOverload, exir
 from etbackend.backend.adapter import TICKET, Ticket
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError
-from etbackend.partitioning import literals, ownership, state, support, validation
+from etbackend.partitioning import aten, ownership, state, support, validation
 from etbackend.partitioning.decomposition import Decomposer
 
 _ASKED = "etbackend_asked_what_to_keep"
@@ -31,8 +31,7 @@ def before_decomposition(given: ExportedProgram) -> ExportedProgram:
     program = _programs.copy_program(given)
     for node in _graphs.host_nodes(program.graph_module):  # Only "custom" survives decomposition.
         node.meta["custom"] = {**node.meta.get("custom", {}), _ASKED: True}
-    literals.lift(program)
-    _programs.make_dense(program)
+    aten.make_convertible(program)
     return program
 
 

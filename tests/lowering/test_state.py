@@ -210,6 +210,16 @@ def test_methods_share_state_and_weights(how, tmp_path):
     assert stored.count(model.layer.weight.detach().numpy().tobytes()) == 1
 
 
+@pytest.mark.parametrize("route", ["lower", "to_edge_transform_and_lower"])
+def test_a_mutated_buffer_that_two_modules_share(route):
+    total = nn.Buffer(torch.randn(4))
+    writer, reader = Model(accumulate, total=total), Model(lambda m, x: x * m.total, total=total)
+    model = Model(lambda m, x: m.writer(m.reader(x)) + m.reader(x), writer=writer, reader=reader)
+    lowered = lower_by(route, model, (X,), SamplePartitioner())
+    assert len(host_tensors(lowered)) == 1
+    assert_runs_like(model, lowered, *CALLS)
+
+
 def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
     first = Model(accumulate, total=nn.Buffer(torch.ones(4)))
     models = {
