@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from etbackend import _compat, _graphs, _programs, _progress
 from etbackend._compat import exir
 from etbackend._files import StrPath, write_atomically
-from etbackend.errors import EtBackendError, OwnershipError, summary
+from etbackend.errors import EtBackendError, OwnershipError
 from etbackend.lowering import sharing
 from etbackend.lowering.manager import LoweredProgram, copy_manager, finalize
 from etbackend.partitioning import state
@@ -82,16 +82,7 @@ def to_executorch(
         state.keep_initial_values(program)
     if external:
         config = _externalize(manager, config or ExecutorchBackendConfig())
-    try:
-        with exir.quiet():
-            return finalize(manager, config)
-    except EtBackendError:
-        raise
-    except Exception as error:
-        raise EtBackendError(
-            f"ExecuTorch cannot serialize this program ({summary(error)}). If the host lacks an "
-            "operator, delegate or avoid it; explain() lists what stayed on the host."
-        ) from error
+    return finalize(manager, config)
 
 
 def _check_state_names(programs: Mapping[str, ExportedProgram]) -> None:

@@ -61,6 +61,7 @@ class _Attempt:
     copies: dict[int, Tensor] = field(default_factory=dict)  # By the id of the caller's tensor.
     buffers: dict[str, str] = field(default_factory=dict)  # For each name of state, its stand-in.
     values: dict[str, Tensor] = field(default_factory=dict)  # Of the stand-ins.
+    aliases: dict[str, str] = field(default_factory=dict)  # Other names of the model's buffers.
     rebound: list[str] = field(default_factory=list)  # And not yet known as state.
     misfits: dict[str, str] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
@@ -101,10 +102,15 @@ class _Attempt:
                 registered.add(place := place_of(module, key))
                 if place in places:  # Export mishandles a rebound buffer that is still in use.
                     vars(module)[key] = _compat.own_buffers(module).pop(key)
+        others = [held for held in self.held.values() if held.name not in self.buffers]
+        names = {id(held.value): held.name for held in others if held.place in registered}
+        for held in others:
+            if held.place not in registered and id(held.value) in names:
+                self.aliases[held.name] = names[id(held.value)]
 
         def copy(held: Held) -> Any:
             tensor = held.value
-            if held.name in self.buffers:
+            if held.name in self.buffers or held.name in self.aliases:
                 return torch.empty(0)  # Until the call, when the buffer can be traced.
             if not _is_stray(tensor) or held.place in registered:
                 return tensor
@@ -132,6 +138,8 @@ class _Attempt:
 
     def _trace(self, model: nn.Module, call: Callable[[], Any]) -> Any:
         stand_ins = {name: model.get_buffer(buffer) for name, buffer in self.buffers.items()}
+        traced = holdings(model) if self.aliases else {}
+        stand_ins.update({alias: traced[name].value for alias, name in self.aliases.items()})
         substitute(model, lambda held: stand_ins.get(held.name, held.value))
         before = holdings(model)
         memory = {
@@ -215,7 +223,8 @@ class _Attempt:
                     f"{method}() rebinds {name!r} {self.misfits[name]}, but state has a fixed "
                     "shape and dtype. Allocate it at its largest size, and write into part of it."
                 )
-        originals = {id(self.copies.get(id(h.value))): h for h in reversed(self.held.values())}
+        constants = (h for h in reversed(self.held.values()) if h.name not in self.buffers)
+        originals = {id(self.copies.get(id(held.value))): held for held in constants}
         for spec in program.graph_signature.input_specs:
             target = str(spec.target)
             if (

@@ -9,7 +9,7 @@ from executorch.exir.passes import MemoryPlanningPass
 
 from etbackend import _compat, _graphs, _programs
 from etbackend._compat import exir
-from etbackend.errors import EtBackendError
+from etbackend.errors import EtBackendError, summary
 from etbackend.lowering import quantized
 
 
@@ -31,7 +31,7 @@ class LoweredProgram(EdgeProgramManager):
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
-        with exir.quiet(), _compat.discarding_generated_code():
+        with _compat.discarding_generated_code():
             return finalize(copy_manager(self), config)
 
 
@@ -54,7 +54,15 @@ def finalize(
             for node, tensor in _graphs.tensor_attributes(body).items():
                 node.meta["val"] = exir.fake(tensor, program.graph)
     try:
-        return EdgeProgramManager.to_executorch(manager, config)
+        with exir.quiet():
+            return EdgeProgramManager.to_executorch(manager, config)
+    except EtBackendError:
+        raise
+    except Exception as error:
+        raise EtBackendError(
+            f"ExecuTorch cannot serialize this program ({summary(error)}). If the host lacks an "
+            "operator, delegate or avoid it; explain() lists what stayed on the host."
+        ) from error
     finally:
         exir.release_graphs()
 

@@ -11,16 +11,9 @@ _OPERANDS = {"cond": 3, "map_impl": 2, "scan": 3}  # The argument that is passed
 
 
 def make_convertible(program: ExportedProgram) -> None:
-    _drop_second_names(program)
+    _programs.drop_unread(program)  # An unread alias of a mutated or strided tensor is fatal.
     _lift_literals(program)
     _make_dense(program)
-
-
-def _drop_second_names(program: ExportedProgram) -> None:
-    """Export reads a tied tensor by one name. The rest are fatal if it is mutated or strided."""
-    stored = _programs.stored(program)
-    read = {id(entry.tensor) for node, entry in stored.items() if node.users}
-    _programs.drop_unread(program, only={n for n, e in stored.items() if id(e.tensor) in read})
 
 
 def _lift_literals(program: ExportedProgram) -> None:

@@ -152,6 +152,12 @@ def test_literals_inside_control_flow(route):
     assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
 
 
+def test_an_operator_that_nobody_can_run_gets_a_remedy():
+    model = Model(lambda m, x: m.norm(x), norm=nn.BatchNorm1d(4)).train()
+    with pytest.raises(EtBackendError, match=r"batch_norm.*delegate or avoid it"):
+        lower(model).to_executorch()
+
+
 def test_examples_that_are_one_tensor_or_transposed():
     model, x = Model(lambda m, a, b: a.sin() * 2 - b), X.t()
     lowered = etbackend.lower(model, (x, x), SamplePartitioner(["sin"]))

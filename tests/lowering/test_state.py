@@ -220,6 +220,41 @@ def test_a_mutated_buffer_that_two_modules_share(route):
     assert_runs_like(model, lowered, *CALLS)
 
 
+def through_the_buffer(m, x):
+    m.total.add_(x)
+    return m.all[0] * 2
+
+
+def through_the_list(m, x):
+    m.all[0].add_(x)
+    return m.total * 2
+
+
+def rebinding_the_buffer(m, x):
+    m.total = m.total + x
+    return m.total * m.all[0]
+
+
+def rebinding_the_item(m, x):
+    m.all[0] = m.all[0] + x
+    return m.total * m.all[0]
+
+
+@pytest.mark.parametrize(
+    "forward", [through_the_buffer, through_the_list, rebinding_the_buffer, rebinding_the_item]
+)
+def test_a_buffer_that_is_also_in_a_list(forward):
+    model = Model(forward, total=nn.Buffer(torch.randn(4)))
+    model.all = [model.total]
+    assert_runs_like(model, lower(model), *CALLS)
+
+
+def test_state_that_is_a_view_of_an_unread_buffer():
+    model = Model(accumulate, base=nn.Buffer(torch.randn(6)))
+    model.total = model.base[1:5]
+    assert_runs_like(model, lower(model), *CALLS)
+
+
 def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
     first = Model(accumulate, total=nn.Buffer(torch.ones(4)))
     models = {
