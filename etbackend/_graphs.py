@@ -67,6 +67,12 @@ def bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
         yield from bodies(child)
 
 
+def called_bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """Return the graphs that `node` runs, if it is control flow."""
+    given = (attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr")
+    return [body for body in given if isinstance(body, fx.GraphModule)]
+
+
 def host_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """Yield the nodes outside delegates, those in control flow included."""
     for body in bodies(module):

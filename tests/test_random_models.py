@@ -13,7 +13,7 @@ import etbackend
 from etbackend.backend.operators import resolve
 from etbackend.testing import ownership
 
-FOUND_FAULTS = {63, 119, 138, 262}
+FOUND_FAULTS = {63, 119, 138, 262, 3096}
 SEEDS = sorted(
     {*range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:12").split(":"))), *FOUND_FAULTS}
 )

@@ -23,7 +23,7 @@ _SCALAR_DTYPES: dict[Any, torch.dtype] = {
 def obstacle(node: fx.Node) -> str | None:
     """Return why no backend can take this operator, or None if one can."""
     op = exir.unwrap(node.target)
-    if any(isinstance(_held(arg), fx.GraphModule) for arg in node.all_input_nodes):
+    if _graphs.called_bodies(node):
         return "control flow runs on the host; its body is partitioned separately"
     results = _results(node)
     if not isinstance(op, OpOverload) or not any(isinstance(val, Tensor) for val in results):

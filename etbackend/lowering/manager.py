@@ -11,6 +11,7 @@ from etbackend import _compat, _graphs, _programs
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError, summary
 from etbackend.lowering import quantized
+from etbackend.partitioning import copies
 
 
 class LoweredProgram(EdgeProgramManager):
@@ -36,8 +37,8 @@ class LoweredProgram(EdgeProgramManager):
 
 
 def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
-    copies = {name: _programs.copy_program(p) for name, p in exir.programs(manager).items()}
-    return exir.with_programs(manager, copies)
+    programs = {name: _programs.copy_program(p) for name, p in exir.programs(manager).items()}
+    return exir.with_programs(manager, programs)
 
 
 def finalize(
@@ -49,6 +50,7 @@ def finalize(
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
     for program in programs:
         quantized.load_host_kernels(program)
+        copies.protect_cond_results(program)
         # ExecuTorch 1.5 makes an attribute's sizes symbolic, unless it finds a stand-in for it.
         for body in _graphs.bodies(program.graph_module):
             for node, tensor in _graphs.tensor_attributes(body).items():

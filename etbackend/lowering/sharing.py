@@ -9,10 +9,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat, _graphs, _programs
-from etbackend._compat import OpOverload, exir
-from etbackend.backend.views import describe
+from etbackend._compat import OpOverload
 from etbackend.errors import OwnershipError
-from etbackend.partitioning import ownership, state, validation
+from etbackend.partitioning import copies, ownership, state, validation
 
 
 def unify_names(programs: Mapping[str, ExportedProgram]) -> None:
@@ -104,26 +103,19 @@ def copy_unsafe_results(program: ExportedProgram) -> None:
         zip(specs, _programs.results(program.graph), strict=True)
     ):
         if spec.target or index in unsafe:
-            order = _dim_order(targets.get(spec.target, result))
-            if index in unsafe or order != _dim_order(result):
+            order = copies.dim_order(targets.get(spec.target, result))
+            if index in unsafe or order != copies.dim_order(result):
                 _copy_result(program.graph, index, order)
     _programs.name_results(program)
     for body in list(_graphs.bodies(program.graph_module))[1:]:
         for index, result in enumerate(_programs.results(body.graph)):
             if getattr(result, "op", None) == "get_attr":  # Control flow cannot return one.
-                _copy_result(body.graph, index, _dim_order(result))
-
-
-def _dim_order(node: fx.Node) -> list[int]:
-    return list(describe("", node.meta["val"]).dim_order)
+                _copy_result(body.graph, index, copies.dim_order(result))
 
 
 def _copy_result(graph: fx.Graph, index: int, order: list[int]) -> None:
-    clone, results = exir.edge_ops.dim_order_ops._clone_dim_order.default, _programs.results(graph)
-    with graph.inserting_before(graph.output_node()), exir.faking(graph):
-        val = clone(results[index].meta["val"], dim_order=order)
-        results[index] = graph.call_function(clone, (results[index],), {"dim_order": order})
-    results[index].meta["val"] = val
+    results = _programs.results(graph)
+    results[index] = copies.insert(results[index], order, before=graph.output_node())
     graph.output_node().args = (tuple(results),)
 
 

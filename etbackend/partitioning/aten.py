@@ -29,8 +29,7 @@ def _lift_literals(program: ExportedProgram) -> None:
 
 
 def _pass_in(call: fx.Node, position: int) -> None:
-    given = (_graphs.attribute(arg) for arg in call.all_input_nodes if arg.op == "get_attr")
-    bodies = [body for body in given if isinstance(body, fx.GraphModule)]
+    bodies = _graphs.called_bodies(call)
     for read, tensor in [pair for b in bodies for pair in _graphs.tensor_attributes(b).items()]:
         operand = _graphs.add_attribute(call, _graphs.attribute_name(read), tensor)
         operands = call.args[position]

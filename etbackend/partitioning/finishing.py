@@ -11,7 +11,7 @@ from etbackend._compat import OpOverload, exir
 from etbackend.backend.adapter import TICKET, Ticket
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError
-from etbackend.partitioning import aten, ownership, state, support, validation
+from etbackend.partitioning import aten, copies, ownership, state, support, validation
 from etbackend.partitioning.decomposition import Decomposer
 
 _ASKED = "etbackend_asked_what_to_keep"
@@ -104,6 +104,7 @@ def _finish(program: ExportedProgram, whole: Collection[OpOverload]) -> None:
     # lower() falls back after its last partitioner, since a later one may take the operator.
     if _graphs.UNDER_LOWER not in program.graph_module.meta:
         fall_back(program, whole)
+        copies.protect_cond_results(program)
     validation.check_own_delegates(program)
     _programs.drop_unread(program)
     state.keep_initial_values(program)

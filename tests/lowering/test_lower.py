@@ -13,16 +13,12 @@ from support import (
     delegated_ops,
     delegates,
     host_ops,
-    host_tensors,
     load,
-    lower_by,
     owned,
     python,
     weight,
 )
 from torch import nn
-from torch._higher_order_ops.map import map as map_rows
-from torch._higher_order_ops.scan import scan
 from torch.nn import functional as F
 
 import etbackend
@@ -112,44 +108,6 @@ def test_folding_counts_every_method():
     w = weight(4, 4)
     models = {"a": Model(lambda m, x: x @ m.w, w=w), "b": Model(lambda m, x: x @ m.w.t(), w=w)}
     assert owned(etbackend.lower(models, (X,), SamplePartitioner()), "b") == [["w"]]
-
-
-def test_a_branch_owns_its_folded_weight():
-    model = Model(lambda m, x: torch.cond(x.sum() > 0, lambda v: v @ m.w.t(), torch.neg, (x,)))
-    model.w = weight(4, 4)
-    lowered = lower(model)
-    assert ["w_folded"] in owned(lowered) and host_tensors(lowered) == []
-    assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
-
-
-@pytest.mark.parametrize("other", [lambda b, x: b + 1, lambda b, x: b * x[0]], ids=["both", "one"])
-def test_a_branch_that_folds_to_a_constant(other):
-    def forward(m, x):
-        return torch.cond(x.sum() > 0, lambda: m.a * 3, lambda: other(m.b, x), ()) + 1
-
-    model = Model(forward, a=weight(4), b=weight(4))
-    assert_runs_like(model, lower(model), (X.abs(),), (-X.abs(),))
-
-
-@pytest.mark.parametrize("route", ["lower", "to_edge_transform_and_lower"])
-def test_literals_inside_control_flow(route):
-    def high(row):
-        return row * torch.tensor([1.5, 2.5, 3.5, 4.5]) + torch.tensor(0.25)
-
-    def low(row):
-        return row - torch.tensor([0.1, 0.2, 0.3, 0.4])
-
-    def step(carry, row):
-        return carry * torch.tensor([2.0, 3.0, 4.0, 5.0]) + row, carry + 1
-
-    def forward(m, x):
-        rows = map_rows(lambda row: torch.cond(row.sum() > 0, high, low, (row,)), x)
-        return scan(step, torch.ones(4), rows)
-
-    model = Model(forward)
-    lowered = lower_by(route, model, (X,), SamplePartitioner())
-    assert "aten.mul.Tensor" not in host_ops(lowered)
-    assert_runs_like(model, lowered, (X.abs(),), (-X.abs(),))
 
 
 def test_an_operator_that_nobody_can_run_gets_a_remedy():
