@@ -1,5 +1,9 @@
 """The sample backend passes every ownership case, by every route."""
 
+from contextlib import ExitStack
+from functools import cache
+from importlib.metadata import version
+
 import pytest
 
 from etbackend.testing import ROUTES, Conformance
@@ -10,20 +14,25 @@ ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")} | 
 }
 
 
-@pytest.fixture(scope="module", params=ROUTES)
-def route(request):
-    return request.param
+def runs():
+    """Unless asked for them all, give each case one route: another on each ExecuTorch version."""
+    minor = int(version("executorch").split(".")[1])
+    for turn, route in enumerate(ROUTES):
+        for number, name in enumerate(CASES, start=minor):
+            marks = () if number % len(ROUTES) == turn else pytest.mark.exhaustive
+            yield pytest.param(route, name, marks=marks)
 
 
 @pytest.fixture(scope="module")
-def conformance(route):
-    with Conformance("etbackend.partitioners:SamplePartitioner", route=route) as running:
-        yield running
+def conformances():
+    with ExitStack() as stack:
+        partitioner = "etbackend.partitioners:SamplePartitioner"
+        yield cache(lambda route: stack.enter_context(Conformance(partitioner, route=route)))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(conformance, route, name):
-    case, result = CASES[name](), conformance.run(name)
+@pytest.mark.parametrize(("route", "name"), list(runs()))
+def test_case(conformances, route, name):
+    case, result = CASES[name](), conformances(route).run(name)
     allowed = {"matched"}
     if case.may_stay_on_host:
         allowed.add("not delegated")
