@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+__all__ = ["EtBackendError", "EtBackendWarning", "Fault", "OwnershipError", "nearest", "summary"]
+
 
 class EtBackendError(Exception):
     """Something the caller can fix. The message gives the cause and the remedy."""

@@ -18,6 +18,8 @@ from etbackend.lowering.manager import LoweredProgram, copy_manager, finalize
 from etbackend.partitioning import state
 from etbackend.partitioning.validation import programs_of, validate
 
+__all__ = ["save"]
+
 _DATA = "weights"
 
 
