@@ -40,5 +40,14 @@ def write_atomically(writers: Mapping[StrPath, Callable[[BinaryIO], object]]) ->
                 temporary.unlink()
 
 
+def make_folder(folder: StrPath) -> None:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise EtBackendError(
+            f"Cannot create {error.filename!r}: {error.strerror}. Give a folder that you can write."
+        ) from error
+
+
 def write_text(path: StrPath, text: str) -> None:
     write_atomically({path: lambda file: file.write(text.encode())})

@@ -9,14 +9,13 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _graphs, _programs, _progress
+from etbackend import _compat, _progress
 from etbackend._compat import exir
 from etbackend._files import StrPath, write_atomically
+from etbackend._ir import meta, programs, tensors
 from etbackend.errors import EtBackendError, OwnershipError
-from etbackend.lowering import sharing
-from etbackend.lowering.manager import LoweredProgram, copy_manager, finalize
-from etbackend.partitioning import state
-from etbackend.partitioning.validation import programs_of, validate
+from etbackend.lowering.manager import LoweredProgram, finished_copy, serialize
+from etbackend.validation import methods_of, validate
 
 __all__ = ["save"]
 
@@ -40,7 +39,6 @@ def save(
     if data_path is not None and Path(data_path).resolve() == Path(path).resolve():
         raise EtBackendError("The program and its weights need two different paths.")
     with _progress.showing("etbackend.save"), exir.quiet():
-        _progress.report("planning memory")
         final = lowered
         if not isinstance(lowered, ExecutorchProgramManager):
             final = to_executorch(lowered, config, external=data_path is not None)
@@ -59,11 +57,11 @@ def save(
 def to_executorch(
     lowered: Any, config: ExecutorchBackendConfig | None = None, *, external: bool = False
 ) -> ExecutorchProgramManager:
-    """Validate and finalize a copy of a program that was lowered by any route."""
-    programs = programs_of(lowered)
-    if any(program.dialect != "EDGE" for program in programs.values()):
+    """Validate and serialize a copy of a program that was lowered by any route."""
+    methods = methods_of(lowered)
+    if any(program.dialect != "EDGE" for program in methods.values()):
         raise EtBackendError("This program has not been lowered. Pass it to etbackend.lower().")
-    if any("spec" in program.graph.output_node().meta for program in programs.values()):
+    if any("spec" in program.graph.output_node().meta for program in methods.values()):
         raise EtBackendError(
             "to_executorch() has already rewritten this program in place. "
             "Save what it returned, or lower the model again."
@@ -75,23 +73,19 @@ def to_executorch(
             raise
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager(lowered, compile_config=exir.unchecked())
-    manager = copy_manager(lowered)
-    programs = exir.programs(manager)
-    if not isinstance(lowered, LoweredProgram):
-        _check_state_names(programs)
-    sharing.mark_shared_state(programs)
-    for program in programs.values():
-        state.keep_initial_values(program)
+    if len(methods) > 1 and not isinstance(lowered, LoweredProgram):
+        _check_state_names(methods)
+    manager = finished_copy(lowered)
     if external:
         config = _externalize(manager, config or ExecutorchBackendConfig())
-    return finalize(manager, config)
+    return serialize(manager, config)
 
 
-def _check_state_names(programs: Mapping[str, ExportedProgram]) -> None:
+def _check_state_names(methods: Mapping[str, ExportedProgram]) -> None:
     """ExecuTorch shares state by name, so each name must mean one tensor, and the reverse."""
-    entries = [e for program in programs.values() for e in _programs.stored(program).values()]
-    mutated = [entry for entry in entries if entry.mutated] if len(programs) > 1 else []
-    keys = {e: _programs.identity(e.tensor) for e in entries if e.node.users or e.mutated}
+    entries = [e for program in methods.values() for e in programs.stored(program).values()]
+    mutated = [entry for entry in entries if entry.mutated]
+    keys = {entry: tensors.identity(entry.tensor) for entry in entries if entry.is_used}
     for entry in mutated:
         for other, key in keys.items():
             if (other.name == entry.name) != (key == keys[entry]):
@@ -109,14 +103,14 @@ def _externalize(
     Under their own names, the host's would also load from another model's `.ptd`, silently.
     """
     exir.move_named_data(manager, _DATA)
-    for program in exir.programs(manager).values():
+    for program in exir.methods(manager).values():
         names = {}
-        for node, entry in _programs.stored(program).items():
+        for node, entry in programs.stored(program).items():
             tensor = entry.tensor
             if node.op == "placeholder" and not entry.is_state and tensor.numel():
                 digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}{tensor.stride()}".encode())
-                digest.update(_programs.raw(tensor))
+                digest.update(tensors.raw(tensor))
                 names[entry.name] = f"{entry.name}_{digest.hexdigest()[:16]}"
-                node.meta[_graphs.EXTERNAL] = _DATA
-        _programs.rename(program, names)
+                node.meta[meta.EXTERNAL] = _DATA
+        programs.rename(program, names)
     return dataclasses.replace(config, external_constants=False)

@@ -1,14 +1,15 @@
 """A partitioner that delegates chosen parts of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 from executorch.exir.backend.partitioner import PartitionResult
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from etbackend import AutoTagPartitioner, Backend, EtBackendError, Unsupported, _graphs
+from etbackend import AutoTagPartitioner, Backend, EtBackendError, Unsupported
 from etbackend.backend import Node
 from etbackend.errors import nearest
 
@@ -37,10 +38,7 @@ class SubmodulePartitioner(AutoTagPartitioner):
         return chosen or Unsupported("it is outside the chosen submodules")
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        module = exported_program.graph_module
-        graphs = [d.original_module.graph_module for d in _graphs.delegates(module).values()]
-        nodes = (node for graph in (module, *graphs) for node in _graphs.host_nodes(graph))
-        frames = {frame for node in nodes for frame in _stack(node)}
+        frames = {frame for node in _nodes(exported_program) for frame in _stack(node)}
         if not any(_matches(item, *frame) for item in self.modules for frame in frames):
             name = getattr(self.modules[0], "__name__", self.modules[0])
             raise EtBackendError(
@@ -48,6 +46,15 @@ class SubmodulePartitioner(AutoTagPartitioner):
                 "Choose a submodule that forward() calls, as named_modules() names it."
             )
         return super().partition(exported_program)
+
+
+def _nodes(program: ExportedProgram) -> Iterator[fx.Node]:
+    """Yield every node, those in control flow and in earlier delegates included."""
+    for module in program.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from module.graph.nodes
+        elif isinstance(module, LoweredBackendModule):
+            yield from _nodes(module.original_module)
 
 
 def _stack(node: fx.Node) -> Iterable[tuple[str, str]]:

@@ -13,26 +13,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import etbackend
-from etbackend import _graphs, _programs
-from etbackend.backend.operators import canonical
+from etbackend._ir import graphs, programs
 from etbackend.sample import SampleBackend
+from etbackend.testing.case import Model as Model
 
 ROOT = Path(__file__).resolve().parents[1]
 ROUTES = ("lower", "to_backend", "to_edge_transform_and_lower")
-
-
-class Model(nn.Module):
-    """`Model(lambda m, x: x * m.w, w=...)`: a forward, and the attributes that it reads."""
-
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def weight(*shape):
@@ -75,12 +61,11 @@ def assert_runs_like(model, lowered, *calls, backends=(), tolerance=1e-4):
 
 
 def delegates(lowered, method="forward"):
-    return list(_graphs.delegates(lowered.exported_program(method).graph_module).values())
+    return list(graphs.delegates(lowered.exported_program(method).graph_module).values())
 
 
 def operators(program):
-    nodes = filter(_graphs.is_operator, _graphs.host_nodes(program.graph_module))
-    return [canonical(node.target) for node in nodes]
+    return list(map(graphs.op_name, graphs.operators(program.graph_module)))
 
 
 def host_ops(lowered, method="forward"):
@@ -92,7 +77,7 @@ def delegated_ops(lowered):
 
 
 def tensors(program):
-    return sorted({entry.name for entry in _programs.stored(program).values()})
+    return sorted({entry.name for entry in programs.stored(program).values()})
 
 
 def host_tensors(lowered, method="forward"):
@@ -118,7 +103,7 @@ class NegToMul(ExportPass):
     minus = -torch.ones(4)
 
     def call_operator(self, op, args, kwargs, meta):
-        if canonical(op) == "aten.neg.default":
+        if op == ops.edge.aten.neg.default:
             op, args = ops.edge.aten.mul.Tensor, (args[0], self.minus)
         return super().call_operator(op, args, kwargs, meta)
 

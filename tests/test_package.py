@@ -12,8 +12,9 @@ from support import ROOT, python
 
 import etbackend
 
-LAYERS = ["fx", "backend", "serialization", "partitioning", "lowering", "saving", "runtime"]
-LAYERS += ["sample", "diagnostics", "testing", "cli", "__main__", "partitioners"]
+LAYERS = ["_ir", "numerics", "fx", "backend", "serialization", "validation", "passes", "compiling"]
+LAYERS += ["partitioning", "lowering", "saving", "runtime", "targets", "sample"]
+LAYERS += ["diagnostics", "testing", "cli", "__main__", "partitioners"]
 
 
 def test_public_names():

@@ -6,7 +6,7 @@ This half does not import ExecuTorch, so that `etbackend.fx` works without it.
 import contextlib
 import copy
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
+
+_INTERNAL = frozenset(vars(nn.Module()))
 
 
 def schema(op: OpOverload) -> Any:
@@ -91,7 +93,19 @@ def recomputed_attributes(module: nn.Module) -> set[str]:
     return {getattr(hook, key, "") for hook in hooks for key in ("name", "_tensor_name")}
 
 
-MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_graph", "meta"}
+def internal_attributes(module: nn.Module) -> frozenset[str]:
+    """Return the attributes in which torch keeps its own records."""
+    return _INTERNAL | {"_graph", "meta"} if isinstance(module, torch.fx.GraphModule) else _INTERNAL
+
+
+@contextlib.contextmanager
+def on_replace(module: torch.fx.GraphModule, hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(old=node, new=name, user=node)` whenever a node's input is replaced."""
+    module._register_replace_node_hook(hook)
+    try:
+        yield
+    finally:
+        module._unregister_replace_node_hook(hook)
 
 
 def detached_program(

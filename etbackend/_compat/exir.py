@@ -38,6 +38,9 @@ VERSION = version("executorch")
 # 1.5 copies a shared constant once for each reader, and misses those that read it in a list.
 COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
 
+# 1.5 points C++'s standard streams at Python for the length of each call, which threads trip over.
+REDIRECTS_STREAMS = VERSION.startswith("1.5.")
+
 edge_ops = ops.edge
 
 
@@ -94,11 +97,11 @@ def verify(program: ExportedProgram, allowed: Iterable[OpOverload]) -> None:
     EXIREdgeDialectVerifier(core_aten_ops_exception_list=list(allowed))(program.graph_module)
 
 
-def programs(manager: EdgeProgramManager) -> dict[str, ExportedProgram]:
+def methods(manager: EdgeProgramManager) -> dict[str, ExportedProgram]:
     return dict(manager._edge_programs)
 
 
-def with_programs(
+def with_methods(
     manager: EdgeProgramManager, replacements: Mapping[str, ExportedProgram]
 ) -> EdgeProgramManager:
     result = copy.copy(manager)
@@ -182,6 +185,12 @@ def watch(
     """Have `on_lowered` called once, at the first validation where `is_lowered` holds."""
     program.__class__ = _Watched
     vars(program).update(is_lowered=is_lowered, on_lowered=on_lowered)
+
+
+def cancel_callback(program: ExportedProgram) -> None:
+    """Keep a watched program from calling back. It still skips its intermediate validations."""
+    if isinstance(program, _Watched):
+        program.on_lowered = lambda program: None
 
 
 def fake(like: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:

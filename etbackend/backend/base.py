@@ -52,7 +52,7 @@ class Backend:
 
     def emit(self, node: Node, *args: Any, **kwargs: Any) -> Any:
         """Call the method declared for `node`, with the node and any further arguments."""
-        return getattr(self, rules(self).emitter(self, node))(node, *args, **kwargs)
+        return getattr(self, self._rules.emitter(node))(node, *args, **kwargs)
 
 
 Backend._rules = Rules(Backend)

@@ -75,7 +75,7 @@ def _declare(declaration: Declaration) -> Callable[[Method], Method]:
     return decorate
 
 
-def refusal(answer: object, asked: str, subject: Node | None = None) -> str | None:
+def reason_in(answer: object, asked: str, subject: Node | None = None) -> str | None:
     """Return the reason in a hook's answer, or None if the answer is yes."""
     if isinstance(answer, Unsupported):
         return str(answer.reason) or f"{asked} gave no reason"

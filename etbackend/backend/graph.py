@@ -82,6 +82,8 @@ class Node:
     """The operators of a pattern, in order. Empty for a single operator."""
     fx: Any = field(default=None, repr=False)
     """The `torch.fx.Node` behind it, for what this view leaves out."""
+    emitter: str = ""
+    """The name of the backend's method whose declaration took it, once one has."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:

@@ -1,4 +1,4 @@
-"""Operator names: every accepted spelling, and the one canonical name that hooks see."""
+"""Operators: every accepted spelling, the one name that hooks see, and what each does."""
 
 import functools
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import torch
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, OpOverloadPacket, exir
+from etbackend.backend.graph import Node
 from etbackend.errors import EtBackendError, nearest
 
 Operator = Any
@@ -19,12 +20,20 @@ _EDGE_NAMES = {
     "aten._to_copy.default": "dim_order_ops._to_dim_order_copy.default",
     "aten.empty.memory_format": "dim_order_ops._empty_dim_order.default",
 }
-
-
-def canonical(target: object) -> str:
-    """Return the name of a node's target, as `aten.add.Tensor`."""
-    op = exir.unwrap(target)
-    return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
+_COPIES = {
+    "aten.alias_copy.default",
+    "aten.clone.default",
+    "aten.detach_copy.default",
+    "aten.lift_fresh_copy.default",
+    "dim_order_ops._clone_dim_order.default",
+}
+_IDLE_AT_SAME_TYPE = {
+    "aten.expand_copy.default",
+    "aten.slice_copy.Tensor",
+    "aten.squeeze_copy.dims",
+    "aten.view_copy.default",
+    "dim_order_ops._to_dim_order_copy.default",
+}
 
 
 def overload(name: str) -> OpOverload:
@@ -65,6 +74,19 @@ def can_stay_whole(op: OpOverload) -> bool:
     schema = _compat.schema(op)
     aliases = any(value.alias_info for value in (*schema.arguments, *schema.returns))
     return is_decomposed(op) and not aliases and torch.Tag.maybe_aliasing_or_mutating not in op.tags
+
+
+def changes_nothing(node: Node) -> bool:
+    """Whether the result has the same elements, in the same shape, as the first input."""
+    if node.op in _COPIES:
+        return True
+    if node.op == "aten.permute_copy.default":
+        rank = len(node.output.shape)
+        return [dim % rank for dim in node.args["dims"]] == list(range(rank))
+    if node.op not in _IDLE_AT_SAME_TYPE:
+        return False
+    source, result = node.inputs[0], node.output
+    return source.shape == result.shape and source.dtype == result.dtype
 
 
 def _overloads(given: Operator) -> list[OpOverload]:

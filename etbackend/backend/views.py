@@ -1,17 +1,18 @@
 """Builds the backend's view of an FX graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from executorch.exir.sym_util import eval_upper_bound
 from torch import Tensor, fx
 
-from etbackend import _compat, _graphs
+from etbackend import _compat
 from etbackend._compat import OpOverload, exir
-from etbackend._programs import Stored
-from etbackend.backend.graph import Dim, Node, Value
-from etbackend.backend.operators import canonical
+from etbackend._ir import graphs
+from etbackend._ir.programs import Stored
+from etbackend.backend.graph import Dim, Graph, Node, Value
 
 _SCALAR_DTYPES: dict[Any, torch.dtype] = {
     bool | torch.SymBool: torch.bool,
@@ -23,7 +24,7 @@ _SCALAR_DTYPES: dict[Any, torch.dtype] = {
 def obstacle(node: fx.Node) -> str | None:
     """Return why no backend can take this operator, or None if one can."""
     op = exir.unwrap(node.target)
-    if _graphs.called_bodies(node):
+    if graphs.called_bodies(node):
         return "control flow runs on the host; its body is partitioned separately"
     results = _results(node)
     if not isinstance(op, OpOverload) or not any(isinstance(val, Tensor) for val in results):
@@ -35,8 +36,7 @@ def obstacle(node: fx.Node) -> str | None:
     if node.meta.get("unbacked_bindings"):
         return "the shape of its result depends on the data"
     for arg in node.all_input_nodes:
-        val = _held(arg) if arg.op == "get_attr" else arg.meta.get("val")
-        if not any(isinstance(val, kind) for kind in (Tensor, *_SCALAR_DTYPES)):
+        if not any(isinstance(_val(arg), kind) for kind in (Tensor, *_SCALAR_DTYPES)):
             return "it has an argument that is neither a tensor nor a number"
     return None
 
@@ -56,10 +56,10 @@ class Views:
             # ExecuTorch reads a shared tensor through several placeholders.
             key = (entry.name, node.graph, node.op == "get_attr" and node.target)
             if key not in self._values:
-                self._values[key] = self._held(entry)
+                self._values[key] = self._stored_value(entry)
             return self._values[key]
-        if _graphs.is_getitem(node) and _is_tensor_operator(_graphs.producer(node)):
-            return self._result(_graphs.producer(node), node.args[1])
+        if graphs.is_getitem(node) and _is_tensor_operator(graphs.producer(node)):
+            return self._result(graphs.producer(node), node.args[1])
         return self._result(node, None)
 
     def node(self, node: fx.Node) -> Node:
@@ -67,18 +67,43 @@ class Views:
             val = node.meta["val"]
             indices = range(len(val)) if isinstance(val, list | tuple) else [None]
             self._nodes[node] = Node(
-                op=canonical(node.target),
+                op=graphs.op_name(node),
                 args=self._bind(node),
                 outputs=tuple(self._result(node, index) for index in indices),
                 name=node.name,
-                module=_graphs.module_path(node),
+                module=graphs.module_path(node),
                 fx=node,
             )
         return self._nodes[node]
 
+    def unit(self, chain: Sequence[fx.Node], emitter: str) -> Node:
+        """Return the one node that stands for what a declaration took."""
+        first, last = self.node(chain[0]), self.node(chain[-1])
+        if len(chain) == 1:
+            return replace(first, emitter=emitter)
+        parts = tuple(map(self.node, chain))
+        name = "+".join(part.op for part in parts)
+        return replace(first, op=name, outputs=last.outputs, parts=parts, emitter=emitter)
+
+    def graph(
+        self,
+        units: Sequence[Node],
+        inputs: Iterable[fx.Node],
+        outputs: Iterable[fx.Node],
+        state: Mapping[fx.Node, fx.Node],
+        compile_specs: Mapping[str, bytes],
+    ) -> Graph:
+        """Return a partition, for `keep` before ExecuTorch cuts it out and for `compile` after."""
+        results = tuple(map(self.value, outputs))
+        updates = {self.value(old): self.value(new) for old, new in state.items()}
+        read = [*(value for unit in units for value in unit.inputs), *results, *updates.values()]
+        constants = tuple(dict.fromkeys(value for value in read if value.is_constant))
+        given = tuple(map(self.value, inputs))
+        return Graph(tuple(units), given, results, constants, updates, compile_specs)
+
     def _result(self, node: fx.Node, index: Any) -> Value:
         if (node, index) not in self._values:
-            val, name, unused = node.meta["val"], node.name, False
+            val, name, unused = _val(node), node.name, False
             if index is not None:
                 val, name = val[index], f"{name}.{index}"
                 unused = all(item.args[1] != index for item in node.users)
@@ -87,10 +112,9 @@ class Views:
             self._values[node, index] = describe(name, val, is_unused=unused)
         return self._values[node, index]
 
-    def _held(self, entry: Stored) -> Value:
+    def _stored_value(self, entry: Stored) -> Value:
         data = entry.tensor.detach().contiguous() if self._with_data else None
-        val = entry.node.meta.get("val", entry.tensor)
-        return describe(entry.name, val, is_constant=not entry.is_state, data=data)
+        return describe(entry.name, _val(entry.node), is_constant=not entry.is_state, data=data)
 
     def _bind(self, node: fx.Node) -> dict[str, Any]:
         bound = {}
@@ -119,7 +143,7 @@ def describe(name: str, val: Any, **fields: Any) -> Value:
     if not isinstance(val, Tensor):
         dtype = next(dtype for kind, dtype in _SCALAR_DTYPES.items() if isinstance(val, kind))
         return Value(name, dtype, is_scalar=True)
-    return Value(name, val.dtype, tuple(map(_size, val.shape)), _dim_order(val), **fields)
+    return Value(name, val.dtype, tuple(map(_size, val.shape)), dim_order(val), **fields)
 
 
 def _size(size: int | torch.SymInt) -> int | Dim:
@@ -131,7 +155,8 @@ def _size(size: int | torch.SymInt) -> int | Dim:
         return Dim(str(size), 2**63 - 1)
 
 
-def _dim_order(val: Tensor) -> tuple[int, ...]:
+def dim_order(val: Tensor) -> tuple[int, ...]:
+    """Return the dimensions from outermost to innermost in memory."""
     sizes, strides = (
         [s if isinstance(s, int) else getattr(_size(s), "max", 1) for s in numbers]
         for numbers in (val.shape, val.stride())
@@ -157,8 +182,11 @@ def _results(node: fx.Node) -> list[object]:
     return list(val) if isinstance(val, list | tuple) else [val]
 
 
-def _held(node: fx.Node) -> object:
-    return _graphs.attribute(node) if node.op == "get_attr" else None
+def _val(node: fx.Node) -> Any:
+    """Return what a node holds, or a fake of it. A pass may leave an attribute undescribed."""
+    if node.op == "get_attr" and node.meta.get("val") is None:
+        return graphs.attribute(node)
+    return node.meta.get("val")
 
 
 def _is_tensor_operator(node: fx.Node) -> bool:

@@ -11,8 +11,8 @@ from typing import IO, Any, BinaryIO
 import torch
 from torch import Tensor
 
-from etbackend import _programs
 from etbackend._compat import exir
+from etbackend._ir import tensors
 from etbackend.errors import EtBackendError
 
 _IN_MEMORY = 2 << 20  # A lowering with fewer bytes of weights than this opens no file.
@@ -110,7 +110,7 @@ class WeightStore:
                 f"store() takes a tensor or bytes, not a {type(data).__name__}. "
                 "For a constant, pass its `.data`."
             )
-        view = _programs.raw(data) if isinstance(data, Tensor) else memoryview(data)
+        view = tensors.raw(data) if isinstance(data, Tensor) else memoryview(data)
         if not view:
             return _EMPTY
         digest = hashlib.sha256(view).digest()

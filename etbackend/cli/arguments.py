@@ -85,6 +85,7 @@ def _lowering(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="OPS",
         help="operators to leave on the host, separated by commas",
     )
+    command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
     return command
 
 

@@ -16,7 +16,7 @@ import etbackend
 from etbackend import _files, _progress, _text, testing
 from etbackend.cli import models, project
 from etbackend.errors import EtBackendError, nearest
-from etbackend.testing.targets import Target
+from etbackend.targets import Target
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ def check(options: Namespace) -> Answer:
 
 def lower(options: Namespace) -> Answer:
     """Lower a model to a backend, and write the .pte."""
-    from etbackend import _graphs
+    from etbackend._ir import graphs
 
     paths = [path for path in (options.output, options.data_path) if path is not None]
     _check_outputs(options, *paths)
     _, lowered = _lower(options)
     etbackend.save(lowered, options.output, data_path=options.data_path)
     modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
-    delegates = sum(len(_graphs.delegates(module)) for module in modules)
-    on_host = sum(_graphs.is_operator(n) for m in modules for n in _graphs.host_nodes(m))
+    delegates = sum(len(graphs.delegates(module)) for module in modules)
+    on_host = sum(len(graphs.operators(module)) for module in modules)
     sizes = {path: os.path.getsize(path) for path in paths}
     files = " and ".join(f"{path} ({_text.size(size)})" for path, size in sizes.items())
     counts = f"{_text.count(delegates, 'delegate')}, {_text.count(on_host, 'operator')}"
@@ -85,7 +85,7 @@ def compare(options: Namespace) -> Answer:
         raise EtBackendError(f"--calls must be 1 or more, not {options.calls}.")
     if options.tolerance is not None and not 0 <= options.tolerance < float("inf"):
         raise EtBackendError(f"--tolerance must be a number from 0 up, not {options.tolerance}.")
-    request, lowered = _lower(options, run=True)
+    request, lowered = _lower(options, native=options.native)
     method = options.method
     if method not in lowered.methods:
         raise EtBackendError(
@@ -103,36 +103,35 @@ def compare(options: Namespace) -> Answer:
         tolerance=tolerance,
         native=options.native,
     )
-    text = str(comparison).replace("save_repro(folder)", "--repro FOLDER")
-    script = None
+    script, hint = None, "--repro FOLDER writes a small program that shows it."
     if options.repro is not None and comparison.culprit and comparison.culprit.program:
         script = str(comparison.save_repro(options.repro))
-        text = text.replace("--repro FOLDER writes", f"Wrote {script},")
-    data = {**json.loads(comparison.to_json()), "repro": script}
-    return Answer(text, json.dumps(data, indent=2), comparison.matches)
+        hint = f"Wrote {script}, a small program that shows it."
+    data = {**comparison.to_dict(), "repro": script}
+    return Answer(comparison.describe(hint), json.dumps(data, indent=2), comparison.matches)
 
 
 def inspect(options: Namespace) -> Answer:
     """List the methods, delegates and tensors in a .pte."""
     models.require_file(options.pte)
-    from etbackend import diagnostics
-
-    contents = diagnostics.inspect(options.pte)
+    contents = etbackend.diagnostics.inspect(options.pte)
     return Answer(str(contents), contents.to_json())
 
 
-def _lower(options: Namespace, run: bool = False) -> tuple[Mapping[str, Any], Any]:
+def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], Any]:
     """Return the model, as arguments for `etbackend.lower`, and what that makes of it."""
     models.check_name(options.model)
     targets = [Target(name) for name in options.backend]
     partitioners = [target.partitioner(options.exclude) for target in targets]
-    for target in targets if run else ():
-        target.register(options.native)
+    for target in targets:
+        target.backend(native)  # Fails before the work if there is no C++ to run.
     request = models.load(options.model)
     # A failed export prints its whole partial graph, so hold what is printed until it succeeds.
     held = io.StringIO()
     stream = sys.stderr if options.verbose else held
-    with _progress.showing("etbackend"), contextlib.redirect_stderr(stream):
+    folder = options.dump_passes
+    dumping = etbackend.diagnostics.dump_passes(folder) if folder else contextlib.nullcontext()
+    with _progress.showing("etbackend"), contextlib.redirect_stderr(stream), dumping:
         lowered = etbackend.lower(**request, partitioner=partitioners)
     sys.stderr.write(held.getvalue())
     return request, lowered

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from etbackend import targets
 from etbackend.errors import EtBackendError, summary
-from etbackend.testing import targets
 
 _KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes")
 
@@ -42,9 +42,7 @@ def load(name: str) -> Mapping[str, Any]:
         try:
             found = found()
         except Exception as error:
-            raise EtBackendError(
-                f"Calling {name}() failed ({summary(error)}). --verbose shows the traceback."
-            ) from error
+            raise EtBackendError(f"Calling {name}() failed ({summary(error)}).") from error
     if isinstance(found, torch.export.ExportedProgram):
         return {"model": found}
     if isinstance(found, tuple) and len(found) in (2, 3):
@@ -59,13 +57,11 @@ def load(name: str) -> Mapping[str, Any]:
 
 def example(request: Mapping[str, Any], method: str) -> tuple[Any, tuple[Any, ...], Any]:
     """Return one method's model, positional inputs and keyword inputs."""
-    several = any(isinstance(request.get(key), Mapping) for key in ("model", "args"))
+    from etbackend.lowering.capture import by_method
 
-    def pick(key: str) -> Any:
-        value = request.get(key)
-        return value.get(method) if several and isinstance(value, Mapping) else value
-
-    model, args, kwargs = pick("model"), pick("args"), pick("kwargs")
+    models, pick = by_method(request["model"], request.get("args"))
+    model = models[method]
+    args, kwargs = pick(request.get("args"), method), pick(request.get("kwargs"), method)
     if args is None and kwargs is None:
         if not getattr(model, "example_inputs", None):
             raise EtBackendError(

@@ -37,13 +37,8 @@ def create(
                 f"{str(obstacle)!r} already exists, so nothing was written. Give a new folder."
             )
     files[generated] = _generate(files[schema])
-    try:
-        for file in files:
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise EtBackendError(
-            f"Cannot create {error.filename!r}: {error.strerror}. Give a folder that you can write."
-        ) from error
+    for file in files:
+        _files.make_folder((folder / file).parent)
     _files.write_atomically({folder / file: _writer(text) for file, text in files.items()})
     return names, sorted(files)
 

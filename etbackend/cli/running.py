@@ -41,9 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _message(error: Exception) -> str:
     if isinstance(error, EtBackendError):
-        return str(error).replace("the cause above has", "--verbose shows")
+        return f"{error} --verbose shows the traceback." if error.__cause__ else str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{summary(error)}, at {frame.filename}:{frame.lineno}. --verbose shows the traceback."
+    sentences = (
+        f"{summary(error)}, at {frame.filename}:{frame.lineno}.",
+        *getattr(error, "__notes__", ()),
+    )
+    return f"{' '.join(sentences)} --verbose shows the traceback."
 
 
 @contextlib.contextmanager

@@ -3,5 +3,6 @@
 from etbackend.diagnostics.comparison import Comparison, compare
 from etbackend.diagnostics.contents import Contents, inspect
 from etbackend.diagnostics.explanation import Explanation, explain
+from etbackend.passes.watching import dump_passes
 
-__all__ = ["Comparison", "Contents", "Explanation", "compare", "explain", "inspect"]
+__all__ = ["Comparison", "Contents", "Explanation", "compare", "dump_passes", "explain", "inspect"]

@@ -12,18 +12,15 @@ from executorch.exir import EdgeProgramManager
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from etbackend import _files, _graphs, _text, runtime
+from etbackend import _files, _text
 from etbackend._compat import exir, pytree
-from etbackend.backend.base import Backend
+from etbackend._ir.attributes import restoring, substitute
 from etbackend.diagnostics import narrowing
-from etbackend.diagnostics.difference import difference
 from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
-from etbackend.lowering.holdings import restoring, substitute
-from etbackend.partitioning.validation import Lowered, programs_of
-from etbackend.runtime import bridge
-from etbackend.saving import to_executorch
+from etbackend.numerics import difference
+from etbackend.validation import Lowered, methods_of
 
 
 @dataclass(frozen=True)
@@ -56,9 +53,13 @@ class Comparison(Report):
         return self.culprit.program.save(folder)
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return self.describe("save_repro(folder) writes a small program that shows it.")
 
-    def _lines(self) -> Iterator[str]:
+    def describe(self, repro_hint: str) -> str:
+        """Return the text, which ends with `repro_hint` if a small program shows the fault."""
+        return "\n".join(self._lines(repro_hint))
+
+    def _lines(self, repro_hint: str) -> Iterator[str]:
         if self.matches:
             calls = _text.count(self.calls, "call")
             yield f"Matches PyTorch on {calls}, to {self.error:.1e} of the largest output."
@@ -77,7 +78,7 @@ class Comparison(Report):
             if culprit.state:
                 yield f"They keep the state {', '.join(map(repr, culprit.state))}."
             if culprit.program:
-                yield "save_repro(folder) writes a small program that shows it."
+                yield repro_hint
             elif not culprit.operators:
                 yield "Its operators are right with static shapes, so check how it handles sizes."
 
@@ -104,9 +105,10 @@ def compare(
         tolerance: Relative to each element plus its tensor's median magnitude. By default 1e-4,
             or 2e-2 for 16-bit floats. Integers must be equal.
         native: Which of a backend's runtimes to use. By default the registered one, or Python.
+            What is registered stays as it is.
         narrow: On a mismatch, look for the delegate and the operator that cause it.
     """
-    programs = programs_of(lowered)
+    methods_of(lowered)  # Refuses anything else.
     sequence = [calls] if isinstance(calls, tuple) else calls
     if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
         raise EtBackendError(
@@ -114,9 +116,7 @@ def compare(
         )
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
-    for program in programs.values():
-        _register(program, native)
-    running = runtime.load(to_executorch(lowered).buffer)[method]
+    running = narrowing.load(lowered, native)[method]
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
     expected, mismatches, error = _run_eagerly(model, method, theirs), [], 0.0
     for number, (own, other, want) in enumerate(zip(ours, theirs, expected, strict=True)):
@@ -142,15 +142,6 @@ def compare(
     return Comparison(not mismatches, len(sequence), error, tuple(mismatches), culprit, note)
 
 
-def _register(program: ExportedProgram, native: bool | None) -> None:
-    for delegate in _graphs.delegates(program.graph_module).values():
-        if not isinstance(backend := exir.delegate_info(delegate), Backend):
-            continue
-        # Another type under the same id is a notebook's earlier definition of the class.
-        if native is not None or type(bridge.backends.get(backend.id)) is not type(backend):
-            runtime.register(backend, native=bool(native))
-
-
 def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any]]:
     """Return the model's flat outputs for each call. It runs on copies of its tensors."""
     if inspect.ismethod(model):
@@ -165,9 +156,7 @@ def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any
     function = model if method == "forward" else getattr(model, method, model)
     copy = functools.cache(_copy)  # Tensors hash by identity, so ties hold.
     with restoring(model), torch.no_grad():
-        substitute(
-            model, lambda held: copy(held.value) if torch.is_tensor(held.value) else held.value
-        )
+        substitute(model, lambda at: copy(at.value) if torch.is_tensor(at.value) else at.value)
         return [pytree.tree_leaves(_copy(function(*args, **kwargs))) for args, kwargs in calls]
 
 

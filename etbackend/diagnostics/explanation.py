@@ -10,9 +10,8 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import _files, _graphs, _programs, _text
-from etbackend.backend.operators import canonical
-from etbackend.backend.views import obstacle
+from etbackend import _files, _text
+from etbackend._ir import graphs, meta, programs
 from etbackend.diagnostics import page
 from etbackend.diagnostics.flow import Flow, Step, nbytes
 from etbackend.diagnostics.placements import (
@@ -25,10 +24,9 @@ from etbackend.diagnostics.placements import (
     Refusal,
     StoredTensor,
 )
+from etbackend.diagnostics.reasons import Why, why_on_host
 from etbackend.diagnostics.report import Report
-from etbackend.partitioning.validation import Lowered, programs_of
-
-_FOR_COMPANY = ("its partition", "a quantize stays", "a dequantize stays")
+from etbackend.validation import Lowered, methods_of
 
 
 @dataclass(frozen=True)
@@ -58,41 +56,38 @@ class Explanation(Report):
 
 def explain(lowered: Lowered) -> Explanation:
     """Report on a program that any partitioner lowered. Only etbackend's record their reasons."""
-    return Explanation(tuple(_method(*item) for item in programs_of(lowered).items()))
+    return Explanation(tuple(_method(*item) for item in methods_of(lowered).items()))
 
 
 def _method(name: str, program: ExportedProgram) -> Method:
-    delegates = _graphs.delegates(program.graph_module)
+    delegates = graphs.delegates(program.graph_module)
     numbers = {call: number for number, call in enumerate(delegates)}
-    stored = _programs.stored(program)
-    flows = [Flow(body, numbers, stored) for body in _graphs.bodies(program.graph_module)]
-    blocks, cuts = _blocks(flows)
-    operations = [operation for block in blocks for operation in block.operations]
+    stored = programs.stored(program)
+    flows = [Flow(body, numbers, stored) for body in graphs.bodies(program.graph_module)]
+    on_host = [
+        s for flow in flows for s in flow.steps if s.delegate is None and s.node.op != "output"
+    ]
+    whys = {step: why_on_host(step.node) for step in on_host}
+    blocks, cuts = _blocks(flows, whys)
     return Method(
         name=name,
         delegates=tuple(_delegate(numbers[call], call, d) for call, d in delegates.items()),
         blocks=blocks,
         cuts=cuts,
         tensors=_tensors(program, list(delegates.values()), numbers),
-        refusals=_refusals(operations),
-        advice=_advice(flows, [delegate.backend_id for delegate in delegates.values()]),
+        refusals=_refusals(whys),
+        advice=_advice(flows, whys, [delegate.backend_id for delegate in delegates.values()]),
     )
 
 
-def _reason(node: fx.Node) -> str:
-    refusals = node.meta.get(_graphs.REFUSALS, ())
-    if len({reason for _, reason in refusals}) > 1:
-        return "; ".join(f"{partitioner}: {reason}" for partitioner, reason in refusals)
-    return refusals[0][1] if refusals else obstacle(node) or "no partitioner took it"
+def _operation(node: fx.Node, why: Why | None) -> Operation:
+    source, module = graphs.source_line(node), graphs.module_path(node)
+    return Operation(node.name, graphs.op_name(node), module, source, why.reason if why else None)
 
 
-def _operation(step: Step) -> Operation:
-    node, reason = step.node, _reason(step.node) if step.delegate is None else None
-    source, module = _graphs.source_line(node), _graphs.module_path(node)
-    return Operation(node.name, canonical(node.target), module, source, reason)
-
-
-def _blocks(flows: Sequence[Flow]) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
+def _blocks(
+    flows: Sequence[Flow], whys: Mapping[Step, Why]
+) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
     """Return the runs of operators that execute in one place, and what passes between them."""
     runs: list[tuple[int, list[Step]]] = []
     position: dict[Step | None, int] = {}
@@ -107,18 +102,21 @@ def _blocks(flows: Sequence[Flow]) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
                 maker = flow.maker[value]
                 if maker and maker.delegate != step.delegate:
                     crossing[position[maker], here].add(value)
-    blocks = (Block(run[0].delegate, body, tuple(map(_operation, run))) for body, run in runs)
+    blocks = []
+    for body, run in runs:
+        operations = tuple(_operation(step.node, whys.get(step)) for step in run)
+        blocks.append(Block(run[0].delegate, body, operations))
     cuts = (Cut(*ends, len(values), sum(map(nbytes, values))) for ends, values in crossing.items())
     return tuple(blocks), tuple(cuts)
 
 
 def _delegate(number: int, call: fx.Node, delegate: Any) -> Delegate:
     inner = delegate.original_module
-    weights = {entry.name: entry.tensor.nbytes for entry in _programs.stored(inner).values()}
+    weights = {entry.name: entry.tensor.nbytes for entry in programs.stored(inner).values()}
     return Delegate(
         number=number,
         backend=delegate.backend_id,
-        operators=sum(map(_graphs.is_operator, inner.graph.nodes)),
+        operators=sum(map(graphs.is_operator, inner.graph.nodes)),
         input_bytes=sum(map(nbytes, call.all_input_nodes)),
         output_bytes=sum(map(nbytes, call.users)),
         weight_bytes=sum(weights.values()),
@@ -129,18 +127,18 @@ def _delegate(number: int, call: fx.Node, delegate: Any) -> Delegate:
 def _tensors(
     program: ExportedProgram, delegates: Sequence[Any], numbers: Mapping[fx.Node, int]
 ) -> tuple[StoredTensor, ...]:
-    entries: dict[str, _programs.Stored] = {}
+    entries: dict[str, programs.Stored] = {}
     owners: dict[str, dict[int, None]] = defaultdict(dict)
     why_host: dict[str, str] = {}
     for number, delegate in enumerate(delegates):
-        for entry in _programs.stored(delegate.original_module).values():
+        for entry in programs.stored(delegate.original_module).values():
             entries[entry.name], owners[entry.name][number] = entry, None
-    for node, entry in _programs.stored(program).items():
+    for node, entry in programs.stored(program).items():
         entries[entry.name] = entry
         reason = "the host reads it" if node.users else "nothing reads it"
         if any(user in numbers for user in node.users):
             reason = "it was not tagged, so it is passed to a delegate at run time"
-        why_host[entry.name] = node.meta.get(_graphs.HOST_REASON) or (
+        why_host[entry.name] = meta.owner(node).reason or (
             "it is state" if entry.is_state else reason
         )
     tensors = []
@@ -152,31 +150,33 @@ def _tensors(
     return tuple(sorted(tensors, key=lambda tensor: -tensor.nbytes))
 
 
-def _refusals(operations: Sequence[Operation]) -> tuple[Refusal, ...]:
+def _refusals(whys: Mapping[Step, Why]) -> tuple[Refusal, ...]:
     by_reason = defaultdict(list)
-    for operation in operations:
-        if operation.reason:
-            by_reason[operation.reason].append(operation)
+    for step, why in whys.items():
+        by_reason[why.reason].append(step)
     refusals = []
-    for reason, group in by_reason.items():
-        ops = dict(Counter(operation.op for operation in group).most_common())
-        sources = dict.fromkeys(operation.source for operation in group if operation.source)
-        refusals.append(Refusal(reason, len(group), ops, tuple(sources)))
+    for reason, steps in by_reason.items():
+        calls = {whys[step].call: whys[step].operator for step in steps}
+        ops = dict(Counter(calls.values()).most_common())
+        sources = dict.fromkeys(filter(None, (graphs.source_line(step.node) for step in steps)))
+        refusals.append(Refusal(reason, len(calls), ops, tuple(sources)))
     return tuple(sorted(refusals, key=lambda refusal: -refusal.count))
 
 
-def _advice(flows: Sequence[Flow], backends: Sequence[str]) -> tuple[Advice, ...]:
+def _advice(
+    flows: Sequence[Flow], whys: Mapping[Step, Why], backends: Sequence[str]
+) -> tuple[Advice, ...]:
     """Regroup the graph once for each refused operator, as if the main backend took it."""
-    steps = [step for flow in flows for step in flow.steps if step.node.op != "output"]
+    steps = [step for flow in flows for step in flow.steps]
     sizes = Counter(backends[step.delegate] for step in steps if step.delegate is not None)
     main = max(sizes, key=sizes.__getitem__, default=None)
     taken = {s for s in steps if s.delegate is not None and backends[s.delegate] == main}
     willing, wanted = set(), defaultdict(set)
-    for step in (s for s in steps if s.delegate is None and not obstacle(s.node)):
-        if _reason(step.node).startswith(_FOR_COMPANY):
+    for step, why in whys.items():
+        if meta.Kind.COMPANY in why.kinds:
             willing.add(step)
-        else:
-            wanted[canonical(step.node.target)].add(step)
+        elif meta.Kind.HOST_ONLY not in why.kinds:
+            wanted[why.operator].add(step)
 
     def cost(extra: set[Step]) -> Iterator[int]:
         return map(sum, zip(*(flow.cost(taken | extra, willing) for flow in flows), strict=True))
@@ -185,7 +185,8 @@ def _advice(flows: Sequence[Flow], backends: Sequence[str]) -> tuple[Advice, ...
     advice = []
     for op, nodes in wanted.items():
         fewer, smaller = cost(nodes)
-        advice.append(Advice(op, len(nodes), delegates - fewer, crossing - smaller))
+        calls = {whys[step].call for step in nodes}
+        advice.append(Advice(op, len(calls), delegates - fewer, crossing - smaller))
     if not taken:
         return tuple(sorted(advice, key=lambda a: -a.nodes))
     return tuple(sorted(advice, key=lambda a: (-a.delegates_saved, -a.bytes_saved, -a.nodes)))

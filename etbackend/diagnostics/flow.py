@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
-from etbackend import _graphs, _programs
+from etbackend._ir import graphs, programs
 from etbackend.backend.views import describe
 from etbackend.partitioning.grouping import group
 
@@ -38,7 +37,7 @@ class Flow:
         self._same: dict[fx.Node, fx.Node] = {}
         self.steps = list(self._walk(body, numbers))
         by_node = {step.node: step for step in self.steps}
-        self.maker = {v: by_node.get(_graphs.producer(v)) for s in self.steps for v in s.reads}
+        self.maker = {v: by_node.get(graphs.producer(v)) for s in self.steps for v in s.reads}
         self._readers: dict[Step | None, list[Step]] = defaultdict(list)
         for step in self.steps:
             for value in step.reads:
@@ -47,23 +46,19 @@ class Flow:
     def _walk(self, body: fx.GraphModule, numbers: Mapping[fx.Node, int]) -> Iterator[Step]:
         for node in body.graph.nodes:
             if node in numbers:
-                inner = _graphs.attribute(node.all_input_nodes[0]).original_module
+                inner = graphs.attribute(node.all_input_nodes[0]).original_module
                 yield from self._inline(node, inner, numbers[node])
-            elif _graphs.is_operator(node) or node.op == "output":
+            elif graphs.is_operator(node) or node.op == "output":
                 yield self._step(node, None, self._held)
 
     def _inline(self, call: fx.Node, inner: ExportedProgram, number: int) -> Iterator[Step]:
-        inputs = [n for n, s in _programs.inputs(inner).items() if s.kind == InputKind.USER_INPUT]
-        for placeholder, given in zip(inputs, call.args[1:], strict=True):
+        for placeholder, given in zip(programs.user_inputs(inner), call.args[1:], strict=True):
             assert isinstance(given, fx.Node)
             self._same[placeholder] = self._same.get(given, given)
-        owned = _programs.stored(inner)
-        for node in filter(_graphs.is_operator, inner.graph.nodes):
+        owned = programs.stored(inner)
+        for node in filter(graphs.is_operator, inner.graph.nodes):
             yield self._step(node, number, owned)
-        results = zip(
-            inner.graph_signature.output_specs, _programs.results(inner.graph), strict=True
-        )
-        returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+        returned = programs.user_outputs(inner)
         for item in call.users:
             self._same[item] = returned[item.args[1]]  # type: ignore[index]
 

@@ -9,15 +9,16 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
-from etbackend import _graphs, _programs, runtime
+from etbackend import runtime
 from etbackend._compat import exir
-from etbackend.backend.adapter import read_graph
+from etbackend._ir import graphs, programs
 from etbackend.backend.base import Backend
-from etbackend.backend.operators import canonical
+from etbackend.compiling import read_graph
 from etbackend.diagnostics import repro
-from etbackend.diagnostics.difference import difference
 from etbackend.diagnostics.reference import Reference
 from etbackend.lowering.manager import copy_manager
+from etbackend.numerics import difference
+from etbackend.runtime import registry
 from etbackend.saving import to_executorch
 
 
@@ -48,6 +49,15 @@ class _Found(Exception):
     pass
 
 
+def load(manager: EdgeProgramManager, native: bool | None) -> runtime.Program:
+    """Load a lowered program on the runtimes of the backends that compiled it."""
+    modules = [program.graph_module for program in exir.methods(manager).values()]
+    compilers = [exir.delegate_info(d) for m in modules for d in graphs.delegates(m).values()]
+    backends = {backend.id: backend for backend in compilers if isinstance(backend, Backend)}
+    with registry.using(backends.values(), native):
+        return runtime.load(to_executorch(manager).buffer)
+
+
 def narrow(
     manager: EdgeProgramManager,
     method: str,
@@ -57,9 +67,9 @@ def narrow(
     """Run the program with every intermediate value as an output, and check each step alone."""
     manager = copy_manager(manager)
     program = manager.exported_program(method)
-    reference = Reference(_programs.copy_program(program))
+    reference = Reference(programs.copy_program(program))
     taps = _tap(program)
-    running = runtime.load(to_executorch(manager).buffer)[method]
+    running = load(manager, options["native"])[method]
     for number, inputs in enumerate(calls):
         actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
 
@@ -67,7 +77,7 @@ def narrow(
             if node.name not in actual:
                 return expected
             if problem := difference(actual[node.name], expected, options["tolerance"]).problem:
-                raise _Found(_graphs.producer(node), problem)
+                raise _Found(graphs.producer(node), problem)
             return actual[node.name]
 
         try:
@@ -81,7 +91,7 @@ def narrow(
 def _tap(program: ExportedProgram) -> list[str]:
     computed = [node for node in program.graph.nodes if node.op == "call_function"]
     nodes = [node for node in computed if isinstance(node.meta.get("val"), Tensor)]
-    program.graph.output_node().args = ((*_programs.results(program.graph), *nodes),)
+    program.graph.output_node().args = ((*graphs.results(program.graph), *nodes),)
     program.graph_signature.output_specs += [
         OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes
     ]
@@ -92,10 +102,9 @@ def _tap(program: ExportedProgram) -> list[str]:
 def _blame(
     reference: Reference, call: int, node: fx.Node, problem: str, options: Mapping[str, Any]
 ) -> Culprit:
-    delegates = _graphs.delegates(reference.program.graph_module)
-    held = [_graphs.attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr"]
-    bodies = [body for body in held if isinstance(body, fx.GraphModule)]
-    candidates = [node] if node in delegates else [c for b in bodies for c in _graphs.delegates(b)]
+    delegates = graphs.delegates(reference.program.graph_module)
+    bodies = graphs.called_bodies(node)
+    candidates = [node] if node in delegates else [c for b in bodies for c in graphs.delegates(b)]
     for candidate in candidates:
         delegate = delegates[candidate]
         found = Culprit(call, problem, list(delegates).index(candidate), delegate.backend_id, ())
@@ -110,7 +119,7 @@ def _blame(
 
 
 def _suspect(node: fx.Node) -> Suspect:
-    return Suspect(canonical(node.target), _graphs.module_path(node), _graphs.source_line(node))
+    return Suspect(graphs.op_name(node), graphs.module_path(node), graphs.source_line(node))
 
 
 def _shrink(
@@ -118,10 +127,9 @@ def _shrink(
 ) -> tuple[list[fx.Node], repro.Repro] | None:
     """Compile ever shorter runs of a delegate's operators, fed with PyTorch's own values."""
     program, backend = delegate.original_module, exir.delegate_info(delegate)
-    units = [[node] for node in program.graph.nodes if _graphs.is_operator(node)]
+    units = [[node] for node in graphs.operators(program.graph_module)]
     if isinstance(backend, Backend):
-        nodes = read_graph(backend, program, {}).nodes
-        units = [[part.fx for part in node.parts or (node,)] for node in nodes]
+        units = [[p.fx for p in node.parts or (node,)] for node in read_graph(program, {}).nodes]
     replay, calls = Reference(program), []
     for inputs in given:
         values: dict[fx.Node, Any] = {}

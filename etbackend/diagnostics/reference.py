@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from etbackend import _programs
+from etbackend._ir import programs
 
 Observer = Callable[[fx.Node, Any], Any]
 """Sees the result of each top-level node, and returns the value to go on with."""
@@ -21,7 +21,7 @@ class Reference:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program
-        self.stored = _programs.stored(program)
+        self.stored = programs.stored(program)
         self.state = {e.name: e.tensor.detach() for e in self.stored.values() if e.mutated}
         self.delegates: dict[Any, Reference] = {}
         self.delegate_calls: dict[Any, list[Sequence[Any]]] = defaultdict(list)
@@ -30,7 +30,7 @@ class Reference:
         given = iter(inputs)
         values = [
             self.state.get(entry.name, entry.tensor) if entry else next(given)
-            for entry in map(self.stored.get, _programs.inputs(self.program))
+            for entry in map(self.stored.get, programs.inputs(self.program))
         ]
         with torch.no_grad():
             results = _Interpreter(self.program.graph_module, self, observe).run(*values)
@@ -38,7 +38,7 @@ class Reference:
         for spec, result in zip(self.program.graph_signature.output_specs, results, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 outputs.append(result)
-            elif spec.kind in _programs.STATE_UPDATES:
+            elif spec.kind in programs.STATE_UPDATES:
                 self.state[str(spec.target)] = result
         return outputs
 

@@ -13,11 +13,11 @@ from executorch.exir.backend.backend_details import BackendDetails
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend import _files, _graphs, _programs
+from etbackend import _files
 from etbackend._compat import exir
-from etbackend.backend.adapter import INPUT_COUNT
-from etbackend.backend.operators import can_stay_whole, canonical
-from etbackend.errors import EtBackendError
+from etbackend._ir import graphs, programs
+from etbackend.backend.operators import can_stay_whole
+from etbackend.partitioning.adapter import INPUT_COUNT
 
 Values = Mapping[fx.Node, Any]
 """What every node of a delegate's graph held during one call."""
@@ -43,10 +43,7 @@ class Repro:
 
     def save(self, folder: _files.StrPath) -> Path:
         script = Path(folder) / "repro.py"
-        try:
-            script.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise EtBackendError(f"Cannot create {str(folder)!r}: {error.strerror}.") from error
+        _files.make_folder(folder)
         _files.write_atomically(
             {
                 script.with_suffix(".pt"): lambda file: torch.save(self.data, file),
@@ -73,7 +70,7 @@ def build(
         parameters="".join(f", {piece.names[node]}" for node in piece.inputs),
         body="\n        ".join(piece.lines),
         whole=", ".join(f"torch.ops.{op}" for op in ops if can_stay_whole(op)),
-        ops=repr([canonical(op) for op in ops]),
+        ops=repr(list(map(str, ops))),
         specs=repr(specs),
         own_state=bool(piece.state),
         backend=_construction(backend, delegate.backend_id),
@@ -90,23 +87,23 @@ class _Piece:
     """The body of a `forward`. Its variables are numbered, so no user's name becomes code."""
 
     def __init__(self, program: ExportedProgram, nodes: Sequence[fx.Node], values: Values) -> None:
-        self.values, self.stored = values, _programs.stored(program)
+        self.values, self.stored = values, programs.stored(program)
         members = {
             *nodes,
-            *(item for node in nodes for item in node.users if _graphs.is_getitem(item)),
+            *(item for node in nodes for item in node.users if graphs.is_getitem(item)),
         }
-        self.state = {k: new for k, new in _programs.updates(program).items() if new in members}
+        self.state = {k: new for k, new in programs.updates(program).items() if new in members}
         self.names: dict[fx.Node, str] = {}
         self.inputs: list[fx.Node] = []
         self.tensors: dict[str, Tensor] = {}
         self.lines: list[str] = []
         for node in sorted(members):
-            if _graphs.is_getitem(node):
+            if graphs.is_getitem(node):
                 value = f"{self.text(node.args[0])}[{node.args[1]}]"
             else:
                 args = [*map(self.text, node.args)]
                 args += [f"{key}={self.text(item)}" for key, item in node.kwargs.items()]
-                value = f"torch.ops.{canonical(node.target)}({', '.join(args)})"
+                value = f"torch.ops.{graphs.op_name(node)}({', '.join(args)})"
             self.lines.append(f"{self.name(node)} = {value}")
         for node, entry in self.stored.items():
             if entry.name in self.state:

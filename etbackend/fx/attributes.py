@@ -5,13 +5,13 @@ import functools
 import keyword
 import re
 import types
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
+from etbackend._ir.attributes import named_tensors
 from etbackend.errors import EtBackendError
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -38,27 +38,6 @@ def ancestors(target: str) -> list[str]:
     """Return ["a", "a.b"] for "a.b.c"."""
     atoms = target.split(".")
     return [".".join(atoms[:length]) for length in range(1, len(atoms))]
-
-
-def named_tensors(root: nn.Module) -> dict[str, Tensor]:
-    """Return every name of every tensor: parameters, then buffers, then plain attributes."""
-    tensors: dict[str, Tensor] = dict(root.named_parameters(remove_duplicate=False))
-    tensors.update(root.named_buffers(remove_duplicate=False))
-    registries = vars(nn.Module())
-    for path, module in root.named_modules(remove_duplicate=False):
-        for field, value in vars(module).items():
-            is_graph_meta = field == "meta" and isinstance(module, GraphModule)
-            if field not in registries and not is_graph_meta:
-                tensors.update(_tensors_in(value, f"{path}.{field}" if path else field))
-    return tensors
-
-
-def _tensors_in(value: object, name: str, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif depth and isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, f"{name}.{key}", depth - 1)
 
 
 def tensor_reads(module: GraphModule) -> dict[str, list[Node]]:

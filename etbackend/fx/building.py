@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
+from etbackend._ir.attributes import named_tensors
 from etbackend.errors import EtBackendError, nearest
-from etbackend.fx.attributes import UNQUOTABLE, ancestors, fetch, install, named_tensors, share_copy
+from etbackend.fx.attributes import UNQUOTABLE, ancestors, fetch, install, share_copy
 
 
 def build_graph_module(model: nn.Module, graph: Graph) -> GraphModule:

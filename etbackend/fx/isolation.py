@@ -7,20 +7,20 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
+from etbackend._ir.attributes import named_tensors
+from etbackend._ir.quantization import operator_name
 from etbackend.fx.attributes import (
     add_tensor,
     ancestors,
     fetch,
     free_name,
     install,
-    named_tensors,
     read_before,
     require_graph_module,
     retarget,
     share_copy,
     tensor_reads,
 )
-from etbackend.fx.quantized import operator_name
 
 # What PT2E folds: these batch norms, into these operators.
 _ATEN_NORMS = {"aten::batch_norm", "aten::_native_batch_norm_legit_no_training"}

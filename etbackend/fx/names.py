@@ -5,13 +5,14 @@ import re
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from etbackend._ir.attributes import named_tensors
+from etbackend._ir.quantization import is_dequantize, is_quantize, operator_name
 from etbackend.errors import EtBackendError
 from etbackend.fx.attributes import (
     add_tensor,
     drop_unread,
     fetch,
     install,
-    named_tensors,
     remove,
     require_graph_module,
     retarget,
@@ -19,7 +20,7 @@ from etbackend.fx.attributes import (
     tensor_reads,
 )
 from etbackend.fx.matching import same_values
-from etbackend.fx.quantized import SLICES, is_dequantize, is_quantize, operator_name, stored
+from etbackend.fx.quantized import SLICES, stored
 from etbackend.fx.sources import COPY, GENERATED, Source, SourceFinder
 
 _GRID = re.compile(r"_(scale|zero_point)_?\d+$")

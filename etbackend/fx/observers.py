@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from etbackend._ir.quantization import operator_name
 from etbackend.errors import EtBackendError
 from etbackend.fx.attributes import fetch, install, require_graph_module, share_copy, tensor_reads
-from etbackend.fx.quantized import LOOKUPS, SLICES, operator_name
+from etbackend.fx.quantized import LOOKUPS, SLICES
 
 _VIEWS = SLICES | {f"aten::{op}" for op in ("t", "transpose", "permute", "numpy_T", "detach")}
 

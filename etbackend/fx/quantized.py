@@ -1,4 +1,4 @@
-"""Recognize the nodes that PT2E quantization leaves in a graph."""
+"""Read the stored tensors behind the nodes that PT2E quantization leaves in a graph."""
 
 from typing import Any
 
@@ -6,28 +6,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from etbackend._ir.quantization import is_dequantize
 from etbackend.fx.attributes import fetch
 
-PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
-PER_CHANNEL = "quantized_decomposed::dequantize_per_channel"
 LOOKUPS = {"aten::embedding", "aten::embedding_bag"}
 SLICES = {"aten::slice", "aten::narrow"}
-
-
-def operator_name(node: Node) -> str:
-    """Return a name like "aten::slice", without the overload, or "" for any other node."""
-    name = getattr(node.target, "name", None)
-    return name().partition(".")[0] if node.op == "call_function" and callable(name) else ""
-
-
-def is_dequantize(node: Node) -> bool:
-    """Whether the node is any of PT2E's dequantize operators."""
-    return operator_name(node).startswith(("quantized_decomposed::dequant", "torchao::dequant"))
-
-
-def is_quantize(node: Node) -> bool:
-    """Whether the node is any of PT2E's quantize operators."""
-    return operator_name(node).startswith(("quantized_decomposed::quant", "torchao::quantize"))
 
 
 def stored(module: GraphModule, argument: object) -> Tensor | None:

@@ -5,17 +5,18 @@ import warnings
 from torch import Tensor
 from torch.fx import GraphModule
 
+from etbackend._ir.attributes import named_tensors
+from etbackend._ir.quantization import operator_name
 from etbackend.errors import EtBackendWarning
 from etbackend.fx.attributes import (
     drop_unread,
     fetch,
-    named_tensors,
     require_graph_module,
     share_copy,
     tensor_reads,
 )
 from etbackend.fx.names import plan_names, rename
-from etbackend.fx.quantized import LOOKUPS, operator_name
+from etbackend.fx.quantized import LOOKUPS
 from etbackend.fx.tables import find_tables, find_unfolded, fold_quantize, merge_table, source_name
 from etbackend.fx.zero_points import expand_dequantize, find_float_zero_points
 

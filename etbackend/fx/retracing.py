@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node, Tracer
 
 from etbackend import _compat
-from etbackend.fx.attributes import fetch, named_tensors, share_copy
-from etbackend.fx.quantized import operator_name, stored
+from etbackend._ir.attributes import named_tensors
+from etbackend._ir.quantization import operator_name
+from etbackend.fx.attributes import fetch, share_copy
+from etbackend.fx.quantized import stored
 from etbackend.fx.strays import register_stray_tensors
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from etbackend.fx.attributes import named_tensors, tensor_reads
+from etbackend._ir.attributes import named_tensors
+from etbackend._ir.quantization import is_dequantize
+from etbackend.fx.attributes import tensor_reads
 from etbackend.fx.matching import Fingerprint, has_values, same_values
-from etbackend.fx.quantized import apply_to, dequantizers, is_dequantize, stored
+from etbackend.fx.quantized import apply_to, dequantizers, stored
 from etbackend.fx.retracing import constant_expressions
 
 GENERATED = re.compile(

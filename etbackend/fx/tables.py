@@ -8,18 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from etbackend._ir.quantization import PER_CHANNEL, PER_TENSOR, is_quantize, operator_name
 from etbackend.fx.attributes import add_tensor, fetch, install, read_before, tensor_reads
 from etbackend.fx.matching import has_values
-from etbackend.fx.quantized import (
-    PER_CHANNEL,
-    PER_TENSOR,
-    SLICES,
-    apply_to,
-    dequantizers,
-    is_quantize,
-    operator_name,
-    stored,
-)
+from etbackend.fx.quantized import SLICES, apply_to, dequantizers, stored
 
 _CODES = re.compile(r"(.+)_quantized(?:_\d+)?$|_frozen_param\d+$")
 

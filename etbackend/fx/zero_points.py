@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from etbackend._ir.quantization import PER_CHANNEL, operator_name
 from etbackend.fx.attributes import fetch
-from etbackend.fx.quantized import PER_CHANNEL, operator_name, stored
+from etbackend.fx.quantized import stored
 
 
 def find_float_zero_points(module: GraphModule) -> list[Node]:

@@ -1,4 +1,4 @@
-"""`lower()`, and the edits to a program that it makes before partitioning."""
+"""From a model to a lowered program."""
 
 from etbackend.lowering.pipeline import lower
 

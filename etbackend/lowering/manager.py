@@ -7,11 +7,12 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
 
-from etbackend import _compat, _graphs, _programs
+from etbackend import _compat, _progress
 from etbackend._compat import exir
+from etbackend._ir import programs
 from etbackend.errors import EtBackendError, summary
-from etbackend.lowering import quantized
-from etbackend.partitioning import copies
+from etbackend.passes import stages
+from etbackend.passes.runner import Method, run
 
 
 class LoweredProgram(EdgeProgramManager):
@@ -33,28 +34,29 @@ class LoweredProgram(EdgeProgramManager):
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
         with _compat.discarding_generated_code():
-            return finalize(copy_manager(self), config)
+            return serialize(finished_copy(self), config)
 
 
 def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
-    programs = {name: _programs.copy_program(p) for name, p in exir.programs(manager).items()}
-    return exir.with_programs(manager, programs)
+    copies = {name: programs.copy_program(p) for name, p in exir.methods(manager).items()}
+    return exir.with_methods(manager, copies)
 
 
-def finalize(
+def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
+    """Return a copy to serialize. Any partitioner may have made it, or changed it since `lower`."""
+    manager = copy_manager(manager)
+    run(stages.AFTER_LOWERING, [Method(p, name) for name, p in exir.methods(manager).items()])
+    return manager
+
+
+def serialize(
     manager: EdgeProgramManager, config: ExecutorchBackendConfig | None
 ) -> ExecutorchProgramManager:
     """Run ExecuTorch's `to_executorch`, which rewrites the programs of `manager` in place."""
-    config, programs = config or ExecutorchBackendConfig(), exir.programs(manager).values()
-    if len(programs) > 1 and any(map(_programs.updates, programs)):
+    config, methods = config or ExecutorchBackendConfig(), exir.methods(manager).values()
+    if len(methods) > 1 and any(map(programs.updates, methods)):
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
-    for program in programs:
-        quantized.load_host_kernels(program)
-        copies.protect_cond_results(program)
-        # ExecuTorch 1.5 makes an attribute's sizes symbolic, unless it finds a stand-in for it.
-        for body in _graphs.bodies(program.graph_module):
-            for node, tensor in _graphs.tensor_attributes(body).items():
-                node.meta["val"] = exir.fake(tensor, program.graph)
+    _progress.report("planning memory")
     try:
         with exir.quiet():
             return EdgeProgramManager.to_executorch(manager, config)

@@ -1,6 +1,19 @@
-"""Support, grouping, the ownership plan, tags and validation, in that order."""
+"""From a program to a plan, and from the plan to ExecuTorch's tags.
+
+`AutoTagPartitioner` does it all. `OwningPartitioner` shows how to use the steps by themselves.
+"""
 
 from etbackend.partitioning.partitioner import AutoTagPartitioner
-from etbackend.partitioning.validation import validate
+from etbackend.partitioning.plan import Plan, plan_from_tags
+from etbackend.partitioning.tagging import before_decomposition, before_planning, write_plan
+from etbackend.validation import validate
 
-__all__ = ["AutoTagPartitioner", "validate"]
+__all__ = [
+    "AutoTagPartitioner",
+    "Plan",
+    "before_decomposition",
+    "before_planning",
+    "plan_from_tags",
+    "validate",
+    "write_plan",
+]

@@ -5,25 +5,10 @@ from typing import TypeVar
 
 from torch import fx
 
-from etbackend import _graphs
+from etbackend._ir import graphs, meta
 from etbackend.backend.graph import Node
 
 T = TypeVar("T", bound=Hashable)
-
-_COPIES = {
-    "aten.alias_copy.default",
-    "aten.clone.default",
-    "aten.detach_copy.default",
-    "aten.lift_fresh_copy.default",
-    "dim_order_ops._clone_dim_order.default",
-}
-_IDLE_AT_SAME_TYPE = {
-    "aten.expand_copy.default",
-    "aten.slice_copy.Tensor",
-    "aten.squeeze_copy.dims",
-    "aten.view_copy.default",
-    "dim_order_ops._to_dim_order_copy.default",
-}
 
 
 def group(
@@ -59,10 +44,10 @@ def group(
 def group_graph(graph: fx.Graph, operators: Collection[fx.Node]) -> list[list[fx.Node]]:
     """Group `operators`, each with the `getitem` nodes that unpack its results."""
     order = list(graph.nodes)
-    taken = {node for node in order if _graphs.producer(node) in operators}
+    taken = {node for node in order if graphs.producer(node) in operators}
     leaders = {}
     for node in taken:
-        if _graphs.is_getitem(node) or node.meta.get(_graphs.FOLLOWS) == "producer":
+        if graphs.is_getitem(node) or node.meta.get(meta.FOLLOWS) == "producer":
             leaders[node] = node.all_input_nodes[0]
     leaders = {node: leader for node, leader in leaders.items() if leader in taken}
     return group(order, lambda node: node.users, taken, leaders)
@@ -73,27 +58,14 @@ def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:
     left: dict[fx.Node, str] = {}
 
     def on_host(node: fx.Node) -> bool:
-        node = _graphs.producer(node)
+        node = graphs.producer(node)
         return node.op == "call_function" and (node not in taken or node in left)
 
-    followers = [n for n, unit in taken.items() if _graphs.FOLLOWS in n.meta and not unit.parts]
+    followers = [n for n, unit in taken.items() if meta.FOLLOWS in n.meta and not unit.parts]
     for node in followers:
-        if node.meta[_graphs.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):
+        if node.meta[meta.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):
             left[node] = "a quantize stays with its producer, which is not delegated here"
     for node in reversed(followers):
-        if node.meta[_graphs.FOLLOWS] == "reader" and all(map(on_host, node.users)):
+        if node.meta[meta.FOLLOWS] == "reader" and all(map(on_host, node.users)):
             left[node] = "a dequantize stays with its reader, which is not delegated here"
     return left
-
-
-def changes_nothing(node: Node) -> bool:
-    """Whether the result has the same elements, in the same shape, as the first input."""
-    if node.op in _COPIES:
-        return True
-    if node.op == "aten.permute_copy.default":
-        rank = len(node.output.shape)
-        return [dim % rank for dim in node.args["dims"]] == list(range(rank))
-    if node.op not in _IDLE_AT_SAME_TYPE:
-        return False
-    source, result = node.inputs[0], node.output
-    return source.shape == result.shape and source.dtype == result.dtype

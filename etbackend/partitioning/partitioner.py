@@ -1,24 +1,27 @@
 """`AutoTagPartitioner`: support, grouping, ownership and validation behind ExecuTorch's API."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.compile_spec_schema import CompileSpec
-from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import _graphs, _programs
-from etbackend._compat import OpOverload, exir
-from etbackend.backend.adapter import adapter
+from etbackend._compat import OpOverload
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, instance, rules
-from etbackend.backend.declarations import Unsupported, refusal
+from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
-from etbackend.backend.operators import Operator, resolve
+from etbackend.backend.operators import Operator, can_stay_whole, overload, resolve
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest
-from etbackend.partitioning import finishing, grouping, ownership, support
+from etbackend.partitioning import tagging
+from etbackend.partitioning.adapter import adapter
+from etbackend.partitioning.decomposed import warn_of_decomposed
+from etbackend.partitioning.plan import make_plan
+from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
 
 
 class AutoTagPartitioner(Partitioner):
@@ -52,17 +55,12 @@ class AutoTagPartitioner(Partitioner):
     ) -> None:
         super().__init__()
         self.backend, self.backend_id = _identify(backend)
-        named = None if ops is None else resolve(ops)
-        if self.backend and named is None and not rules(self.backend).operators:
+        self._ops, self._exclude = None if ops is None else resolve(ops), resolve(exclude)
+        if self.backend and ops is None and not rules(self.backend).operators:
             raise EtBackendError(f"{self.backend_id} declares no operator. Use @op, or pass `ops`.")
-        whole = frozenset() if named is None else named
-        if self.backend:
-            declared = rules(self.backend)
-            unwanted = declared.operators - declared.preserved
-            whole = declared.preserved if named is None else named - unwanted
-        if preserve is not None:
-            whole = resolve(preserve)
-        self._policy = support.Policy(self.backend, named, resolve(exclude), whole)
+        preserved = _preserved(self.backend, self._ops) if preserve is None else resolve(preserve)
+        candidates = map(overload, sorted(preserved - self._exclude))
+        self._preserved_ops = tuple(filter(can_stay_whole, candidates))
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -86,90 +84,70 @@ class AutoTagPartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tag the operators and the tensors that each delegate owns."""
-        name = type(self).__name__
-        program = finishing.prepare(exported_program, split_attributes=not self.keep_shared_on_host)
-        views = Views(_programs.stored(program))
-        judge = self._judge(views)
-        graphs = [body.graph for body in _graphs.bodies(program.graph_module)]
-        verdicts = [judge.graph(graph) for graph in graphs]
-        could_keep = finishing.was_asked_what_to_keep(program)
-        support.warn_of_decomposed(self._policy, verdicts, could_keep)
-
-        tags: dict[fx.Node, str] = {}
-        specs: dict[str, DelegationSpec] = {}
-        for graph, verdict in zip(graphs, verdicts, strict=True):
-            refused = {**verdict.refused, **grouping.stranded(verdict.taken)}
-            for group in grouping.group_graph(graph, verdict.taken.keys() - refused.keys()):
-                if reason := self._objection(_partition_view(group, verdict.taken, views)):
-                    refused.update(dict.fromkeys(filter(_graphs.is_operator, group), reason))
-                else:
-                    tag = f"etbackend_{len(specs)}"
-                    specs[tag] = DelegationSpec(self.backend_id, list(self.compile_specs))
-                    tags.update(dict.fromkeys(group, tag))
-            for node, reason in refused.items():
-                finishing.refuse(node, name, reason)
-
-        for node, tag in tags.items():
-            node.meta[_graphs.TAG] = tag
-        owners = ownership.plan(
-            program, tags, keep_shared_on_host=self.keep_shared_on_host, may_own=self.own_state
-        )
-        ownership.write(program, owners, name)
-        return self._seal(PartitionResult(program, specs))
+        policy = self._policy()
+        plan = make_plan(tagging.before_planning(exported_program), policy)
+        warn_of_decomposed(policy, plan.refusals)
+        return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
-        # A subclass may have changed the tags, or the program, after `super().partition()`.
-        return self._seal(self.partition(exported_program))
+        """Run `partition`, and take account of any tags that a subclass has changed in it."""
+        result = self.partition(exported_program)
+        return tagging.hand_over(result, self, self._policy().name, self.backend)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return finishing.before_decomposition(exported_program)
+        """Return a copy of the ATen program that `to_edge` can convert."""
+        program, policy = tagging.before_decomposition(exported_program), self._policy()
+        for node in graphs.operators(program.graph_module):
+            name = graphs.op_name(node).replace("_.", ".")  # An in-place operator loses its mark.
+            if name in policy.exclude:
+                refusal = policy.refuse(node, meta.Kind.EXCLUDED, "it is excluded")
+                meta.add_refusal(node, refusal._replace(operator=name))
+        return program
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[fx.Node], bool] | None]:
         """Return the operators to keep whole, and a test for whether a given call is taken."""
-        whole = self._policy.kept_whole()
-        if not whole:
-            return [], None
-        names = frozenset(map(str, whole))
+        names = frozenset(map(str, self._preserved_ops))
 
         @functools.cache
-        def taken(graph: fx.Graph) -> Mapping[fx.Node, Node]:
-            return self._judge(Views(_programs.stored(ep))).graph(graph, only=names).taken
+        def verdicts(graph: fx.Graph) -> Verdicts:
+            return SupportChecker(self._policy(), Views(programs.stored(ep))).check(graph, names)
 
         def is_taken(node: fx.Node) -> bool:
-            refused = _graphs.REFUSALS in node.meta  # ExecuTorch asks again after lowering.
-            return exir.unwrap(node.target) in whole and not refused and node in taken(node.graph)
+            if graphs.op_name(node) not in names:
+                return False
+            verdict = verdicts(node.graph).get(node)
+            if isinstance(verdict, meta.Refusal):
+                meta.add_refusal(node, verdict)  # Its parts will inherit this.
+            return isinstance(verdict, Node)
 
-        return whole, is_taken
+        return list(self._preserved_ops), is_taken if names else None
 
-    def _seal(self, result: PartitionResult) -> PartitionResult:
-        return finishing.seal(result, type(self).__name__, self.backend, self._policy.kept_whole())
+    def _policy(self) -> Policy:
+        name = type(self).__name__
+        return Policy(
+            name=f"{name}({self.backend_id})" if type(self) is AutoTagPartitioner else name,
+            backend=self.backend,
+            backend_id=self.backend_id,
+            ops=self._ops,
+            exclude=self._exclude,
+            preserved_ops=self._preserved_ops,
+            supports=self.supports,
+            keep=self.keep,
+            compile_specs=tuple(self.compile_specs),
+            min_nodes=self.min_nodes,
+            keep_shared_on_host=self.keep_shared_on_host,
+            own_state=self.own_state,
+        )
 
-    def _judge(self, views: Views) -> support.Judge:
-        asked = f"{type(self).__name__}.supports()"
-        return support.Judge(self._policy, views, lambda n: refusal(self.supports(n), asked, n))
 
-    def _objection(self, partition: Graph) -> str | None:
-        if not partition.outputs or all(map(grouping.changes_nothing, partition.nodes)):
-            return "its partition would change nothing"
-        if sum(len(node.parts) or 1 for node in partition.nodes) < self.min_nodes:
-            return f"its partition would have fewer than min_nodes={self.min_nodes} operators"
-        reason = refusal(self.keep(partition), f"{type(self).__name__}.keep()")
-        return reason and f"its partition was not kept: {reason}"
-
-
-def _partition_view(group: Sequence[fx.Node], units: Mapping[fx.Node, Node], views: Views) -> Graph:
-    members = set(group)
-    ends = (n for n in group if n in units and (units[n].parts or (units[n],))[-1].fx is n)
-    read = (arg for node in group for arg in node.all_input_nodes if arg not in members)
-    values = dict.fromkeys(map(views.value, read))
-    return Graph(
-        nodes=tuple(units[node] for node in ends),
-        inputs=tuple(value for value in values if not value.is_constant),
-        outputs=tuple(views.value(node) for node in group if not members.issuperset(node.users)),
-        constants=tuple(value for value in values if value.is_constant),
-    )
+def _preserved(backend: Backend | None, ops: frozenset[str] | None) -> frozenset[str]:
+    """Return the operators taken by name, except those declared with `preserve=False`."""
+    if backend is None:
+        return ops or frozenset()
+    declared = rules(backend)
+    return declared.preserved if ops is None else ops - (declared.operators - declared.preserved)
 
 
 def _identify(backend: object) -> tuple[Backend | None, str]:

@@ -1,154 +1,113 @@
 """Which operators a partitioner takes, and the reason for each one that it does not."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 
-from etbackend import _graphs
 from etbackend._compat import OpOverload
+from etbackend._ir import decomposition, graphs
+from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.base import Backend, rules
-from etbackend.backend.graph import Node
-from etbackend.backend.operators import can_stay_whole, canonical, is_decomposed, overload
+from etbackend.backend.declarations import Unsupported, reason_in
+from etbackend.backend.graph import Graph, Node
+from etbackend.backend.operators import is_decomposed, overload, spellings
 from etbackend.backend.views import Views, obstacle
-from etbackend.errors import EtBackendError, EtBackendWarning
-from etbackend.partitioning.decomposition import call_key, parts
-
-_NOT_IN_OPS = "it is not among the partitioner's `ops`"
-_NOT_NAMED = (_NOT_IN_OPS, "the backend does not declare it")
-_CANNOT_RUN = {"while_loop", "while_loop_stack_output", "associative_scan", "flex_attention"}
 
 
 @dataclass(frozen=True)
 class Policy:
     """What a partitioner was told, with every operator under its canonical name."""
 
+    name: str
     backend: Backend | None
+    backend_id: str
     ops: frozenset[str] | None
     exclude: frozenset[str]
-    preserve: frozenset[str]
+    preserved_ops: tuple[OpOverload, ...]
+    supports: Callable[[Node], bool | Unsupported]
+    keep: Callable[[Graph], bool | Unsupported]
+    compile_specs: tuple[CompileSpec, ...]
+    min_nodes: int
+    keep_shared_on_host: bool
+    own_state: bool
 
-    def kept_whole(self) -> list[OpOverload]:
-        candidates = map(overload, sorted(self.preserve - self.exclude))
-        return list(filter(can_stay_whole, candidates))
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    """The answer for each operator of one graph."""
-
-    taken: Mapping[fx.Node, Node]
-    """Every part of a pattern maps to the one node that stands for them all."""
-    refused: Mapping[fx.Node, str]
+    def refuse(self, node: fx.Node, kind: Kind, reason: str) -> Refusal:
+        return Refusal(self.name, kind, reason, graphs.op_name(node), node.name)
 
 
-class Judge:
-    """Applies a policy and a `supports` hook to the graphs of one program."""
+Verdicts = dict[fx.Node, Node | Refusal]
+"""For each operator, the unit that it belongs to, or why it stays on the host."""
 
-    def __init__(self, policy: Policy, views: Views, hook: Callable[[Node], str | None]) -> None:
-        self._policy, self._views, self._hook = policy, views, hook
-        self._parts: dict[str, set[str]] = {}
-        self._whole = set(map(str, policy.kept_whole()))
+
+class SupportChecker:
+    """Applies a policy to the operators of one program, and changes nothing."""
+
+    def __init__(self, policy: Policy, views: Views) -> None:
+        self._policy, self._views = policy, views
+        self._preserved = set(map(str, policy.preserved_ops))
         self._composites = {name for name in policy.exclude if is_decomposed(overload(name))}
+        self._parts: dict[str, set[str]] = {}
 
-    def graph(self, graph: fx.Graph, only: frozenset[str] | None = None) -> Verdicts:
-        """Judge the operators of `graph`: all of them, or those named in `only`."""
-        backend = self._policy.backend
-        operators = [node for node in graph.nodes if _graphs.is_operator(node)]
-        taken: dict[fx.Node, Node] = {}
-        in_refused_pattern: dict[fx.Node, str] = {}
-        if backend:
-            for unit, reason in rules(backend).matches(backend, operators, self._views, self._part):
+    def check(self, graph: fx.Graph, only: Collection[str] | None = None) -> Verdicts:
+        """Decide on the operators of `graph`: all of them, or at least those named in `only`."""
+        policy, operators = self._policy, list(filter(graphs.is_operator, graph.nodes))
+        verdicts: Verdicts = {}
+        lost_patterns: dict[fx.Node, str] = {}
+        if backend := policy.backend:
+            for unit, reason in rules(backend).matches(backend, operators, self._views, self._veto):
                 for part in unit.parts:
                     if reason is None:
-                        taken[part.fx] = unit
+                        verdicts[part.fx] = unit
                     else:
-                        in_refused_pattern[part.fx] = f"its pattern was refused: {reason}"
-        refused = {}
+                        lost_patterns[part.fx] = f"its pattern was refused: {reason}"
         for node in operators:
-            if node in taken or (only is not None and canonical(node.target) not in only):
-                continue
-            if reason := obstacle(node) or self._single(self._views.node(node)):
-                refused[node] = in_refused_pattern.get(node, reason)
-            else:
-                taken[node] = self._views.node(node)
-        return Verdicts(taken, refused)
+            if node not in verdicts and (only is None or graphs.op_name(node) in only):
+                verdicts[node] = self._single(node)
+                if node in lost_patterns and isinstance(verdicts[node], Refusal):
+                    verdicts[node] = policy.refuse(node, Kind.AUTHOR, lost_patterns[node])
+        return verdicts
 
-    def _part(self, node: Node) -> str | None:
-        return self._not_admitted(node) or self._hook(node)
+    def _single(self, fx_node: fx.Node) -> Node | Refusal:
+        policy, backend = self._policy, self._policy.backend
+        if reason := obstacle(fx_node):
+            return policy.refuse(fx_node, Kind.HOST_ONLY, reason)
+        node = self._views.node(fx_node)
+        if refusal := self._ruled_out(node):
+            return refusal
+        if backend and (rule := rules(backend).singles.get(node.op)):
+            node = self._views.unit([fx_node], rule.emitter)
+            reason = rule.ask(backend, node)
+        elif backend and node.op in rules(backend).operators:
+            reason = "the backend takes it only as part of a pattern"
+        elif backend and policy.ops is None:
+            return policy.refuse(fx_node, Kind.UNDECLARED, "the backend does not declare it")
+        reason = reason or self._ask_supports(node)
+        return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
 
-    def _single(self, node: Node) -> str | None:
-        backend, reason = self._policy.backend, self._not_admitted(node)
-        if reason is None and backend:
-            declared = rules(backend)
-            if self._policy.ops is None or node.op in declared.operators:
-                reason = declared.refusal(backend, node)
-        return reason or self._hook(node)
+    def _veto(self, part: Node) -> str | None:
+        refusal = self._ruled_out(part)
+        return refusal.reason if refusal else self._ask_supports(part)
 
-    def _not_admitted(self, node: Node) -> str | None:
+    def _ask_supports(self, node: Node) -> str | None:
+        return reason_in(self._policy.supports(node), f"{self._policy.name}.supports()", node)
+
+    def _ruled_out(self, node: Node) -> Refusal | None:
+        """Apply `exclude` and `ops`."""
         policy = self._policy
+        refuse = functools.partial(policy.refuse, node.fx)
         if node.op in policy.exclude:
-            return "it is excluded"
-        if self._composites and (origin := self._composites.intersection(origins(node.fx))):
-            return f"it is part of {min(origin)}, which is excluded"
+            return refuse(Kind.EXCLUDED, "it is excluded")
+        if self._composites and (whole := self._composites.intersection(graphs.origins(node.fx))):
+            return refuse(Kind.EXCLUDED, f"it is part of {min(whole)}, which is excluded")
         if policy.ops is not None and node.op not in policy.ops:
-            return _NOT_IN_OPS
-        if policy.exclude and node.op in self._whole:
-            if (key := call_key(node.fx)) not in self._parts:
-                self._parts[key] = parts(node.fx)
+            return refuse(Kind.UNDECLARED, "it is not among the partitioner's `ops`")
+        if policy.exclude and node.op in self._preserved:
+            if (key := decomposition.call_key(node.fx)) not in self._parts:
+                parts = decomposition.parts(node.fx)
+                self._parts[key] = {name for part in parts for name in spellings(part)}
             if inside := self._parts[key] & policy.exclude:
-                return f"it contains {min(inside)}, which is excluded"
+                return refuse(Kind.EXCLUDED, f"it contains {min(inside)}, which is excluded")
         return None
-
-
-def origins(node: fx.Node) -> Iterator[str]:
-    """Yield the operators from which `node` was decomposed or renamed."""
-    sources = list(node.meta.get("from_node") or ())
-    while sources:
-        source = sources.pop()
-        yield str(source.target)
-        sources += source.from_node
-
-
-def refuse_what_cannot_run(module: fx.GraphModule) -> None:
-    for node in filter(_graphs.is_operator, _graphs.host_nodes(module)):
-        if (name := canonical(node.target)) in _CANNOT_RUN:
-            raise EtBackendError(
-                f"ExecuTorch cannot run {name}, used at {_graphs.source_line(node)}. Write it "
-                "with torch.cond, map or scan, or as a Python loop of a fixed length."
-            )
-
-
-def warn_of_decomposed(policy: Policy, verdicts: Sequence[Verdicts], could_keep: bool) -> None:
-    """Warn about each operator that the author named and that arrived in pieces.
-
-    `could_keep` says that the route asked which operators to keep whole.
-    """
-    named = policy.ops
-    if named is None:
-        named = rules(policy.backend).operators if policy.backend else frozenset()
-    lost: dict[str, set[str]] = {}
-    for node, reason in (item for graph in verdicts for item in graph.refused.items()):
-        name = canonical(node.target)
-        wanted = named if reason in _NOT_NAMED else ()
-        unwanted = () if could_keep or name in policy.exclude else policy.exclude
-        for origin in origins(node):
-            if (origin in wanted or origin in unwanted) and is_decomposed(overload(origin)):
-                lost.setdefault(origin, set()).add(name)
-    for origin, pieces in lost.items():
-        keepable = can_stay_whole(overload(origin))
-        if not (could_keep and keepable and origin in policy.preserve):
-            _warn(origin, pieces, keepable and origin not in policy.exclude)
-
-
-def _warn(origin: str, pieces: Iterable[str], can_keep: bool) -> None:
-    remedy = "Name those operators instead"
-    if can_keep:
-        remedy += f", or pass EdgeCompileConfig(preserve_ops=[torch.ops.{origin}]) to to_edge"
-    warnings.warn(
-        f"{origin} was decomposed before the partitioner saw it, and its parts stay on the host: "
-        f"{', '.join(sorted(pieces))}. {remedy}, or lower with etbackend.lower().",
-        EtBackendWarning,
-        stacklevel=2,
-    )

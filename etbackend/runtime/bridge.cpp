@@ -1,7 +1,7 @@
 // Lets ExecuTorch's runtime call a backend that is written in Python.
 //
 // The runtime cannot unregister a backend, so each id gets one Switchboard for the life of the
-// process. It sends every delegate that is loaded to Python, or to a native implementation.
+// process. Python says whether each delegate that is loaded runs in Python or natively.
 // bridge.py mirrors the structs and calls the `etb_` functions through ctypes.
 
 #include <atomic>
@@ -47,9 +47,9 @@ struct Delegate {
   std::map<std::string, FreeableBuffer> weights;
 };
 
-// A callback that dies has no defined return value, so each reports through its last argument.
+// A callback that dies has no defined return value, so each reports through pointers.
 using Load = void (*)(const char* id, Delegate*, const void* blob, size_t size, int inputs,
-                      void** handle);
+                      void** handle, BackendInterface** native);
 using Execute = void (*)(void* handle, Argument* arguments, size_t count, bool* succeeded);
 using Report = void (*)(const char* message);
 
@@ -113,25 +113,25 @@ int input_count(ArrayRef<CompileSpec> specs) {
 class Switchboard final : public BackendInterface {
  public:
   std::string id;
-  std::atomic<BackendInterface*> native{nullptr};
 
   bool is_available() const override { return true; }
 
   Result<DelegateHandle*> init(BackendInitContext& context, FreeableBuffer* blob,
                                ArrayRef<CompileSpec> specs) const override {
+    if (!python_is_alive) return Error::InvalidState;
     auto delegate = std::make_unique<Delegate>();
-    delegate->native = native;
+    delegate->named_data = context.get_named_data_map();
+    {
+      Unredirected out(std::cout, original_out), err(std::cerr, original_err);
+      python_load(id.c_str(), delegate.get(), blob->data(), blob->size(), input_count(specs),
+                  &delegate->handle, &delegate->native);
+    }
     if (delegate->native) {
       Result<DelegateHandle*> handle = delegate->native->init(context, blob, specs);
       if (!handle.ok()) return handle.error();
       delegate->handle = *handle;
       return delegate.release();
     }
-    if (!python_is_alive) return Error::InvalidState;
-    delegate->named_data = context.get_named_data_map();
-    Unredirected out(std::cout, original_out), err(std::cerr, original_err);
-    python_load(id.c_str(), delegate.get(), blob->data(), blob->size(), input_count(specs),
-                &delegate->handle);
     if (!delegate->handle) return Error::InvalidProgram;
     blob->Free();
     return delegate.release();
@@ -183,12 +183,10 @@ void etb_report(const char* message) {
   if (python_is_alive) python_report(message);
 }
 
-// Sends the delegates loaded from now on to `native`, or to Python if that is null.
-bool etb_register(const char* id, BackendInterface* native) {
+bool etb_register(const char* id) {
   static auto& boards = *new std::map<std::string, Switchboard>;  // Programs may outlive statics.
   auto [entry, is_new] = boards.try_emplace(id);
   Switchboard& board = entry->second;
-  board.native = native;
   if (!is_new) return true;
   board.id = id;
   if (register_backend({board.id.c_str(), &board}) == Error::Ok) return true;

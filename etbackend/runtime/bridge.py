@@ -2,14 +2,15 @@
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import functools
 import logging
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p, py_object
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from etbackend import _text
 from etbackend._compat import exir
 from etbackend.backend import Backend, Weights
 from etbackend.errors import EtBackendError
-from etbackend.runtime import build
+from etbackend.runtime import build, threads
 from etbackend.serialization.format import DTYPES, MAX_RANK
 
 _TENSOR, _INT, _DOUBLE, _BOOL = range(4)
@@ -38,13 +39,23 @@ class _Argument(ctypes.Structure):
     )
 
 
-_Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, POINTER(c_void_p))
+_Result = POINTER(c_void_p)
+_Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, _Result, _Result)
 _Execute = ctypes.CFUNCTYPE(None, py_object, POINTER(_Argument), c_size_t, POINTER(c_bool))
 
-# The runtime's registry is one per process, and this mirrors it.
-backends: dict[str, Backend] = {}
-lock = threading.RLock()
-_thread = threading.local()
+
+class Runtime(NamedTuple):
+    """What runs a backend's delegates: its Python `load`, or else its C++."""
+
+    backend: Backend
+    native: int | None
+    """The address of a `BackendInterface`."""
+
+
+registered: dict[str, Runtime] = {}
+"""By backend id. ExecuTorch's registry is one per process, and this mirrors it."""
+overrides = contextvars.ContextVar[Mapping[str, Runtime]]("overrides", default=MappingProxyType({}))
+_errors = contextvars.ContextVar[list[BaseException] | None]("errors", default=None)
 
 
 @functools.cache
@@ -53,7 +64,7 @@ def library() -> Any:
     exir.load_runtime()
     source = Path(__file__).with_name("bridge.cpp")
     bridge = ctypes.PyDLL(str(build.shared_library("bridge", [source])))
-    bridge.etb_register.argtypes, bridge.etb_register.restype = (c_char_p, c_void_p), c_bool
+    bridge.etb_register.argtypes, bridge.etb_register.restype = (c_char_p,), c_bool
     bridge.etb_weight.argtypes = (c_void_p, c_char_p, POINTER(c_size_t))
     bridge.etb_weight.restype = c_void_p
     bridge.etb_resize.restype = c_bool
@@ -66,23 +77,22 @@ def library() -> Any:
 def _stop(bridge: Any) -> None:
     """Calling into an interpreter that is shutting down crashes it."""
     bridge.etb_stop()
-    if lock.acquire(timeout=5):  # Let a call that another thread is making finish.
-        lock.release()
+    threads.wait_for_callbacks(timeout=5)
 
 
 @contextlib.contextmanager
 def catching() -> Iterator[list[BaseException]]:
     """Collect what backends raise on this thread. An exception cannot cross the runtime itself."""
-    outer = getattr(_thread, "errors", None)
-    _thread.errors = errors = list[BaseException]()
+    errors: list[BaseException] = []
+    token = _errors.set(errors)
     try:
         yield errors
     finally:
-        _thread.errors = outer
+        _errors.reset(token)
 
 
 def report(error: BaseException, backend_id: str) -> None:
-    if (errors := getattr(_thread, "errors", None)) is not None:
+    if (errors := _errors.get()) is not None:
         errors.append(error)
     else:
         logging.getLogger("etbackend").error("%s failed.", backend_id, exc_info=error)
@@ -168,13 +178,18 @@ def _value(argument: _Argument) -> Any:
 
 
 @_Load
-def _load(name: bytes, handle: int, blob: int, size: int, input_count: int, result: Any) -> None:
+def _load(
+    name: bytes, handle: int, blob: int, size: int, input_count: int, python: Any, native: Any
+) -> None:
     try:
-        with lock:
+        backend, native[0] = overrides.get().get(name.decode()) or registered[name.decode()]
+        if native[0]:
+            return
+        with threads.in_callback():
             data = bytes(_memory(blob, size)) if size else b""
-            delegate = _Delegate(backends[name.decode()], data, input_count, handle)
+            delegate = _Delegate(backend, data, input_count, handle)
         ctypes.pythonapi.Py_IncRef(py_object(delegate))
-        result[0] = id(delegate)
+        python[0] = id(delegate)
     except BaseException as error:
         report(error, name.decode())
 
@@ -182,7 +197,7 @@ def _load(name: bytes, handle: int, blob: int, size: int, input_count: int, resu
 @_Execute
 def _execute(delegate: _Delegate, arguments: Any, count: int, succeeded: Any) -> None:
     try:
-        with lock:
+        with threads.in_callback():
             delegate.run([arguments[index] for index in range(count)])
         succeeded[0] = True
     except BaseException as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from etbackend import _text
 from etbackend._compat import exir, pytree
 from etbackend._files import StrPath
 from etbackend.errors import EtBackendError, nearest, summary
-from etbackend.runtime import bridge, pte
+from etbackend.runtime import bridge, pte, threads
 
 
 def load(path_or_bytes: StrPath | bytes, *, data_path: StrPath | None = None) -> "Program":
@@ -46,9 +47,10 @@ class Program:
         with _explaining("load the program", remedy):
             data = source if isinstance(source, bytes) else os.fspath(source)
             program = runtime.load_program(data, data_path=data_path)
+            lock = threading.RLock()  # The methods share their memory, so their calls take turns.
             # Loading a method resets the state that it shares, so all are loaded before any runs.
             self.methods: Mapping[str, Method] = {
-                name: Method(name, signature, program) for name, signature in signatures.items()
+                name: Method(name, signatures[name], program, lock) for name in signatures
             }
 
     def __getitem__(self, name: str) -> "Method":
@@ -66,10 +68,11 @@ class Program:
 class Method:
     """One method. It returns what the model does, with a tuple in place of a custom class."""
 
-    def __init__(self, name: str, signature: pte.Signature, program: Any) -> None:
+    def __init__(self, name: str, signature: pte.Signature, program: Any, lock: Any = None) -> None:
         self.name, self._signature = name, signature
         self._program = program  # It owns the bytes that the method reads.
         self._method = program.load_method(name)
+        self._lock = lock or threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
@@ -87,7 +90,7 @@ class Method:
     def execute(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Run it on flat inputs, and return the runtime's own flat outputs."""
         conformed = [self._conform(index, value) for index, value in enumerate(inputs)]
-        with _explaining(f"run {self.name!r}", "The log above has the runtime's reason."):
+        with self._lock, _explaining(f"run {self.name!r}", "The log above has the reason."):
             return self._method.execute(conformed)
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -142,8 +145,7 @@ def _check_available(signature: pte.Signature, runtime: Any) -> None:
 @contextlib.contextmanager
 def _explaining(doing: str, remedy: str) -> Iterator[None]:
     """Raise what the backend raised, rather than the runtime's error code."""
-    # The lock covers the whole call: a program's methods share their memory.
-    with bridge.lock, bridge.catching() as raised:
+    with threads.in_runtime(), bridge.catching() as raised:
         try:
             yield
             return

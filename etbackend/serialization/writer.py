@@ -8,7 +8,7 @@ from typing import Any
 import flatbuffers
 import torch
 
-from etbackend import _programs
+from etbackend._ir import tensors
 from etbackend.backend import Dim, Graph, Node, Value
 from etbackend.errors import EtBackendError
 from etbackend.serialization import format
@@ -79,7 +79,7 @@ class _Writer:
             fields["Symbols"] = self.tables([self.text(name) for name in names])
         if value.dim_order != tuple(sorted(value.dim_order)):
             fields["DimOrder"] = self.numbers("B", value.dim_order)
-        if value.data is not None and (value.is_constant or not _programs.is_blank(value.data)):
+        if value.data is not None and (value.is_constant or not tensors.is_blank(value.data)):
             fields["DataKey"] = self.text(self.graph.store(value.data))
         return self.table(
             "Value",

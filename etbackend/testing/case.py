@@ -3,13 +3,31 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 SIN = "aten.sin.default"
 COS = "aten.cos.default"
+
+
+class Model(torch.nn.Module):
+    """`Model(lambda m, x: x * m.w, w=...)`: a forward, and the attributes that it reads."""
+
+    def __init__(self, function: Callable[..., Any], **attributes: Any) -> None:
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        self.eval()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
 
 
 @dataclass(frozen=True)

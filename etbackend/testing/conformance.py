@@ -50,8 +50,7 @@ class Conformance:
         route: How to lower: `lower`, `to_backend` or `to_edge_transform_and_lower`.
         native: Run the backend's C++ sources rather than its Python `load`.
         timeout: The seconds that lowering or running one case may take before it is a hang.
-        tolerance: The absolute and the relative error allowed in floating-point results.
-            By default 1e-4, or 2e-2 for 16-bit types.
+        tolerance: As for `etbackend.compare`.
     """
 
     def __init__(

@@ -14,9 +14,10 @@ from etbackend import runtime
 from etbackend._compat import pytree
 from etbackend.errors import EtBackendError, summary
 from etbackend.lowering import lower
+from etbackend.numerics import difference
+from etbackend.targets import Target
 from etbackend.testing import ownership, suites
 from etbackend.testing.case import Builder, Case
-from etbackend.testing.targets import Target
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ class Runner:
 
     def __init__(self, target: Target, native: bool, tolerance: float | None) -> None:
         self._tolerance = tolerance
-        target.register(native)
+        if backend := target.backend(native):
+            runtime.register(backend, native=native)
 
     def run(self, payload: bytes) -> str | None:
         """Return the first difference from PyTorch, or None."""
@@ -108,21 +110,8 @@ class Runner:
             if found.keys() != wanted.keys():
                 return f"call {number} has {', '.join(found)}, and PyTorch has {', '.join(wanted)}"
             for label, want in wanted.items():
-                if difference := self._difference(found[label], want):
-                    return f"call {number}, {label}: {difference}"
-        return None
-
-    def _difference(self, got: Tensor, want: Tensor) -> str | None:
-        tolerance = self._tolerance
-        if not want.is_floating_point():
-            tolerance = 0
-        elif tolerance is None:
-            tolerance = 2e-2 if want.element_size() == 2 else 1e-4
-        try:
-            torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, equal_nan=True)
-        except AssertionError as error:
-            lines = [line for line in str(error).splitlines() if line]
-            return "; ".join(lines[1:3] or lines)
+                if problem := difference(found[label], want, self._tolerance).problem:
+                    return f"call {number}, {label}: {problem}"
         return None
 
 

@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from etbackend import targets
 from etbackend.errors import EtBackendError, summary
-from etbackend.testing import results, targets
+from etbackend.testing import results
 from etbackend.testing.conformance import Settings
 from etbackend.testing.results import Result
 from etbackend.testing.stages import Built, Compiler, Runner

@@ -9,7 +9,7 @@ from support import python
 import etbackend
 from etbackend.cli import main
 from etbackend.sample import SampleBackend
-from etbackend.testing.targets import find
+from etbackend.targets import find
 
 SUBJECTS = Path(__file__).with_name("cli_subjects.py")
 NET = f"{SUBJECTS}:net"

@@ -10,7 +10,7 @@ import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, serialization
 from etbackend._compat import exir
 from etbackend.backend import Node
-from etbackend.diagnostics.difference import difference
+from etbackend.numerics import difference
 from etbackend.sample import SampleBackend
 from etbackend.sample.interpreter import Interpreter
 

@@ -5,8 +5,8 @@ import torch
 from support import ROOT, delegates, host_ops, load
 
 import etbackend
+from etbackend.targets import import_file
 from etbackend.testing import conformance_test
-from etbackend.testing.targets import import_file
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

@@ -11,7 +11,8 @@ from support import ROUTES, Model, NegToMul, edge, lower_by, weight
 from torch import nn
 
 import etbackend
-from etbackend import EtBackendError, OwnershipError, _graphs, _programs
+from etbackend import EtBackendError, OwnershipError
+from etbackend._ir import graphs, programs
 
 X = torch.randn(4)
 
@@ -24,7 +25,7 @@ class Careless(Partitioner):
 
     def partition(self, program):
         tags = ["0"]
-        for node in filter(_graphs.is_operator, program.graph.nodes):
+        for node in filter(graphs.is_operator, program.graph.nodes):
             if "sin" in node.name:
                 tags.append(str(len(tags)))
             else:
@@ -34,7 +35,7 @@ class Careless(Partitioner):
 
 
 def tag_tensors(program):
-    for node in _programs.stored(program):
+    for node in programs.stored(program):
         node.meta["delegation_tag"] = "0"
 
 
@@ -105,7 +106,7 @@ def test_state_given_to_a_backend_that_does_not_keep_it():
     class Greedy(SamplePartitioner):
         def partition(self, program):
             result = super().partition(program)
-            for node in _programs.stored(result.tagged_exported_program):
+            for node in programs.stored(result.tagged_exported_program):
                 node.meta["delegation_tag"] = next(iter(result.partition_tags))
             return result
 
@@ -120,7 +121,7 @@ def test_state_copied_into_two_places():
         return seen * 2
 
     def alias_and_tag(program):  # What ExecuTorch 1.5 does to state that two partitions read.
-        for node, spec in _programs.inputs(program).items():
+        for node, spec in programs.inputs(program).items():
             if spec.target == "copy":
                 spec.target, node.meta["delegation_tag"] = "total", "0"
 

@@ -9,8 +9,8 @@ from support import Foreign
 
 from etbackend import AutoTagPartitioner, EtBackendError
 from etbackend.sample import SampleBackend
+from etbackend.targets import Target
 from etbackend.testing import Conformance, operator_suite, suites
-from etbackend.testing.targets import Target
 
 
 def test_the_suites_are_whole_and_share_no_name():

@@ -25,7 +25,7 @@ def subtle():
 @pytest.mark.parametrize(
     ("name", "fault", "detail", "log"),
     [
-        ("stray/stray_attribute", "mismatch", "call 1, output 0: Mismatched elements", ""),
+        ("stray/stray_attribute", "mismatch", "call 1, output 0: 9 of 9 elements differ", ""),
         ("layout/dtype_bool", "error", "KeyError: 'no such register'", "faulty_backends.py"),
         ("layout/dtype_int64", "crash", "killed by SIGABRT while running", "about to abort"),
         ("layout/channels_last", "crash", "exited with 3 while lowering", ""),

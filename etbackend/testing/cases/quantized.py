@@ -1,11 +1,13 @@
 """Quantize and dequantize operators near a cut."""
 
+from typing import Any
+
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import SIN, Case, case, shaped_calls
+from etbackend.testing.case import SIN, Case, Model, case, shaped_calls
 
 
 @case
@@ -17,26 +19,21 @@ def quantize_pairs_around_host_op() -> Case:
         grid = (0.0625, 0, -128, 127, torch.int8)
         return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
 
-    class Model(nn.Module):
-        def forward(self, x: Tensor) -> Tensor:
-            trunk = snap(snap(x).relu())
-            return snap(trunk + snap(trunk.sin()))
+    def forward(m: Any, x: Tensor) -> Tensor:
+        trunk = snap(snap(x).relu())
+        return snap(trunk + snap(trunk.sin()))
 
-    return Case(Model(), shaped_calls((2, 4)), (SIN,))
+    return Case(Model(forward), shaped_calls((2, 4)), (SIN,))
 
 
 @case
 def dequantized_weight_shared_across_a_cut() -> Case:
     """An int8 weight is dequantized once and then used on both sides of a host operator."""
 
-    class Model(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.codes = nn.Buffer(torch.randint(-127, 128, (8, 8), dtype=torch.int8))
+    def forward(m: Any, x: Tensor) -> Tensor:
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor
+        weight = dequantize(m.codes, 0.01, 0, -127, 127, torch.int8)
+        return F.linear(F.linear(x, weight).sin(), weight)
 
-        def forward(self, x: Tensor) -> Tensor:
-            dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor
-            weight = dequantize(self.codes, 0.01, 0, -127, 127, torch.int8)
-            return F.linear(F.linear(x, weight).sin(), weight)
-
-    return Case(Model(), shaped_calls((2, 8)), (SIN,))
+    model = Model(forward, codes=nn.Buffer(torch.randint(-127, 128, (8, 8), dtype=torch.int8)))
+    return Case(model, shaped_calls((2, 8)), (SIN,))

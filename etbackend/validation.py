@@ -1,19 +1,19 @@
 """Audits a lowered program: is every tensor where it should be?"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from executorch.exir import EdgeProgramManager
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _graphs, _programs, _text
+from etbackend import _compat, _text
 from etbackend._compat import exir
-from etbackend._programs import Stored
+from etbackend._ir import graphs, meta, programs, state, tensors
+from etbackend._ir.programs import Stored
 from etbackend.errors import EtBackendError, Fault, OwnershipError
-from etbackend.partitioning import state
 
 Lowered: TypeAlias = EdgeProgramManager | ExportedProgram
 _USE_OURS = "Use AutoTagPartitioner, or wrap the partitioner in OwningPartitioner."
@@ -29,26 +29,28 @@ def validate(lowered: Lowered, *, strict: bool = False) -> None:
     Raises:
         OwnershipError: With every fault found, in `faults`.
     """
-    methods = programs_of(lowered)
+    methods = methods_of(lowered)
     faults = []
     for method, program in methods.items():
         label = method if len(methods) > 1 else None
         faults += [replace(fault, method=label) for fault in _Audit(program).faults(strict)]
-    faults += _split_state(methods)
-    if faults:
-        raise OwnershipError(list(dict.fromkeys(faults)))
+    refuse([*faults, *_split_between(methods)])
 
 
 def check_own_delegates(program: ExportedProgram) -> None:
     """The check that follows `to_backend`, where other partitioners' work is not ours to judge."""
-    if faults := list(dict.fromkeys(_Audit(program, only_ours=True).faults(strict=False))):
-        raise OwnershipError(faults)
+    refuse(_Audit(program, only_ours=True).faults(strict=False))
 
 
-def programs_of(lowered: object) -> dict[str, ExportedProgram]:
+def refuse(faults: Iterable[Fault]) -> None:
+    if distinct := list(dict.fromkeys(faults)):
+        raise OwnershipError(distinct)
+
+
+def methods_of(lowered: object) -> dict[str, ExportedProgram]:
     """Return the methods of a manager, or a lone program as `forward`."""
     if isinstance(lowered, EdgeProgramManager):
-        return exir.programs(lowered)
+        return exir.methods(lowered)
     if isinstance(lowered, ExportedProgram):
         return {"forward": lowered}
     raise EtBackendError(
@@ -57,31 +59,31 @@ def programs_of(lowered: object) -> dict[str, ExportedProgram]:
     )
 
 
-def taken_by(delegate: Any) -> str | None:
+def _taken_by(delegate: Any) -> str | None:
     """Return the name of the etbackend partitioner that made a delegate, if one did."""
-    operators = filter(_graphs.is_operator, delegate.original_module.graph.nodes)
-    return next(filter(None, (node.meta.get(_graphs.TAKEN_BY) for node in operators)), None)
+    operators = graphs.operators(delegate.original_module.graph_module)
+    return next((n.meta[meta.UNIT].partitioner for n in operators if meta.UNIT in n.meta), None)
 
 
 class _Audit:
     def __init__(self, program: ExportedProgram, only_ours: bool = False) -> None:
         self.program = program
-        self.stored = _programs.stored(program)
-        delegates = {c: d for c, d in _graphs.delegates(program.graph_module).items() if d}
+        self.stored = programs.stored(program)
+        delegates = {c: d for c, d in graphs.delegates(program.graph_module).items() if d}
         self.number = {call: number for number, call in enumerate(delegates)}
-        self.maker = {call: taken_by(delegate) for call, delegate in delegates.items()}
+        self.maker = {call: _taken_by(delegate) for call, delegate in delegates.items()}
         self.audited = {call for call in delegates if self.maker[call] or not only_ours}
-        self.owned = {c: _programs.stored(delegates[c].original_module) for c in delegates}
+        self.owned = {c: programs.stored(delegates[c].original_module) for c in delegates}
 
     def faults(self, strict: bool) -> Iterator[Fault]:
         yield from self.missing()
         for node, entry in self.stored.items():
             if node.op == "get_attr":
                 yield from self.unregistered(entry)
-            if not entry.is_state and _graphs.HOST_REASON not in node.meta:
+            if not entry.is_state and not meta.owner(node).reason:
                 yield from self.passed_in(entry, strict)
-            lost = entry.mutated and _graphs.KEEP_INITIAL_VALUE not in node.meta
-            if strict and lost and not _programs.is_blank(entry.tensor):
+            lost = entry.mutated and meta.KEEP_INITIAL_VALUE not in node.meta
+            if strict and lost and not tensors.is_blank(entry.tensor):
                 text = "is state whose initial value to_executorch() would leave out of the file."
                 yield _fault("initial-value-lost", entry, f"{text} {_USE_OURS}")
         yield from self.copied_state()
@@ -91,9 +93,9 @@ class _Audit:
 
     def missing(self) -> Iterator[Fault]:
         absent = [
-            _graphs.attribute_name(node)
-            for node in _graphs.host_nodes(self.program.graph_module)
-            if node.op == "get_attr" and _graphs.attribute(node) is None
+            graphs.attribute_name(node)
+            for node in graphs.host_nodes(self.program.graph_module)
+            if node.op == "get_attr" and graphs.attribute(node) is None
         ]
         present = self.program.state_dict.keys() | self.program.constants.keys()
         specs = self.program.graph_signature.input_specs
@@ -107,14 +109,14 @@ class _Audit:
         assert entry.node.graph.owning_module is not None
         holder = entry.node.graph.owning_module.get_submodule(path)
         registered = name in _compat.own_buffers(holder) or name in _compat.own_parameters(holder)
-        if not registered and not all(map(_graphs.is_delegate_call, entry.node.users)):
+        if not registered and not all(map(graphs.is_delegate_call, entry.node.users)):
             text = "is read by the host, but is neither a buffer nor a parameter."
             yield _fault("unregistered", entry, f"{text} Add it with register_buffer().")
 
     def passed_in(self, entry: Stored, strict: bool) -> Iterator[Fault]:
         node = entry.node
         calls = [user for user in node.users if user in self.audited]
-        only = all(map(_graphs.is_delegate_call, node.users))
+        only = all(map(graphs.is_delegate_call, node.users))
         is_attribute = node.op == "get_attr"
         if not strict and not (is_attribute and only):
             calls = [call for call in calls if self.maker[call]]
@@ -122,10 +124,11 @@ class _Audit:
             return
         numbers = ", ".join(str(self.number[call]) for call in calls)
         readers = f"{'only ' if only else ''}by delegate{'s' if calls[1:] else ''} {numbers}"
-        if culprit := node.meta.get(_graphs.MEANT_FOR):
+        if meta.owner(node).tag:
+            culprit = meta.owner(node).partitioner
             remedy = f"{culprit}.partition() removed its tag; keep the tags that super() sets."
-        elif culprit := self.maker[calls[0]]:
-            remedy = f"{culprit}.partition() tagged its reader after super() had assigned the "
+        elif maker := self.maker[calls[0]]:
+            remedy = f"{maker}.partition() tagged its reader after super() had assigned the "
             remedy += "tensors; choose operators in supports() instead."
         else:
             remedy = f"The partitioner did not tag it. {_USE_OURS}"
@@ -135,7 +138,7 @@ class _Audit:
     def copied_state(self) -> Iterator[Fault]:
         holders: dict[str, list[tuple[fx.Node | None, Stored]]] = defaultdict(list)
         for entry in self.stored.values():
-            if entry.node.users or entry.mutated:
+            if entry.is_used:
                 holders[entry.name].append((None, entry))
         for call, owned in self.owned.items():
             for entry in {entry.name: entry for entry in owned.values()}.values():
@@ -167,11 +170,11 @@ def aliased_state(everything: Sequence[Stored]) -> Iterator[Fault]:
     """Yield each mutated tensor that overlaps another one which is in use."""
     by_storage: dict[int, list[Stored]] = defaultdict(list)
     for entry in everything:
-        if entry.node.users or entry.mutated:
+        if entry.is_used:
             by_storage[_compat.storage_id(entry.tensor)].append(entry)
     for entry in (entry for entry in everything if entry.mutated):
         for other in by_storage[_compat.storage_id(entry.tensor)]:
-            if other.name != entry.name and state.overlap(entry.tensor, other.tensor):
+            if other.name != entry.name and tensors.overlap(entry.tensor, other.tensor):
                 text = (
                     f"is mutated and shares memory with {other.name!r}, but the two are "
                     "separate once exported. Keep one tensor, and take the view in forward()."
@@ -179,29 +182,31 @@ def aliased_state(everything: Sequence[Stored]) -> Iterator[Fault]:
                 yield _fault("state-aliased", entry, text)
 
 
-def _split_state(methods: Mapping[str, ExportedProgram]) -> Iterator[Fault]:
-    """Yield the state that several methods use while a delegate holds a private copy."""
-    users: dict[str, dict[str, bool]] = defaultdict(dict)
-    private: list[tuple[str, Stored]] = []
-    for method, program in methods.items() if len(methods) > 1 else ():
-        delegates = filter(None, _graphs.delegates(program.graph_module).values())
-        owned = [e for d in delegates for e in _programs.stored(d.original_module).values()]
-        private += [(method, entry) for entry in owned]
-        for entry in (*owned, *_programs.stored(program).values()):
-            users[entry.name][method] = users[entry.name].get(method, False) or entry.mutated
-    for method, entry in private:
-        if len(users[entry.name]) > 1 and any(users[entry.name].values()):
-            others = ", ".join(repr(other) for other in users[entry.name] if other != method)
+def _split_between(methods: Mapping[str, ExportedProgram]) -> Iterator[Fault]:
+    owned: dict[str, list[Stored]] = {}
+    used, changed = {}, {}
+    for method, program in methods.items():
+        delegates = filter(None, graphs.delegates(program.graph_module).values())
+        owned[method] = [e for d in delegates for e in programs.stored(d.original_module).values()]
+        entries = [*owned[method], *programs.stored(program).values()]
+        used[method] = {entry.name for entry in entries}
+        changed[method] = {entry.name for entry in entries if entry.mutated}
+    return split_state(owned, state.shared_state(used, changed))
+
+
+def split_state(owned: Mapping[str, list[Stored]], shared: Mapping[str, str]) -> Iterator[Fault]:
+    """Yield the `shared` state of which a method's delegates hold a private copy."""
+    for method, entries in owned.items():
+        for name in (entry.name for entry in entries if entry.name in shared):
             text = (
-                f"is state shared with {others}, but a delegate holds a copy of its own. Lower the "
-                "methods with etbackend.lower(), wrapping other partitioners in OwningPartitioner."
+                f"a delegate holds its own copy of state that the methods share: {shared[name]!r} "
+                f"changes {name!r}. Lower the methods together with etbackend.lower(), wrapping "
+                "other partitioners in OwningPartitioner."
             )
-            yield replace(_fault("state-split", entry, text), method=method)
+            yield Fault("state-split", name, text, method)
 
 
 def _fault(kind: str, entry: Stored, text: str) -> Fault:
-    return Fault(kind, entry.name, f"{entry.name!r} ({_describe(entry.tensor)}) {text}")
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{_text.signature(tensor.dtype, tensor.shape)}, {_text.size(tensor.nbytes)}"
+    tensor = entry.tensor
+    about = f"{_text.signature(tensor.dtype, tensor.shape)}, {_text.size(tensor.nbytes)}"
+    return Fault(kind, entry.name, f"{entry.name!r} ({about}) {text}")

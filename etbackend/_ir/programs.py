@@ -5,15 +5,20 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 
-from etbackend import _compat, _graphs
+from etbackend import _compat
 from etbackend._compat import exir
+from etbackend._ir import graphs, meta
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -31,7 +36,11 @@ class Stored:
     @property
     def is_state(self) -> bool:
         """Whether this method or another one changes it."""
-        return self.mutated or _graphs.SHARED_STATE in self.node.meta
+        return self.mutated or meta.SHARED_STATE in self.node.meta
+
+    @property
+    def is_used(self) -> bool:
+        return self.mutated or bool(self.node.users)
 
 
 def inputs(program: ExportedProgram) -> dict[fx.Node, InputSpec]:
@@ -39,14 +48,22 @@ def inputs(program: ExportedProgram) -> dict[fx.Node, InputSpec]:
     return dict(zip(nodes, program.graph_signature.input_specs, strict=True))
 
 
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    return [node for node, spec in inputs(program).items() if spec.kind == InputKind.USER_INPUT]
+
+
+def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, fx.Node]]:
+    specs = program.graph_signature.output_specs
+    return list(zip(specs, graphs.results(program.graph), strict=True))
+
+
+def user_outputs(program: ExportedProgram) -> list[fx.Node]:
+    return [node for spec, node in outputs(program) if spec.kind == OutputKind.USER_OUTPUT]
+
+
 def updates(program: ExportedProgram) -> dict[str, fx.Node]:
     """Return the new value of each mutated buffer, by name."""
-    pairs = zip(program.graph_signature.output_specs, results(program.graph), strict=True)
-    return {str(spec.target): node for spec, node in pairs if spec.kind in STATE_UPDATES}
-
-
-def results(graph: fx.Graph) -> list[fx.Node]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+    return {str(spec.target): node for spec, node in outputs(program) if spec.kind in STATE_UPDATES}
 
 
 def stored(program: ExportedProgram) -> dict[fx.Node, Stored]:
@@ -58,9 +75,9 @@ def stored(program: ExportedProgram) -> dict[fx.Node, Stored]:
         name = str(spec.target)
         if spec.kind in _STORED and isinstance(tensor := values.get(name), Tensor):
             found[node] = Stored(node, name, tensor, name in mutated)
-    for body in _graphs.bodies(program.graph_module):
-        for node, tensor in _graphs.tensor_attributes(body).items():
-            found[node] = Stored(node, _graphs.attribute_name(node), tensor)
+    for body in graphs.bodies(program.graph_module):
+        for node, tensor in graphs.tensor_attributes(body).items():
+            found[node] = Stored(node, graphs.attribute_name(node), tensor)
     return found
 
 
@@ -68,8 +85,8 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     """Copy the graphs and the signature, and share the tensors and the delegates."""
     module = program.graph_module
     shared: list[object] = [m for m in module.modules() if isinstance(m, LoweredBackendModule)]
-    for body in _graphs.bodies(module):
-        shared += _graphs.tensor_attributes(body).values()
+    for body in graphs.bodies(module):
+        shared += graphs.tensor_attributes(body).values()
     memo = {id(value): value for value in shared}
     result = _compat.detached_program(program, copy.deepcopy(module, memo))
     # A copy renames nodes that shadow a builtin, such as `input`, and the signature would not know.
@@ -100,86 +117,48 @@ def add_input(program: ExportedProgram, name: str, like: InputSpec, first: fx.No
     return node
 
 
-def redirect(program: ExportedProgram, old: fx.Node, new: fx.Node) -> None:
-    """Make every reader of `old`, the signature included, read `new`."""
-    old.replace_all_uses_with(new)
-    if new.graph is program.graph:
-        name_results(program)
+def why_uncopyable(node: fx.Node, names: Collection[str]) -> str | None:
+    """Return why ExecuTorch would fail to give each partition its own copy of a stored tensor."""
+    if node.op == "get_attr":
+        return "ExecuTorch cannot copy a tensor that a pass left as an attribute"
+    if any(f"{node.name}_copy_{index}" in names for index in range(len(node.users) - 1)):
+        return "another tensor has the name that ExecuTorch would give its copy"
+    if exir.COPIES_INTO_LISTS:
+        return None
+    for reader in sorted(node.users)[1:]:
+        nested = [a for a in (*reader.args, *reader.kwargs.values()) if isinstance(a, list | tuple)]
+        if any(leaf is node for leaf in _compat.pytree.tree_leaves(nested)):
+            return f"ExecuTorch {exir.VERSION} cannot copy a tensor that is in a list or returned"
+    return None
 
 
-def name_results(program: ExportedProgram) -> None:
-    """Bring the signature's output names up to date with the graph."""
-    specs = program.graph_signature.output_specs
-    for spec, node in zip(specs, results(program.graph), strict=True):
+def restore_invariants(program: ExportedProgram) -> None:
+    """Make the signature and the generated code agree with graphs that were edited."""
+    _lift_attributes(program)
+    for spec, node in outputs(program):
         if isinstance(node, fx.Node) and spec.arg.name and spec.arg.name != node.name:
             spec.arg = copy.copy(spec.arg)
             spec.arg.name = node.name
-
-
-def lift_attributes(program: ExportedProgram) -> None:
-    """Turn the top-level tensor `get_attr` nodes into named buffers of the signature."""
-    attributes = _graphs.tensor_attributes(program.graph_module)
-    if not attributes:
-        return
-    held = {node for node, spec in inputs(program).items() if spec.kind != InputKind.USER_INPUT}
-    anchor = next(node for node in program.graph.nodes if node not in held)
-    with program.graph.inserting_before(anchor):
-        marker = program.graph.call_function(id)  # `anchor` itself may be erased below.
-    lifted: dict[object, fx.Node] = {}
-    for node, tensor in attributes.items():
-        if node.target not in lifted:
-            name = _graphs.attribute_name(node)
-            while name in program.state_dict or name in program.constants:
-                name += "_"
-            spec = InputSpec(InputKind.BUFFER, TensorArgument(""), name, persistent=False)
-            lifted[node.target] = new = add_input(program, name, spec, marker)
-            new.meta.update(node.meta, val=exir.fake(tensor, program.graph))
-            program.constants[name] = tensor.detach()
-        node.replace_all_uses_with(lifted[node.target])
-        program.graph.erase_node(node)
-    program.graph.erase_node(marker)
-    name_results(program)
-    drop_unread(program, only=())
-
-
-def drop_unread(program: ExportedProgram, only: Collection[fx.Node] | None = None) -> None:
-    """Remove the read-only tensors that nothing reads, so that they never reach the file."""
-    specs = inputs(program)
-    for node, entry in stored(program).items():
-        if not node.users and not entry.mutated and (only is None or node in only):
-            node.graph.erase_node(node)
-            specs.pop(node, None)
-    program.graph_signature.input_specs = list(specs.values())
-    read = {spec.target for spec in specs.values()}
-    for table in (program.state_dict, program.constants):
-        for name in table.keys() - read:
-            del table[name]
-    for body in _graphs.bodies(program.graph_module):
-        targets = {node.target for node in body.graph.find_nodes(op="get_attr")}
-        for name in _compat.own_buffers(body).keys() - targets:
-            delattr(body, name)
+    for body in graphs.bodies(program.graph_module):
         body.recompile()
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether it has one of the two layouts that ExecuTorch's kernels take."""
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def identity(tensor: Tensor) -> tuple[object, ...]:
-    """Return a key that is equal for tensors that are the same window on the same memory."""
-    window = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    return (_compat.storage_id(tensor), *window)
-
-
-def raw(tensor: Tensor) -> memoryview:
-    """Return the elements in row-major order, without a copy when they already are."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    if not flat.numel():
-        return memoryview(b"")
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
-
-
-def is_blank(tensor: Tensor) -> bool:
-    """Whether every byte is zero, so that zeroed memory can stand for it."""
-    return not np.frombuffer(raw(tensor), np.uint8).any()
+def _lift_attributes(program: ExportedProgram) -> None:
+    """Turn the top-level tensor `get_attr` nodes into named buffers of the signature."""
+    attributes = graphs.tensor_attributes(program.graph_module)
+    held = {node for node, spec in inputs(program).items() if spec.kind != InputKind.USER_INPUT}
+    first_input = next(node for node in program.graph.nodes if node not in held)
+    lifted: dict[object, fx.Node] = {}
+    for node, tensor in attributes.items():
+        if node.target not in lifted:
+            name = graphs.attribute_name(node)
+            while name in program.state_dict or name in program.constants:
+                name += "_"
+            spec = InputSpec(InputKind.BUFFER, TensorArgument(""), name, persistent=False)
+            lifted[node.target] = new = add_input(program, name, spec, first_input)
+            new.meta.update(node.meta, val=exir.fake(tensor, program.graph))
+            program.constants[name] = tensor.detach()
+        node.replace_all_uses_with(lifted[node.target])
+    for node in attributes:
+        program.graph.erase_node(node)
+        _compat.own_buffers(program.graph_module).pop(str(node.target), None)

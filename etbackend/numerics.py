@@ -1,4 +1,4 @@
-"""When two results count as different."""
+"""The one comparison of a result with the expected one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,11 @@ class Difference:
     """None if the two agree within the tolerance."""
 
 
-def difference(got: Any, want: Any, tolerance: float | None) -> Difference:
+def difference(got: Any, want: Any, tolerance: float | None = None) -> Difference:
     """Compare each element with `tolerance` times its own size plus the tensor's typical size.
 
     The typical size is the median, so that a few huge elements, as in a mask, hide nothing.
+    Integers and booleans must be equal.
     """
     if not isinstance(got, Tensor) or not isinstance(want, Tensor):
         same = not isinstance(got, Tensor) and not isinstance(want, Tensor) and got == want
@@ -32,7 +33,7 @@ def difference(got: Any, want: Any, tolerance: float | None) -> Difference:
         return Difference(0.0, None)
     exact = not (want.is_floating_point() or want.is_complex())
     if tolerance is None:
-        tolerance = 2e-2 if want.element_size() <= 2 else 1e-4
+        tolerance = 1e-4 if exact or torch.finfo(want.dtype).bits > 16 else 2e-2
     wide = torch.complex128 if want.is_complex() else torch.float64
     actual, expected = got.detach().to(wide), want.detach().to(wide)
     sizes = expected.abs().nan_to_num(0.0, 0.0)

@@ -1,4 +1,4 @@
-"""Questions about FX graphs, and the marks that etbackend leaves in `node.meta`."""
+"""Questions about FX graphs, and small edits to them."""
 
 import operator
 import re
@@ -10,25 +10,10 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, fx
 
-from etbackend._compat import exir
+from etbackend._compat import OpOverload, exir
+from etbackend._ir import meta
 
-# ExecuTorch's keys.
-TAG = "delegation_tag"
-KEEP_INITIAL_VALUE = "et_init_buffer"
-EXTERNAL = "constant_tag"
-
-# Written by partitioning, as plain data, and read by `validate` and `explain`.
-TAKEN_BY = "etbackend_taken_by"  # On a delegated operator: the partitioner's name.
-REFUSALS = "etbackend_refusals"  # On an operator: (partitioner, reason) pairs.
-MEANT_FOR = "etbackend_meant_for"  # On a tensor that was tagged: the partitioner's name.
-HOST_REASON = "etbackend_host_reason"  # On a tensor that was left to the host: why.
-
-# Written by `lower()`, for partitioning.
-UNDER_LOWER = "etbackend_under_lower"  # On the graph module.
-SHARED_STATE = "etbackend_shared_state"  # On a mutated buffer that several methods use.
-FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
-NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
-
+CLONE = exir.edge_ops.dim_order_ops._clone_dim_order.default
 _TORCH = str(Path(torch.__file__).parent)
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n {2,}(?!\s*File ")([^\n]*))?')
 
@@ -39,6 +24,12 @@ def attribute(node: fx.Node) -> Any:
         return operator.attrgetter(str(node.target))(node.graph.owning_module)
     except AttributeError:
         return None
+
+
+def op_name(node: fx.Node) -> str:
+    """Return the name of a node's target, as `aten.add.Tensor` in ATen and edge graphs alike."""
+    op = exir.unwrap(node.target)
+    return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
 
 
 def is_getitem(node: fx.Node) -> bool:
@@ -62,21 +53,38 @@ def producer(node: fx.Node) -> fx.Node:
 def bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """Yield `module` and, at any depth, the bodies of its control flow."""
     yield module
-    children = (attribute(node) for node in module.graph.find_nodes(op="get_attr"))
-    for child in dict.fromkeys(c for c in children if isinstance(c, fx.GraphModule)):
+    for child in dict.fromkeys(_graphs_among(module.graph.find_nodes(op="get_attr"))):
         yield from bodies(child)
 
 
 def called_bodies(node: fx.Node) -> list[fx.GraphModule]:
     """Return the graphs that `node` runs, if it is control flow."""
-    given = (attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr")
-    return [body for body in given if isinstance(body, fx.GraphModule)]
+    return _graphs_among(node.all_input_nodes)
+
+
+def _graphs_among(nodes: list[fx.Node]) -> list[fx.GraphModule]:
+    values = (attribute(node) for node in nodes if node.op == "get_attr")
+    return [value for value in values if isinstance(value, fx.GraphModule)]
 
 
 def host_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """Yield the nodes outside delegates, those in control flow included."""
     for body in bodies(module):
         yield from body.graph.nodes
+
+
+def operators(module: fx.GraphModule) -> list[fx.Node]:
+    """Return the operators outside delegates, those in control flow included."""
+    return list(filter(is_operator, host_nodes(module)))
+
+
+def results(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def first_step(graph: fx.Graph) -> fx.Node:
+    """Return the node that follows the placeholders."""
+    return next(node for node in graph.nodes if node.op != "placeholder")
 
 
 def delegates(module: fx.GraphModule) -> dict[fx.Node, Any]:
@@ -91,7 +99,7 @@ def tensor_attributes(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
 
 
 def attribute_name(node: fx.Node) -> str:
-    return node.meta.get(NAME, str(node.target))
+    return node.meta.get(meta.NAME, str(node.target))
 
 
 def add_attribute(before: fx.Node, name: str, tensor: Tensor) -> fx.Node:
@@ -107,15 +115,35 @@ def add_attribute(before: fx.Node, name: str, tensor: Tensor) -> fx.Node:
     module.register_buffer(target, tensor if whole else tensor.clone())
     with before.graph.inserting_before(before):
         node = before.graph.get_attr(target)
-    node.meta.update({"val": exir.fake(tensor, before.graph), NAME: name})
+    node.meta.update({"val": exir.fake(tensor, before.graph), meta.NAME: name})
     return node
 
 
-def copy_for_each_reader(node: fx.Node) -> None:
-    """Give every reader after the first a copy of `node`."""
+def add_copy(before: fx.Node, source: fx.Node, dim_order: tuple[int, ...]) -> fx.Node:
+    """Add a node that copies `source` into a layout. The edge verifier rejects `aten.clone`."""
+    with source.graph.inserting_before(before), exir.faking(source.graph):
+        copy = source.graph.call_function(CLONE, (source,), {"dim_order": list(dim_order)})
+        copy.meta["val"] = CLONE(source.meta["val"], **copy.kwargs)
+    return copy
+
+
+def copy_for_each_reader(node: fx.Node) -> list[fx.Node]:
+    """Give every reader after the first a copy of `node`. Return it and the copies."""
+    copies = [node]
     for reader in list(node.users)[1:]:
         with node.graph.inserting_before(reader):
-            reader.replace_input_with(node, node.graph.node_copy(node))
+            copies.append(node.graph.node_copy(node))
+        reader.replace_input_with(node, copies[-1])
+    return copies
+
+
+def origins(node: fx.Node) -> Iterator[str]:
+    """Yield the operators from which `node` was decomposed or renamed."""
+    sources = list(node.meta.get("from_node") or ())
+    while sources:
+        source = sources.pop()
+        yield str(source.target)
+        sources += source.from_node
 
 
 def source_line(node: fx.Node) -> str | None:

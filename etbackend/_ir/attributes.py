@@ -7,7 +7,7 @@ since a lambda, a partial or a hook goes on pointing at the original.
 import contextlib
 import re
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ _SEQUENCES = (list, tuple, deque)
 
 
 @dataclass(frozen=True)
-class Held:
+class Attribute:
     """A tensor or a number, under its dotted name."""
 
     name: str
@@ -34,21 +34,36 @@ def place_of(module: nn.Module, attribute: str) -> tuple[int, str]:
     return id(module), f".{attribute}"
 
 
-def holdings(root: nn.Module) -> dict[str, Held]:
-    found: dict[str, Held] = {}
-    substitute(root, lambda held: found.setdefault(held.name, held).value)
-    return found
+def attributes(root: nn.Module) -> dict[str, Attribute]:
+    """Return every tensor and number, under the first name by which it is reached."""
+    by_name: dict[str, Attribute] = {}
+    substitute(root, lambda found: by_name.setdefault(found.name, found).value)
+    return by_name
 
 
-def substitute(root: nn.Module, replace: Callable[[Held], Any]) -> None:
-    """Put `replace(held)` in the place of each tensor and number. Use it inside `restoring`."""
+def named_tensors(root: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters, buffers and then other tensors, under each name of their module."""
+    tensors: dict[str, Tensor] = dict(root.named_parameters(remove_duplicate=False))
+    tensors.update(root.named_buffers(remove_duplicate=False))
+    paths = defaultdict(list)
+    for path, module in root.named_modules(remove_duplicate=False):
+        paths[id(module)].append(path)
+    for found in attributes(root).values():
+        if isinstance(found.value, Tensor):
+            names = [(path + found.place[1]).lstrip(".") for path in paths[found.place[0]]]
+            tensors.update(dict.fromkeys(names or [found.name], found.value))
+    return tensors
+
+
+def substitute(root: nn.Module, replace: Callable[[Attribute], Any]) -> None:
+    """Put `replace(found)` in the place of each tensor and number. Use it inside `restoring`."""
     _Walk(replace).visit(root, "", (0, ""))
 
 
 @contextlib.contextmanager
 def restoring(root: nn.Module) -> Iterator[None]:
     """Undo every change to the model's attributes and containers. Tensors are not copied."""
-    walk = _Walk(lambda held: held.value)
+    walk = _Walk(lambda found: found.value)
     walk.visit(root, "", (0, ""))
     saved = [(holder, _contents(holder)) for holder in walk.holders]
     try:
@@ -61,14 +76,14 @@ def restoring(root: nn.Module) -> Iterator[None]:
 
 
 class _Walk:
-    def __init__(self, replace: Callable[[Held], Any]) -> None:
+    def __init__(self, replace: Callable[[Attribute], Any]) -> None:
         self.replace = replace
         self.holders: list[Any] = []
         self.seen: set[int] = set()
 
     def visit(self, value: Any, name: str, place: tuple[int, str]) -> Any:
         if isinstance(value, Tensor | int | float):
-            return self.replace(Held(name, value, place))
+            return self.replace(Attribute(name, value, place))
         if isinstance(value, tuple):
             items = list(value)
             if not self.entries(items, name, place):
@@ -90,7 +105,7 @@ class _Walk:
         self.holders += [attributes, *tables, _compat.unsaved_buffer_names(module)]
         for table in tables:
             self.entries(table, name, (id(module), ""))
-        skipped = _compat.MODULE_INTERNALS | _compat.recomputed_attributes(module)
+        skipped = _compat.internal_attributes(module) | _compat.recomputed_attributes(module)
         self.entries(attributes, name, (id(module), ""), skipped)
 
     def entries(self, holder: Any, name: str, place: tuple[int, str], skipped: Any = ()) -> bool:

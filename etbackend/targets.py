@@ -71,7 +71,7 @@ def import_file(file: Path, name: str | None = None) -> ModuleType:
 
 
 class Target:
-    """A backend under test.
+    """A backend as a user names it.
 
     Args:
         given: A `Backend`, a partitioner, a class or function that returns one, a `BackendDetails`
@@ -115,20 +115,20 @@ class Target:
             "BackendDetails subclass."
         )
 
-    def register(self, native: bool) -> None:
-        """Make the runtime able to run this backend, or say why it cannot."""
-        from etbackend import runtime
+    def backend(self, native: bool) -> Any:
+        """Return its `Backend`, or None if its runtime is part of ExecuTorch's."""
         from etbackend.backend import Backend
 
         partitioner = self.partitioner()
         backend = getattr(getattr(partitioner, "inner", partitioner), "backend", None)
         if isinstance(backend, Backend):
-            runtime.register(backend, native=native)
-        elif native:
+            return backend
+        if native:
             raise EtBackendError(
                 f"{self.name} has no etbackend.Backend whose C++ sources could be built. "
                 "Leave `native` off: its runtime must already be part of ExecuTorch's."
             )
+        return None
 
     def _made(self, exclude: tuple[str, ...] = ()) -> Any:
         try:

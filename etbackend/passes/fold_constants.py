@@ -1,5 +1,3 @@
-"""Computes ahead of time what depends on constants alone, where that costs no space."""
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,10 +8,10 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
-from etbackend import _graphs, _programs
 from etbackend._compat import exir, pytree
+from etbackend._ir import graphs, programs, quantization, tensors
+from etbackend.backend.operators import changes_nothing
 from etbackend.backend.views import Views, obstacle
-from etbackend.partitioning.grouping import changes_nothing
 
 
 @dataclass(frozen=True)
@@ -24,34 +22,31 @@ class _Constant:
     sources: frozenset[int]  # The recipes of the stored tensors that it is made from.
 
 
-def fold(programs: Iterable[ExportedProgram]) -> None:
-    """Fold constant expressions, in all the methods at once since they share one file.
+def fold_constants(methods: dict[str, ExportedProgram]) -> None:
+    """Compute ahead of time what depends on constants alone, where that costs no space.
 
     Expressions that draw on the same stored tensors are folded together, and only if the results
     take no more bytes than the tensors that nothing reads any longer. So a tied weight stays tied.
     """
-    programs = list(programs)
     folder = _Folder()
-    for program in programs:
+    for program in methods.values():
         folder.scan(program)
     for results in folder.worthwhile():
         folder.replace(results)
-    for program in programs:
-        _programs.name_results(program)
 
 
 class _Folder:
     def __init__(self) -> None:
         self.recipes: dict[object, int] = {}
-        self.stored: dict[int, _programs.Stored] = {}
+        self.stored: dict[int, programs.Stored] = {}
         self.constants: dict[fx.Node, _Constant] = {}
 
     def scan(self, program: ExportedProgram) -> None:
-        stored = _programs.stored(program)
+        stored = programs.stored(program)
         views = Views(stored)
-        for node in list(_graphs.host_nodes(program.graph_module)):
+        for node in list(graphs.host_nodes(program.graph_module)):
             if (entry := stored.get(node)) and not entry.is_state:
-                recipe = self._recipe(_programs.identity(entry.tensor))
+                recipe = self._recipe(tensors.identity(entry.tensor))
                 self.stored.setdefault(recipe, entry)
                 self.constants[node] = _Constant(recipe, frozenset([recipe]))
             elif all(arg in self.constants for arg in node.all_input_nodes) and _is_pure(node):
@@ -86,8 +81,8 @@ class _Folder:
         chosen = []
         for nodes, sources in _connected({n: self.constants[n].sources - pinned for n in results}):
             distinct = {self.constants[node].recipe: _nbytes(node) for node in nodes}
-            tensors = all(isinstance(node.meta["val"], Tensor) for node in nodes)
-            if tensors and sum(distinct.values()) <= self._size(sources):
+            all_tensors = all(isinstance(node.meta["val"], Tensor) for node in nodes)
+            if all_tensors and sum(distinct.values()) <= self._size(sources):
                 chosen.append(nodes)
         return chosen
 
@@ -111,7 +106,7 @@ class _Folder:
             constant = self.constants[node]
             if (key := (node.graph, constant.recipe)) not in held:
                 tensor = values[constant.recipe] = values[constant.recipe].contiguous()
-                held[key] = _graphs.add_attribute(node, self._name(constant), tensor)
+                held[key] = graphs.add_attribute(node, self._name(constant), tensor)
             node.replace_all_uses_with(held[key])
         for node in reversed(order):
             if not node.users:
@@ -124,13 +119,13 @@ class _Folder:
 
 
 def _is_pure(node: fx.Node) -> bool:
-    if _graphs.is_getitem(node):
+    if graphs.is_getitem(node):
         return True
-    if not _graphs.is_operator(node) or obstacle(node):
+    if not graphs.is_operator(node) or obstacle(node):
         return False
     op, results = exir.unwrap(node.target), pytree.tree_leaves(node.meta["val"])
     if op.namespace not in ("aten", "dim_order_ops"):
-        return op.__name__.startswith("quantize_")  # A dequantize would undo the quantization.
+        return quantization.is_quantize(node)  # A dequantize would undo the quantization.
     if torch.Tag.nondeterministic_seeded in op.tags:
         return False
     # Stored tensors are contiguous, so a change of layout has to stay in the graph.
@@ -138,7 +133,7 @@ def _is_pure(node: fx.Node) -> bool:
 
 
 def _is_needless_copy(node: fx.Node, views: Views) -> bool:
-    if _graphs.is_getitem(node) or any(user.op == "output" for user in node.users):
+    if graphs.is_getitem(node) or any(user.op == "output" for user in node.users):
         return False
     view = views.node(node)
     return changes_nothing(view) and view.inputs[0].dim_order == view.output.dim_order

@@ -1,0 +1,1 @@
+"""Graphs, programs and modules: the questions and edits that every layer shares."""

@@ -1,0 +1,125 @@
+"""Decomposing one operator that was kept whole, exactly as `to_edge` would have."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from executorch.exir import to_edge
+from torch import Tensor, fx
+from torch.export import Dim, ExportedProgram
+from torch.fx.node import map_arg
+
+from etbackend import _compat
+from etbackend._compat import OpOverload, exir, pytree
+from etbackend._ir import graphs, programs
+from etbackend.errors import EtBackendError, summary
+
+
+def parts(node: fx.Node) -> set[OpOverload]:
+    """Return the operators that `node` decomposes into."""
+    with _compat.FakeTensorMode():
+        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: _example(arg.meta["val"]))
+        with _Decomposing() as recorder:
+            exir.unwrap(node.target)(*args, **kwargs)
+    return recorder.ops
+
+
+class _Decomposing(_compat.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: set[OpOverload] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if decompose := exir.decompositions().get(func):
+            with self:
+                result = decompose(*args, **kwargs or {})
+            if result is not NotImplemented:
+                return result
+        self.ops.add(func)
+        return func(*args, **kwargs or {})
+
+
+def decompose(nodes: Iterable[fx.Node]) -> None:
+    """Replace each node by its parts. Each distinct call is exported once, as a model."""
+    exported: dict[str, ExportedProgram] = {}
+    for node in nodes:
+        if (key := call_key(node)) not in exported:
+            exported[key] = _export(node)
+        results = _inline(node, exported[key])
+        if isinstance(node.meta["val"], Tensor):
+            node.replace_all_uses_with(results[0])
+        for item in list(node.users):
+            item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+            node.graph.erase_node(item)
+        node.graph.erase_node(node)
+
+
+def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
+    graph = node.graph
+    copies = dict(zip(programs.user_inputs(parts), node.all_input_nodes, strict=True))
+    for part, entry in programs.stored(parts).items():
+        copies[part] = graphs.add_attribute(node, f"{node.name}_scalar", entry.tensor)
+    for part in parts.graph.nodes:
+        if part.op == "call_function" and part.users:
+            args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
+            with graph.inserting_before(node):
+                copies[part] = graph.call_function(part.target, args, kwargs)
+            args, kwargs = map_arg((args, kwargs), lambda arg: arg.meta["val"])
+            with exir.faking(graph):
+                copies[part].meta["val"] = part.target(*args, **kwargs)
+    return [copies[result] for result in graphs.results(parts.graph)]
+
+
+def _export(node: fx.Node) -> ExportedProgram:
+    vals = [arg.meta["val"] for arg in node.all_input_nodes]
+    examples, dynamic = tuple(map(_example, vals)), tuple(map(_dynamic, vals))
+    try:
+        program = torch.export.export(_Call(node), (examples,), dynamic_shapes=(dynamic,))
+        return to_edge(program, compile_config=exir.unchecked()).exported_program()
+    except Exception as error:
+        raise EtBackendError(
+            f"Cannot decompose {graphs.op_name(node)} at {graphs.source_line(node)} "
+            f"({summary(error)}). Leave it out of the partitioner's `preserve`."
+        ) from error
+
+
+class _Call(torch.nn.Module):
+    def __init__(self, node: fx.Node) -> None:
+        super().__init__()
+
+        def call(inputs: tuple[Any, ...]) -> Any:
+            given = dict(zip(node.all_input_nodes, inputs, strict=True))
+            args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+            return exir.unwrap(node.target)(*args, **kwargs)
+
+        self.call = call
+
+    def forward(self, inputs: tuple[Any, ...]) -> Any:
+        return self.call(inputs)
+
+
+def call_key(node: fx.Node) -> str:
+    """Return a text that is equal for calls that decompose alike."""
+
+    def describe(arg: fx.Node) -> Any:
+        val, position = arg.meta["val"], node.all_input_nodes.index(arg)
+        if not isinstance(val, Tensor):
+            return position, str(val)
+        return position, val.dtype, str(val.shape), str(val.stride())
+
+    return repr((graphs.op_name(node), map_arg((node.args, node.kwargs), describe)))
+
+
+def _example(val: Any) -> Any:
+    if isinstance(val, Tensor):
+        shape, strides = pytree.tree_map(_example, (list(val.shape), list(val.stride())))
+        return torch.empty_strided(shape, strides, dtype=val.dtype)
+    if isinstance(val, torch.SymInt):
+        return 2 if val.node.hint is None else int(val.node.hint)
+    return val
+
+
+def _dynamic(val: Any) -> Any:
+    if isinstance(val, Tensor):
+        return [_dynamic(size) or Dim.STATIC for size in val.shape]
+    return Dim.DYNAMIC if isinstance(val, torch.SymInt) and not str(val).isdigit() else None

@@ -1,0 +1,75 @@
+"""Every key that etbackend uses in `node.meta`, and the records that a plan leaves under them."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from torch import fx
+
+# ExecuTorch's keys.
+TAG = "delegation_tag"
+KEEP_INITIAL_VALUE = "et_init_buffer"
+EXTERNAL = "constant_tag"
+
+# Written by passes.
+SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
+FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
+NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
+
+# Written from a plan.
+UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
+POSITION = "etbackend_position"  # On a delegated operator: its place in the running order.
+JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
+OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
+_REFUSALS = "etbackend_refusals"  # Inside "custom", which alone survives a decomposition.
+
+
+class Unit(NamedTuple):
+    """The operator, or the operators of a pattern, that one declaration took."""
+
+    partitioner: str
+    emitter: str = ""
+    parts: tuple[str, ...] = ()
+    """The names that the nodes of a pattern had when it was taken."""
+
+
+class Owner(NamedTuple):
+    """The partition that was given a tensor, or else why it stays with the host."""
+
+    partitioner: str = ""
+    tag: str | None = None
+    reason: str = ""
+
+
+class Kind(StrEnum):
+    """Who or what refused an operator."""
+
+    HOST_ONLY = "host-only"  # No backend can take it.
+    EXCLUDED = "excluded"
+    UNDECLARED = "undeclared"  # Neither the backend nor `ops` names it.
+    AUTHOR = "author"  # A check, `supports`, or a pattern that does not occur.
+    COMPANY = "company"  # It is acceptable, but its partition or its neighbour is not.
+    UNTAGGED = "untagged"  # Somebody else's code did not tag it, and gave no reason.
+
+
+class Refusal(NamedTuple):
+    """One partitioner's "no". The parts of a decomposed operator inherit it unchanged."""
+
+    partitioner: str
+    kind: Kind
+    reason: str
+    operator: str
+    node: str
+
+
+def owner(node: fx.Node) -> Owner:
+    return node.meta.get(OWNER, Owner())
+
+
+def refusals(node: fx.Node) -> list[Refusal]:
+    return [Refusal(*fields) for fields in node.meta.get("custom", {}).get(_REFUSALS, ())]
+
+
+def add_refusal(node: fx.Node, refusal: Refusal) -> None:
+    """Copies of a node share its "custom" dict, so this replaces the dict."""
+    entries = tuple(dict.fromkeys([*refusals(node), refusal]))
+    node.meta["custom"] = {**node.meta.get("custom", {}), _REFUSALS: entries}

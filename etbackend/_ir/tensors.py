@@ -1,0 +1,47 @@
+"""Questions about a tensor's memory."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etbackend import _compat
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has one of the two layouts that ExecuTorch's kernels take."""
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def identity(tensor: Tensor) -> tuple[object, ...]:
+    """Return a key that is equal for tensors that are the same window on the same memory."""
+    window = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    return (_compat.storage_id(tensor), *window)
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """Return the elements in row-major order, without a copy when they already are."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    if not flat.numel():
+        return memoryview(b"")
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether every byte is zero, so that zeroed memory can stand for it."""
+    return not np.frombuffer(raw(tensor), np.uint8).any()
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have an element of memory in common."""
+    if _compat.storage_id(one) != _compat.storage_id(other) or not one.numel() or not other.numel():
+        return False
+    touched = torch.zeros(one.untyped_storage().nbytes(), dtype=torch.bool)
+
+    def footprint(tensor: Tensor) -> Tensor:
+        width = tensor.element_size()
+        strides = [stride * width for stride in tensor.stride()]
+        shape, offset = [*tensor.shape, width], tensor.storage_offset() * width
+        return touched.as_strided(shape, [*strides, 1], offset)
+
+    footprint(one).fill_(True)
+    return bool(footprint(other).any())

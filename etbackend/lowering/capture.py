@@ -1,0 +1,74 @@
+"""From whatever `lower` was given to one ATen program for each method."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from executorch.exir.backend.partitioner import Partitioner
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from etbackend._ir import programs
+from etbackend.errors import EtBackendError
+from etbackend.lowering import exporting, repairs
+
+
+def by_method(model: Any, args: Any) -> tuple[dict[str, Any], Callable[[Any, str], Any]]:
+    """Return each method's model, and a function that picks a method's part of another argument.
+
+    An argument is keyed by method only if it names one. Otherwise all the methods share it.
+    """
+    if isinstance(model, Mapping):
+        models = dict(model)
+    elif isinstance(args, Mapping):
+        models = {name: getattr(model, name, None) for name in args}
+        if missing := [name for name, method in models.items() if not callable(method)]:
+            raise EtBackendError(
+                f"A dict as `args` names methods, and {type(model).__name__} has none called "
+                f"{missing[0]!r}. Give keyword inputs as `kwargs`."
+            )
+    else:
+        return {"forward": model}, lambda value, method: value
+    if not models or not all(isinstance(name, str) for name in models):
+        raise EtBackendError("Give at least one method, under a name that is a string.")
+
+    def pick(value: Any, method: str) -> Any:
+        is_keyed = isinstance(value, Mapping) and not models.keys().isdisjoint(value)
+        return value.get(method) if is_keyed else value
+
+    return models, pick
+
+
+def capture(
+    models: Mapping[str, Any], examples: Mapping[str, Sequence[Any]]
+) -> dict[str, ExportedProgram]:
+    """Return programs that are ours to edit. An example is `args, kwargs, dynamic_shapes`."""
+    requests, copies = {}, {}
+    repaired = functools.cache(repairs.repair_module)  # Methods of one module must stay so.
+    for name, model in models.items():
+        args, kwargs, shapes = examples[name]
+        if isinstance(model, ExportedProgram):
+            if model.dialect == "EDGE" or shapes is not None or isinstance(args, Partitioner):
+                raise EtBackendError(
+                    "Give an ExportedProgram as torch.export made it, with its dynamic shapes "
+                    "already set: lower(program, partitioner=...)."
+                )
+            if request := repairs.repair_program(model):
+                requests[name] = request
+            else:
+                copies[name] = programs.copy_program(model)
+            continue
+        module, method = model, "forward"
+        if inspect.ismethod(model):
+            module, method = model.__self__, model.__name__
+        if not isinstance(module, nn.Module):
+            raise EtBackendError(
+                f"Cannot lower a {type(model).__name__}. Give an nn.Module or an ExportedProgram."
+            )
+        if not isinstance(args, tuple | list) and not (args is None and kwargs):
+            hint = "(x,) rather than x" if isinstance(args, Tensor) else "lower(model, (x,), ...)"
+            raise EtBackendError(f"{name!r} needs a tuple of example inputs: write {hint}.")
+        args = tuple(args or ())
+        requests[name] = exporting.Request(repaired(module), method, args, kwargs, shapes)
+    return copies | exporting.export(requests)

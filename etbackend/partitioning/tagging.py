@@ -1,0 +1,110 @@
+"""The edits around a plan: readying a program for it, and writing it into the nodes' metadata."""
+
+import functools
+
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch.export import ExportedProgram
+
+from etbackend import _compat, validation
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs
+from etbackend.backend.base import Backend
+from etbackend.backend.operators import can_stay_whole
+from etbackend.compiling import mark_unit
+from etbackend.errors import EtBackendError
+from etbackend.partitioning.adapter import CompileJob
+from etbackend.partitioning.plan import Plan
+from etbackend.passes import runner, stages
+
+
+def before_decomposition(program: ExportedProgram) -> ExportedProgram:
+    """Return a copy of an ATen program that `to_edge` can convert.
+
+    Call it from `transform_for_pre_decomposition`.
+    """
+    method = runner.Method(programs.copy_program(program))
+    runner.run(stages.BEFORE_DECOMPOSITION, [method])
+    return method.program
+
+
+def before_planning(program: ExportedProgram) -> ExportedProgram:
+    """Return the program that `partition` should tag, with its stray tensors as buffers.
+
+    Lowering takes tensors out of it, and not out of the caller's.
+    """
+    if not isinstance(program, ExportedProgram) or program.dialect != "EDGE":
+        raise EtBackendError(
+            "A partitioner takes an edge program. Call to_edge(export(model, args)) first, "
+            "or use etbackend.lower()."
+        )
+    method = runner.Method(_compat.detached_program(program))
+    runner.run(stages.BEFORE_PLANNING, [method])
+    return method.program
+
+
+def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
+    """Tag the plan's program, and return what `partition` should.
+
+    After `to_backend`, the result is validated and finished. That includes decomposing what
+    `partitioner` kept whole and did not take.
+    """
+    for partition in plan.partitions:
+        for node in partition.nodes:
+            node.meta[meta.TAG] = partition.tag
+        for unit in partition.units:
+            mark_unit(unit, plan.partitioner)
+    for node, refusal in plan.refusals.items():
+        meta.add_refusal(node, refusal)
+    tags = {node: partition.tag for partition in plan.partitions for node in partition.nodes}
+    for node, entry in programs.stored(plan.program).items():
+        holders = {node: plan.owners[node]}
+        if plan.owners[node].tag and node.graph is not plan.program.graph:
+            # ExecuTorch copies a shared tensor for each reader in the top-level graph only.
+            copies = graphs.copy_for_each_reader(node)
+            holders = {copy: meta.Owner(tag=tags.get(next(iter(copy.users)))) for copy in copies}
+        for holder, owner in holders.items():
+            holder.meta.pop(meta.TAG, None)
+            if owner.tag:
+                holder.meta[meta.TAG] = owner.tag
+            if owner.tag or owner.reason:
+                holder.meta[meta.OWNER] = owner._replace(partitioner=plan.partitioner)
+        if entry.is_state:
+            node.meta[meta.KEEP_INITIAL_VALUE] = True  # Its value is fake here.
+    result = PartitionResult(plan.program, {p.tag: p.spec for p in plan.partitions})
+    return hand_over(result, partitioner, plan.partitioner, plan.backend)
+
+
+def hand_over(
+    result: PartitionResult, partitioner: Partitioner, name: str, backend: Backend | None
+) -> PartitionResult:
+    """Ready the tags, as they now are, for compiling, and arrange for what follows lowering."""
+    if not isinstance(result, PartitionResult):
+        raise EtBackendError(f"{name}.partition() must return what super() returned.")
+    program, tags = result.tagged_exported_program, result.partition_tags
+    job = backend and CompileJob(backend, frozenset(programs.updates(program)))
+    for position, node in enumerate(graphs.operators(program.graph_module)):
+        if node.meta.get(meta.TAG) in tags:
+            node.meta[meta.POSITION] = position
+            node.meta.setdefault(meta.UNIT, meta.Unit(name))
+            if job:
+                node.meta.setdefault(meta.JOB, job)
+        elif node.meta.pop(meta.UNIT, None):
+            reason, op = f"{name}.partition() removed its tag", graphs.op_name(node)
+            meta.add_refusal(node, meta.Refusal(name, meta.Kind.UNTAGGED, reason, op, node.name))
+
+    def is_lowered(program: ExportedProgram) -> bool:
+        return not any(
+            node.op == "call_module"
+            or (node.meta.get(meta.TAG) in tags and graphs.is_operator(node))
+            for node in graphs.host_nodes(program.graph_module)
+        )
+
+    preserved_ops = set(filter(can_stay_whole, partitioner.ops_to_not_decompose(program)[0]))
+    exir.watch(program, is_lowered, functools.partial(_finish, preserved_ops=preserved_ops))
+    return result
+
+
+def _finish(program: ExportedProgram, preserved_ops: set[_compat.OpOverload]) -> None:
+    exir.release_graphs()
+    validation.check_own_delegates(program)
+    runner.run(stages.AFTER_LOWERING, [runner.Method(program, preserved_ops=preserved_ops)])

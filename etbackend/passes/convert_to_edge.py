@@ -1,0 +1,26 @@
+from executorch.exir import to_edge
+
+from etbackend._compat import exir
+from etbackend.backend.operators import can_stay_whole
+from etbackend.errors import EtBackendError, summary
+from etbackend.passes.runner import Method
+
+
+def convert_to_edge(method: Method) -> None:
+    """Run `to_edge`, keeping whole every operator that one of the partitioners may take."""
+    program = method.program
+    for partitioner in method.partitioners:
+        program = partitioner.transform_for_pre_decomposition(program)
+    for partitioner in method.partitioners:
+        wanted, _ = partitioner.ops_to_not_decompose(program)
+        method.preserved_ops.update(filter(can_stay_whole, wanted))
+    try:
+        edge = to_edge(program, compile_config=exir.unchecked(method.preserved_ops))
+    except Exception as error:
+        remedy = "Rewrite that part of the model."
+        if "is mutated in the forward method" in str(error):  # torch has no type for this error.
+            remedy = "Make that tensor a buffer or an attribute, and give lower() the module."
+        raise EtBackendError(
+            f"ExecuTorch cannot convert the model to its edge dialect ({summary(error)}). {remedy}"
+        ) from error
+    method.program = edge.exported_program()

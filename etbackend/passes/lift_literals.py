@@ -1,0 +1,28 @@
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._ir import graphs
+
+_OPERANDS = {"cond": 3, "map_impl": 2, "scan": 3}  # The argument that is passed on to the bodies.
+
+
+def lift_literals(program: ExportedProgram) -> None:
+    """Pass in as an operand each tensor that control flow holds, which `to_edge` fails on."""
+    for outer in reversed(list(graphs.bodies(program.graph_module))):
+        for node in list(outer.graph.nodes):
+            if position := _OPERANDS.get(getattr(node.target, "__name__", "")):
+                _pass_in(node, position)
+
+
+def _pass_in(call: fx.Node, position: int) -> None:
+    bodies = graphs.called_bodies(call)
+    for read, tensor in [pair for b in bodies for pair in graphs.tensor_attributes(b).items()]:
+        operand = graphs.add_attribute(call, graphs.attribute_name(read), tensor)
+        call.update_arg(position, (*call.args[position], operand))  # type: ignore[misc]
+        for body in bodies:
+            with body.graph.inserting_before(graphs.first_step(body.graph)):
+                inner = body.graph.placeholder("literal")
+            inner.target, inner.meta["val"] = inner.name, operand.meta["val"]
+            if read.graph is body.graph:
+                read.replace_all_uses_with(inner)
+                body.graph.erase_node(read)

@@ -1,0 +1,23 @@
+import torch
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, programs, tensors
+
+
+def make_dense(program: ExportedProgram) -> None:
+    """Lay out the stored tensors as the runtime can hold them.
+
+    ExecuTorch skips parameters, and in 1.5 it does this too late for some tensors and operators.
+    """
+    lifted = [entry for node, entry in programs.stored(program).items() if node.op == "placeholder"]
+    strided = [entry for entry in lifted if not tensors.is_dense(entry.tensor)]
+    for entry in strided:
+        dense = entry.tensor.detach().contiguous()
+        if isinstance(entry.tensor, torch.nn.Parameter):
+            dense = torch.nn.Parameter(dense, requires_grad=False)
+        table = program.state_dict if entry.name in program.state_dict else program.constants
+        table[entry.name], entry.node.meta["val"] = dense, exir.fake(dense, program.graph)
+    for node in graphs.operators(program.graph_module):
+        if strided and node.target is torch.ops.aten.view.default:
+            node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.

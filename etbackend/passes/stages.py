@@ -1,0 +1,81 @@
+"""Every pass, in the order in which it runs. docs/architecture.md says when each stage does."""
+
+from etbackend.passes.attach_quantization import attach_quantization
+from etbackend.passes.convert_to_edge import convert_to_edge
+from etbackend.passes.copy_unsafe_results import copy_unsafe_results
+from etbackend.passes.decompose_left_on_host import decompose_left_on_host
+from etbackend.passes.decompose_refused import decompose_refused
+from etbackend.passes.drop_unread_tensors import drop_unread_tensors
+from etbackend.passes.fix_attribute_shapes import fix_attribute_shapes
+from etbackend.passes.fold_constants import fold_constants
+from etbackend.passes.keep_initial_values import keep_initial_values
+from etbackend.passes.lift_literals import lift_literals
+from etbackend.passes.load_host_kernels import load_host_kernels
+from etbackend.passes.make_dense import make_dense
+from etbackend.passes.mark_shared_state import mark_shared_state
+from etbackend.passes.move_into_branches import move_into_branches
+from etbackend.passes.name_ties import name_ties
+from etbackend.passes.protect_cond_results import protect_cond_results
+from etbackend.passes.refuse_aliased_state import refuse_aliased_state
+from etbackend.passes.refuse_unrunnable import refuse_unrunnable
+from etbackend.passes.register_strays import register_strays
+from etbackend.passes.remove_tags import remove_tags
+from etbackend.passes.runner import Stage, all_programs, each_method, each_program
+from etbackend.passes.separate_updates import separate_updates
+from etbackend.passes.split_uncopyable import split_uncopyable
+from etbackend.passes.unify_names import unify_names
+from etbackend.passes.verify import verify
+
+# Folding makes constants to move into branches, where there may be more to fold.
+_FOLD = (all_programs(fold_constants), each_program(move_into_branches))
+
+AFTER_EXPORT: Stage = [
+    each_program(name_ties),
+    each_program(separate_updates),
+    all_programs(unify_names),
+    all_programs(refuse_aliased_state),
+]
+
+BEFORE_DECOMPOSITION: Stage = [
+    each_program(refuse_unrunnable),
+    each_program(drop_unread_tensors),  # to_edge fails on an unread alias of a mutated tensor.
+    each_program(lift_literals),
+    each_program(make_dense),
+]
+
+TO_EDGE: Stage = [each_method(convert_to_edge, calls_author=True)]
+
+ON_EDGE: Stage = [
+    each_program(register_strays),
+    all_programs(mark_shared_state),
+    _FOLD,
+    each_method(decompose_refused, calls_author=True),
+    _FOLD,
+    each_program(attach_quantization),
+    each_program(copy_unsafe_results),
+    each_program(verify),
+]
+
+BEFORE_EACH_PARTITIONER: Stage = [
+    each_program(remove_tags),
+    each_program(drop_unread_tensors),
+    each_program(split_uncopyable),
+]
+
+# These run inside partition(), so they may change the signature and the metadata, but no graph.
+BEFORE_PLANNING: Stage = [
+    each_program(refuse_unrunnable),
+    each_program(register_strays),
+    each_program(remove_tags),
+]
+
+AFTER_LOWERING: Stage = [
+    each_program(remove_tags),
+    each_method(decompose_left_on_host),
+    each_program(protect_cond_results),
+    each_program(drop_unread_tensors),
+    all_programs(mark_shared_state),
+    each_program(keep_initial_values),
+    each_program(load_host_kernels),
+    each_program(fix_attribute_shapes),
+]
