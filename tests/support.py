@@ -16,13 +16,10 @@ import etbackend
 from etbackend._ir import graphs, programs
 from etbackend.sample import SampleBackend
 from etbackend.testing.case import Model as Model
+from etbackend.testing.case import weight as weight
 
 ROOT = Path(__file__).resolve().parents[1]
 ROUTES = ("lower", "to_backend", "to_edge_transform_and_lower")
-
-
-def weight(*shape):
-    return nn.Parameter(torch.randn(shape))
 
 
 def edge(model, args, **options):

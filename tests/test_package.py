@@ -1,28 +1,19 @@
 """The package's shape: its public names, the direction of its imports, its docs and its wheel."""
 
 import ast
-import os
 import re
 import shutil
 import subprocess
 import zipfile
 
+import api
 import pytest
+from speed import script
 from support import ROOT, python
-
-import etbackend
 
 LAYERS = ["_ir", "numerics", "fx", "backend", "serialization", "validation", "passes", "compiling"]
 LAYERS += ["partitioning", "lowering", "saving", "runtime", "targets", "sample"]
 LAYERS += ["diagnostics", "testing", "cli", "__main__", "partitioners"]
-
-
-def test_public_names():
-    assert " ".join(etbackend.__all__) == (
-        "AutoTagPartitioner Backend EtBackendError OwnershipError Unsupported compare explain "
-        "lower op pattern register_stray_tensors save validate"
-    )
-    assert all(callable(getattr(etbackend, name)) for name in etbackend.__all__)
 
 
 def imports(path):
@@ -41,26 +32,38 @@ def test_imports_point_one_way():
         layer = path.relative_to(ROOT / "etbackend").parts[0].removesuffix(".py")
         for parts in (parts for parts in imports(path) if parts[0] == "etbackend" and parts[1:]):
             assert level(parts[1]) <= level(layer), f"{path} imports {parts}"
-            assert layer != "sample" or not parts[1].startswith("_"), f"{path} imports {parts}"
+
+
+def test_the_sample_and_the_partitioners_use_public_names_only():
+    public = {path for path, _ in api.names()} | set(api.MODULES)
+    for path in [*ROOT.glob("etbackend/sample/*.py"), *ROOT.glob("partitioners/*.py")]:
+        used = {".".join(parts) for parts in imports(path) if parts[0] == "etbackend"}
+        assert not {name for name in used - public if ".sample." not in name}, path
+
+
+def test_the_reference_is_current():
+    assert api.PAGE.read_text() == api.reference(), "Run: python scripts/api.py"
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
         for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_guides_run_as_written(tmp_path):
     pages = ("quick-start", "writing-a-backend", "partitioning")
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     (tmp_path / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
-    done = python("guide.py", cwd=tmp_path)
+    done = script("guide.py", cwd=tmp_path)
     assert done.returncode == 0 and "2 of 3 operators in 1 delegate" in done.stdout, done.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
@@ -74,6 +77,7 @@ def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):
         assert (site / "etbackend" / name.removeprefix("etbackend/")).exists(), name
 
     shutil.copy(ROOT / "examples/kv_cache_decoder.py", tmp_path)
-    script = "import kv_cache_decoder as k; print(k.etbackend.partitioners.__file__); k.main()"
-    done = python("-c", script, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    code = "import kv_cache_decoder as k; print(k.etbackend.partitioners.__file__); k.main()"
+    (tmp_path / "main.py").write_text(code)
+    done = script("main.py", cwd=tmp_path, site=site)
     assert done.returncode == 0 and done.stdout.startswith(str(site)), done.stderr

@@ -112,7 +112,7 @@ class _Walk:
         contents, changed = _contents(holder), False
         for key, item in contents.items():
             if key not in skipped and not isinstance(item, str | None):
-                label = re.sub(r'[."\\\s]', "_", str(key))
+                label = re.sub(r'[."\\\x00-\x1f]', "_", str(key))
                 while label != str(key) and label in contents:
                     label += "_"
                 path = f"{name}.{label}" if name else label

@@ -10,6 +10,7 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, fx
 
+from etbackend import _compat
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import meta
 
@@ -117,6 +118,12 @@ def add_attribute(before: fx.Node, name: str, tensor: Tensor) -> fx.Node:
         node = before.graph.get_attr(target)
     node.meta.update({"val": exir.fake(tensor, before.graph), meta.NAME: name})
     return node
+
+
+def drop_unread_buffers(module: fx.GraphModule) -> None:
+    targets = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    for name in _compat.own_buffers(module).keys() - targets:
+        delattr(module, name)
 
 
 def add_copy(before: fx.Node, source: fx.Node, dim_order: tuple[int, ...]) -> fx.Node:

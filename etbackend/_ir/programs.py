@@ -140,6 +140,7 @@ def restore_invariants(program: ExportedProgram) -> None:
             spec.arg = copy.copy(spec.arg)
             spec.arg.name = node.name
     for body in graphs.bodies(program.graph_module):
+        graphs.drop_unread_buffers(body)
         body.recompile()
 
 
@@ -161,4 +162,3 @@ def _lift_attributes(program: ExportedProgram) -> None:
         node.replace_all_uses_with(lifted[node.target])
     for node in attributes:
         program.graph.erase_node(node)
-        _compat.own_buffers(program.graph_module).pop(str(node.target), None)

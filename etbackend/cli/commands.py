@@ -16,7 +16,6 @@ import etbackend
 from etbackend import _files, _progress, _text, testing
 from etbackend.cli import models, project
 from etbackend.errors import EtBackendError, nearest
-from etbackend.targets import Target
 
 
 @dataclass(frozen=True)
@@ -121,6 +120,8 @@ def inspect(options: Namespace) -> Answer:
 def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], Any]:
     """Return the model, as arguments for `etbackend.lower`, and what that makes of it."""
     models.check_name(options.model)
+    from etbackend.targets import Target
+
     targets = [Target(name) for name in options.backend]
     partitioners = [target.partitioner(options.exclude) for target in targets]
     for target in targets:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from etbackend import targets
+from etbackend import _loading
 from etbackend.errors import EtBackendError, summary
 
 _KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes")
@@ -37,7 +37,7 @@ def load(name: str) -> Mapping[str, Any]:
                 f"Cannot load {name!r} ({summary(error)}). Write it with torch.export.save, and "
                 "with this version of torch, or give module:function instead."
             ) from error
-    found = targets.find(name)
+    found = _loading.find(name)
     if callable(found) and not isinstance(found, torch.nn.Module | torch.export.ExportedProgram):
         try:
             found = found()

@@ -1,6 +1,5 @@
 from torch.export import ExportedProgram
 
-from etbackend import _compat
 from etbackend._ir import graphs, programs
 
 
@@ -17,6 +16,4 @@ def drop_unread_tensors(program: ExportedProgram) -> None:
         for name in table.keys() - read:
             del table[name]
     for body in graphs.bodies(program.graph_module):
-        targets = {node.target for node in body.graph.find_nodes(op="get_attr")}
-        for name in _compat.own_buffers(body).keys() - targets:
-            delattr(body, name)
+        graphs.drop_unread_buffers(body)

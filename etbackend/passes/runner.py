@@ -14,8 +14,6 @@ from etbackend._ir import graphs, programs
 from etbackend.errors import EtBackendError, summary
 from etbackend.passes import origins, watching
 
-_REMEDY = "Rewrite that part of the model."
-
 
 @dataclass
 class Method:
@@ -31,32 +29,24 @@ class Method:
 @dataclass(frozen=True)
 class Pass:
     name: str
-    run: Callable[[Sequence[Method]], None]
+    run: Callable[[Sequence[Method]], object]
     calls_author: bool = False
     """Whether it calls a backend's or a partitioner's code, whose exceptions keep their type."""
 
 
 def each_program(function: Callable[[ExportedProgram], None]) -> Pass:
     """Return a pass that edits one program at a time, in place."""
-    return Pass(function.__name__, _in_turn(lambda method: function(method.program)))
+    return Pass(function.__name__, lambda methods: [function(m.program) for m in methods])
 
 
 def each_method(function: Callable[[Method], None], *, calls_author: bool = False) -> Pass:
     """Return a pass that needs a method's partitioners, or replaces its program."""
-    return Pass(function.__name__, _in_turn(function), calls_author)
+    return Pass(function.__name__, lambda methods: [function(m) for m in methods], calls_author)
 
 
 def all_programs(function: Callable[[dict[str, ExportedProgram]], None]) -> Pass:
     """Return a pass that edits the programs together, since they will share one file."""
     return Pass(function.__name__, lambda methods: function({m.name: m.program for m in methods}))
-
-
-def _in_turn(function: Callable[[Method], None]) -> Callable[[Sequence[Method]], None]:
-    def run_on_each(methods: Sequence[Method]) -> None:
-        for method in methods:
-            function(method)
-
-    return run_on_each
 
 
 Stage = Sequence[Pass | tuple[Pass, ...]]
@@ -106,6 +96,8 @@ def _naming(step: Pass) -> Iterator[None]:
         elif isinstance(error, EtBackendError) or step.calls_author:
             error.add_note(f"In the pass {step.name}.")
         else:
-            message = f"The pass {step.name} failed ({summary(error)}). {_REMEDY}"
+            message = (
+                f"The pass {step.name} failed ({summary(error)}). Rewrite that part of the model."
+            )
             raise EtBackendError(message) from error
         raise

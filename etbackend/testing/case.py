@@ -56,16 +56,15 @@ class Builder:
         return built
 
 
-def case(build: Callable[[], Case]) -> Builder:
-    """Mark a function in `etbackend.testing.cases` as a case."""
-    return Builder(build)
-
-
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield
+
+
+def weight(*shape: int) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.randn(shape))
 
 
 def random_calls(*shape: int, count: int = 1) -> list[tuple[Tensor, ...]]:

@@ -110,13 +110,7 @@ class Conformance:
     def _start(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        process = subprocess.Popen(
-            [sys.executable, "-c", _SERVE, str(theirs.fileno()), *map(str, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[theirs.fileno()],
-        )
+        process = _launch(theirs, self._log)
         theirs.close()
         self._stop = weakref.finalize(self, _end, process, self._connection, self._log)
         self._connection.send(self._settings)
@@ -149,6 +143,14 @@ def check(
     """Run a suite against a backend. `options` are those of `Conformance`."""
     with Conformance(backend, **options) as conformance:
         return conformance.check(suite, only)
+
+
+def _launch(connection: Connection, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    descriptor = connection.fileno()
+    command = [sys.executable, "-c", _SERVE, str(descriptor), *map(str, sys.path)]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[descriptor]
+    )
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection, log: IO[bytes]) -> None:

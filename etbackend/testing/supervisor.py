@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from etbackend import targets
+from etbackend import _loading, targets
 from etbackend.errors import EtBackendError, summary
 from etbackend.testing import results
 from etbackend.testing.conformance import Settings
@@ -84,7 +84,7 @@ def _target(settings: Settings) -> targets.Target:
             importlib.import_module(module)
         except ImportError:  # pytest imports test files under names that are on no path.
             parts = module.split(".")
-            targets.import_file(Path(file), module)
+            _loading.import_file(Path(file), module)
             for depth in range(1, len(parts)):
                 sys.modules.setdefault(".".join(parts[:depth]), sys.modules[module])
     try:

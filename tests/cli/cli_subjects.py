@@ -41,6 +41,17 @@ def two_methods():
     return {"model": model, "args": {"forward": args, "encode": args}}
 
 
+class Scaled(Net):
+    def encode(self, x, gain=1.0):
+        return self.linear(x) * gain
+
+
+def shared_keywords():
+    args = (torch.randn(2, 4),)
+    methods = {"forward": args, "encode": args}
+    return {"model": Scaled().eval(), "args": methods, "kwargs": {"gain": torch.tensor(3.0)}}
+
+
 def bare():
     return Net()
 

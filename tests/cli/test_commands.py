@@ -7,9 +7,11 @@ import torch
 from support import python
 
 import etbackend
+from etbackend._loading import find
 from etbackend.cli import main
 from etbackend.sample import SampleBackend
-from etbackend.targets import find
+
+pytestmark = pytest.mark.once
 
 SUBJECTS = Path(__file__).with_name("cli_subjects.py")
 NET = f"{SUBJECTS}:net"
@@ -60,6 +62,11 @@ def test_explain_gives_text_and_a_page(run):
     assert "aten.tanh.default" in Path("p").read_text()
 
 
+def test_the_passes_can_be_dumped(run):
+    assert run("explain", NET, "-b", "sample", "--dump-passes", "passes")[0] == 0
+    assert "aten.linear" in next(Path("passes").glob("*-convert_to_edge.txt")).read_text()
+
+
 def test_backends_apply_in_order_and_may_be_stock_partitioners(run):
     (method,) = answer(run, "explain", NET, "-b", XNNPACK, "-b", "sample")["methods"]
     assert method["delegates"][0]["backend"] == "XnnpackBackend"
@@ -73,7 +80,12 @@ def test_what_a_model_prints_stays_out_of_the_json(run):
 
 
 @pytest.mark.parametrize(
-    "argv", [[f"{SUBJECTS}:with_keywords"], [f"{SUBJECTS}:two_methods", "--method", "encode"]]
+    "argv",
+    [
+        [f"{SUBJECTS}:with_keywords"],
+        [f"{SUBJECTS}:two_methods", "--method", "encode"],
+        [f"{SUBJECTS}:shared_keywords", "--method", "encode"],
+    ],
 )
 def test_compare_takes_keywords_and_methods(run, argv):
     data = answer(run, "compare", *argv, "-b", "sample", "--calls", "3")
@@ -87,6 +99,7 @@ def test_compare_names_a_wrong_operator_and_writes_a_repro(run):
     assert "reproduce" in runpy.run_path(data["repro"])
 
 
+@pytest.mark.slow
 def test_check_fails_a_wrong_backend(run):
     cases = "stray_attribute", "tanh_f32_single_dim"
     data = answer(run, "check", f"{SUBJECTS}:CliWrongTanh", *cases, "--suite", "all", status=1)
@@ -128,7 +141,9 @@ def test_a_mistake_is_one_line(run, argv, message):
     [
         [],
         ["lower", NET],
-        pytest.param(["explain", f"{SUBJECTS}:unexportable", "-b", "sample"], id="unexportable"),
+        pytest.param(
+            ["explain", f"{SUBJECTS}:unexportable", "-b", "sample"], marks=pytest.mark.slow
+        ),
         pytest.param(["check", "sampel"], marks=pytest.mark.slow),
     ],
 )

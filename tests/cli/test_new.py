@@ -1,12 +1,12 @@
 import ast
 import json
-import os
 import re
 import shutil
 import tomllib
 import zipfile
 
 import pytest
+from speed import script
 from support import ROOT, python
 
 from etbackend.cli import main, project
@@ -65,13 +65,14 @@ def test_other_files_may_share_the_folder(tmp_path, capfd, monkeypatch):
     assert set(contents(tmp_path)) == {tmp_path / f for f in [*data["files"], "notes.txt"]}
 
 
-def succeed(*arguments, **options):
-    done = python(*arguments, **options)
+def succeed(*arguments, run=python, **options):
+    done = run(*arguments, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
     source, site, folder = tmp_path / "source", tmp_path / "site", tmp_path / "1 o'clock $chip"
     for name in ("etbackend", "partitioners", "schemas"):
@@ -84,8 +85,9 @@ def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
     templates = (ROOT / "etbackend/cli/templates").rglob("*.tmpl")
     assert {str(t.relative_to(ROOT)) for t in templates} < set(zipfile.ZipFile(wheel).namelist())
     succeed("-m", "pip", "install", *offline, "--target", site, wheel)
-    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    assert str(site) in succeed("-c", "import etbackend; print(etbackend.__file__)", **outside)
+    outside = {"run": script, "cwd": tmp_path, "site": site}
+    (tmp_path / "where.py").write_text("import etbackend; print(etbackend.__file__)")
+    assert str(site) in succeed("where.py", **outside)
 
     succeed(site / "bin/etbackend", "new", folder, **outside)
     inside = {**outside, "cwd": folder}

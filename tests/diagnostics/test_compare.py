@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 from executorch.exir.pass_base import ExportPass
-from support import ROOT, Model, edge, python, weight
+from speed import script
+from support import ROOT, Model, edge, weight
 from torch import nn
 
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, serialization
 from etbackend._compat import exir
 from etbackend.backend import Node
-from etbackend.numerics import difference
 from etbackend.sample import SampleBackend
 from etbackend.sample.interpreter import Interpreter
 
@@ -112,19 +112,9 @@ def test_a_wrong_pass_is_not_blamed_on_the_backend():
     assert comparison.culprit is None and "wrong in PyTorch too" in str(comparison)
 
 
+@pytest.mark.slow
 def test_the_saved_program_fails_in_another_process(tmp_path):
-    script = compare(Net(), "transposed").save_repro(tmp_path / "a 'folder'")
-    assert script.read_text().count("torch.ops.aten.linear.default(") == 1
-    setup = (
-        f"import sys; sys.path += [{str(ROOT / 'tests')!r}, {str(ROOT / 'tests/diagnostics')!r}]"
-    )
-    run = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
-    done = python("-c", f"{setup}; {run}", "test_compare:Buggy")
+    path = compare(Net(), "transposed").save_repro(tmp_path / "a 'folder'")
+    assert path.read_text().count("torch.ops.aten.linear.default(") == 1
+    done = script(path, "test_compare:Buggy", cwd=ROOT / "tests/diagnostics")
     assert done.returncode == 1 and "is wrong" in done.stdout, done.stderr
-
-
-def test_huge_elements_do_not_hide_small_errors():
-    want = torch.tensor([-1e9, 1.0, 2.0, 3.0, -torch.inf])
-    assert difference(want.clone(), want, None).problem is None
-    assert "at [1]" in difference(want + torch.tensor([0, 0.1, 0, 0, 0]), want, None).problem
-    assert difference(torch.tensor(2**60 + 1), torch.tensor(2**60), None).problem

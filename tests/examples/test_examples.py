@@ -2,29 +2,33 @@ import ast
 import re
 
 import pytest
-from support import ROOT, python
+from speed import script
+from support import ROOT
 
 
+@pytest.mark.slow
 def test_the_tiny_backend():
-    done = python(ROOT / "examples/tiny_backend.py")
+    done = script(ROOT / "examples/tiny_backend.py")
     assert "3 of 4 operators in 2 delegates" in done.stdout, done.stderr
     assert "Matches PyTorch" in done.stdout and "Warning" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_decoder_generates_pytorchs_tokens():
-    done = python(ROOT / "examples/kv_cache_decoder.py")
+    done = script(ROOT / "examples/kv_cache_decoder.py")
     got, want = map(ast.literal_eval, re.findall(r"\[.*\]", done.stdout))
     assert got == want and len(got) == 20 and len(set(got)) > 5, done.stderr
     assert float(re.search(r"is (\S+) times", done.stdout)[1]) < 1.05
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_readme_example_prints_what_the_readme_says(tmp_path):
     code, output = re.search(
         r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
     ).groups()
     (tmp_path / "example.py").write_text(code)
-    done = python("example.py", cwd=tmp_path)
+    done = script("example.py", cwd=tmp_path)
     assert done.stdout.replace(f"{tmp_path}/", "") == output, done.stderr
 
 
@@ -34,7 +38,7 @@ def test_the_readme_example_prints_what_the_readme_says(tmp_path):
     ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"],
 )
 def test_pretrained_models(name, tmp_path):
-    done = python(ROOT / "examples/pretrained.py", name, cwd=tmp_path)
+    done = script(ROOT / "examples/pretrained.py", name, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     figures = re.search(r"in (\d+) deleg.*, (\S+) times.*by (\S+) of", done.stdout, re.DOTALL)
     delegates, size, error = map(float, figures.groups())

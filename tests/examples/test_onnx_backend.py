@@ -5,9 +5,10 @@ import torch
 from support import ROOT, delegates, host_ops, load
 
 import etbackend
-from etbackend.targets import import_file
+from etbackend._loading import import_file
 from etbackend.testing import conformance_test
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
@@ -18,7 +19,7 @@ QUICK = ["batch_norm", "counter_nonzero_start", "dynamic_batch", "tied_two_parti
 QUICK += ["conv1d_dtype", "maxpool2d_dtype", "add_f32_alpha", "clamp_dtype", "gelu_dtype"]
 
 test_some_cases = conformance_test(example.OnnxBackend, "all", QUICK, must_delegate=QUICK)
-test_ownership = pytest.mark.slow(
+test_ownership = pytest.mark.once(
     conformance_test(example.OnnxBackend, only=["stray", "layout"], must_delegate="stray")
 )
 

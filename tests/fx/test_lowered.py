@@ -1,8 +1,6 @@
 """The repairs, seen from the `.pte` and from ExecuTorch's runtime."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from executorch.exir import to_edge
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 from fx.fx_support import LAYERS, Translator, Weights, quantize, tokens, unchanged
+from speed import script
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer
@@ -85,6 +84,7 @@ def test_two_grids_keep_their_numbers(tmp_path):
     assert (tmp_path / "m.pte").stat().st_size < 2.3 * ROWS * WIDTH
 
 
+@pytest.mark.slow
 def test_stock_stores_three_tables_and_aborts(tmp_path):
     import executorch.kernels.quantized  # noqa: F401
 
@@ -93,7 +93,7 @@ def test_stock_stores_three_tables_and_aborts(tmp_path):
     buffer = to_edge(program).to_executorch().buffer
     assert len(buffer) > 2.7 * ROWS * WIDTH
     (tmp_path / "stock.pte").write_bytes(buffer)
-    script = (
+    (tmp_path / "run.py").write_text(
         "import torch\n"
         "from executorch.runtime import Runtime\n"
         "import executorch.kernels.quantized\n"
@@ -101,9 +101,9 @@ def test_stock_stores_three_tables_and_aborts(tmp_path):
         "ids = [torch.zeros(2, length, dtype=torch.int64) for length in (5, 3)]\n"
         "program.load_method('forward').execute(ids)\n"
     )
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    run = script("run.py", cwd=tmp_path)
     assert run.returncode == -signal.SIGABRT
-    assert b"zero_point" in run.stderr, run.stderr
+    assert "zero_point" in run.stderr, run.stderr
 
 
 def test_restored_names_reach_the_blob(tmp_path):

@@ -25,6 +25,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from native_models import MODELS
+from native_support import merged
 
 import etbackend
 from etbackend import serialization
@@ -78,7 +79,10 @@ def seeds(names):
 
 def build_fuzzer(folder, with_registry):
     os.environ["CXX"] = "clang++"
-    sources = [*SampleBackend.native_sources, Path(__file__).with_name("fuzz_loader.cpp")]
+    sources = [
+        *merged(SampleBackend.native_sources, folder),
+        Path(__file__).with_name("fuzz_loader.cpp"),
+    ]
     options = [*SANITIZE, "-DETBACKEND_SANITIZING"]
     objects = build.compile_objects(sources, folder, options, [native.SDK])
     kernels = ["-Wl,--no-as-needed", "-lexecutorch_kernels_optimized"] if with_registry else []

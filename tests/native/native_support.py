@@ -27,6 +27,17 @@ def run(*command, **options):
     return done.stdout
 
 
+def merged(sources, folder):
+    """Join the C++ files of each folder into one, since most of a build is parsing headers."""
+    groups = {}
+    for source in sources:
+        groups.setdefault(source.parent, []).append(source)
+    for number, group in enumerate(groups.values()):
+        lines = [f'#include "{source}"\n' for source in group if source.suffix == ".cpp"]
+        (folder / f"all{number}.cpp").write_text("".join(lines))
+        yield from (folder / f"all{number}.cpp", *(s for s in group if s.suffix != ".cpp"))
+
+
 def assert_matches(program, example):
     model = copy.deepcopy(example.model)
     for call in example.calls:

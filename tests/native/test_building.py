@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from native_support import need, need_tool, run
+from native_support import merged, need, need_tool, run
+from speed import script
 from support import ROOT, Model, weight
 from torch.nn import functional as F
 
@@ -18,7 +19,7 @@ from etbackend.cli import main
 from etbackend.runtime import build, native
 from etbackend.sample import SampleBackend
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 CROSS = "aarch64-linux-gnu-g++"
 KERNELS = ROOT / "etbackend/sample/native"
@@ -40,8 +41,8 @@ def cmake_build(source, folder, *options):
 
 def test_the_standalone_program_runs_with_no_python(tmp_path):
     example = ROOT / "examples/standalone"
-    cmake_build(example, tmp_path)
-    run(sys.executable, example / "export.py", cwd=tmp_path)
+    cmake_build(example, tmp_path, "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+    assert script(example / "export.py", cwd=tmp_path).returncode == 0
 
     program = tmp_path / "run_pte"
     assert not re.search(r"libpython|libtorch|libc10", run("ldd", program))
@@ -57,7 +58,7 @@ def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, m
     need_tool("qemu-aarch64", "qemu-user")
     monkeypatch.setenv("CXX", CROSS)
     sources = [KERNELS / "simd.cpp", Path(__file__).with_name("run_loops.cpp")]
-    sources += [source for source in SampleBackend.native_sources if source.name != "simd.cpp"]
+    sources += merged([s for s in SampleBackend.native_sources if s.name != "simd.cpp"], tmp_path)
     objects = build.compile_objects(sources, tmp_path, native.OPTIONS, [native.SDK, KERNELS])
     # The wheel's libraries are for this machine, so only the loops can be linked and run.
     run(CROSS, "-static", *objects[:2], "-o", tmp_path / "loops")
@@ -82,7 +83,7 @@ def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, m
 def test_a_new_project_passes_on_its_own_runtime_and_builds_with_cmake(tmp_path):
     folder = tmp_path / "my chip's"
     assert main(["new", str(folder), "--native"]) == 0
-    assert "17 passed" in run(sys.executable, "-m", "pytest", cwd=folder)
+    assert "17 passed" in script("-m", "pytest", cwd=folder).stdout
     cmake_build(folder, tmp_path / "build", f"-DETBACKEND_SDK={native.SDK}")
     assert list(tmp_path.glob("build/**/runtime.cpp.o"))
 
@@ -93,7 +94,7 @@ def test_the_documented_runtime_reuses_the_loader(tmp_path, monkeypatch):
     monkeypatch.setenv("ETBACKEND_CACHE", str(tmp_path / "cache"))
 
     class Documented(SampleBackend):
-        native_sources = (*native.LOADER, tmp_path / "runtime.cpp")
+        native_sources = (*merged(native.LOADER, tmp_path), tmp_path / "runtime.cpp")
 
     model, x = Model(lambda m, x: (-x).sin() * m.w, w=weight(3)), torch.randn(2, 3)
     lowered = etbackend.lower(model, (x,), etbackend.AutoTagPartitioner(Documented()))

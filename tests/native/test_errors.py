@@ -13,6 +13,8 @@ from etbackend import EtBackendError, serialization
 from etbackend.sample import SampleBackend
 from etbackend.serialization import format
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 4)
 
 

@@ -12,6 +12,8 @@ from support import host_ops
 import etbackend
 from etbackend.sample import SampleBackend
 
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
 CPU = Path("/proc/cpuinfo")
 FLAGS = CPU.read_text().split() if CPU.exists() else []
 WIDER = {"avx2": "avx2", "avx512": "avx512f"}

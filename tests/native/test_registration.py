@@ -11,6 +11,8 @@ from etbackend import Backend, EtBackendError, op
 from etbackend.runtime import build, register
 from etbackend.sample import SampleBackend
 
+pytestmark = pytest.mark.slow
+
 X = torch.arange(4.0)
 SOURCE = """
 #include "etbackend/backend.h"
@@ -113,3 +115,21 @@ def test_a_missing_flatbuffers_is_named_with_how_to_get_it(tmp_path, monkeypatch
     monkeypatch.setenv("ETBACKEND_CACHE", str(tmp_path / "cache"))
     with pytest.raises(EtBackendError, match="apt install flatbuffers-compiler libflatbuffers-dev"):
         register(SampleBackend(), native=True)
+
+
+@pytest.mark.parametrize("before", [None, False, True])
+def test_compare_leaves_the_registered_runtime_as_it_was(before):
+    class Compared(SampleBackend):
+        def load(self, blob, weights):
+            return lambda x: x + 100
+
+    model, backend = Model(lambda m, x: -x), Compared()
+    lowered = etbackend.lower(model, (X,), etbackend.AutoTagPartitioner(backend))
+    if before is not None:
+        register(backend, native=before)
+    for native in (False, True, False, True):
+        assert (
+            etbackend.compare(model, lowered, (X,), native=native, narrow=False).matches == native
+        )
+        got = etbackend.runtime.load(lowered.to_executorch().buffer)(X)
+        torch.testing.assert_close(got, -X if before else X + 100)

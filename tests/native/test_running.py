@@ -19,6 +19,8 @@ from etbackend.sample import SampleBackend
 from etbackend.testing import Conformance
 from etbackend.testing.cases import CASES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def conformance():
@@ -26,7 +28,7 @@ def conformance():
         yield running
 
 
-@pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("name", CASES)
 def test_ownership_case(conformance, name):
     case, result = CASES[name](), conformance.run(name)

@@ -5,6 +5,8 @@ import pytest
 
 from etbackend.partitioning.grouping import group
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize("seed", range(100))
 def test_groups_cover_what_is_taken_and_form_no_cycle(seed):

@@ -1,7 +1,10 @@
 import gc
 import os
+import threading
+import time
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -97,6 +100,34 @@ def test_an_executor_goes_with_its_program(sine):
     assert backend.loaded() is None
 
 
+def test_separate_programs_run_side_by_side(sine):
+    meeting = threading.Barrier(2, timeout=60)  # It breaks unless both are running at once.
+
+    def meet(x):
+        meeting.wait()
+        return x.sin()
+
+    programs = [load(sine, Scripted(meet)) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda program: program(X), programs))
+    torch.testing.assert_close(results, [X.sin()] * 2)
+
+
+def test_calls_to_one_program_take_turns(sine):
+    inside = threading.Lock()
+
+    def alone(x):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.002)
+        inside.release()
+        return x.sin()
+
+    inputs = [X + number for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(load(sine, Scripted(alone)), inputs))
+    torch.testing.assert_close(results, [x.sin() for x in inputs])
+
+
 def test_bad_programs_are_named(sine, tmp_path):
     unknown = type("NeverRegistered", (Scripted,), {})()
     lowered = etbackend.lower(Model(lambda m, x: x.sin()), (X,), AutoTagPartitioner(unknown))
@@ -122,6 +153,7 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
         build.shared_library("bridge", [ROOT / "etbackend/runtime/bridge.cpp"])
 
 
+@pytest.mark.slow
 def test_threads_and_exit_with_the_stock_runtime(tmp_path):
     model = Model(lambda m, x: (x @ m.w).sin() @ m.w, w=weight(64, 64))
     x = torch.randn(64, 64) / 8

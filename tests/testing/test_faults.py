@@ -7,6 +7,8 @@ import pytest
 
 from etbackend.testing import Conformance, Report
 
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
 BACKENDS = Path(__file__).with_name("faulty_backends.py")
 
 
@@ -39,11 +41,10 @@ def test_a_fault_is_named_and_the_next_case_runs(faulty, name, fault, detail, lo
     assert faulty.run("layout/strided").outcome == "matched"
 
 
-@pytest.mark.slow
 def test_a_hang_is_ended_and_shows_where_it_was():
-    with Conformance(f"{BACKENDS}:Faulty", timeout=20) as conformance:
+    with Conformance(f"{BACKENDS}:Faulty", timeout=8) as conformance:
         result = conformance.run("layout/transposed")
-        assert (result.fault, result.detail) == ("hang", "still running after 20 s")
+        assert (result.fault, result.detail) == ("hang", "still running after 8 s")
         assert "faulty_backends.py" in result.log
         assert conformance.run("layout/strided").outcome == "matched"
 

@@ -1,10 +1,14 @@
 """The outside judge finds what it is there to find."""
 
+import io
+
+import pytest
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from support import Foreign, Model, edge, weight
 
-from etbackend.testing import ownership
+from etbackend.targets import Target
+from etbackend.testing import ownership, stages
 
 
 class OperatorsOnly(Partitioner):
@@ -52,3 +56,16 @@ def test_the_host_may_have_one_more_copy():
     assert not list(ownership.repeats(data * 2, source, {data}))
     assert len(list(ownership.repeats(data * 2, source, set()))) == 1
     assert len(list(ownership.repeats(data * 3, source, {data}))) == 1
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "is_right"),
+    [(0.0, 5e-5, False), (5e-5, 5.0001e-5, True), (1 + 2j, 1 + 2.000001j, True), (1j, 2j, False)],
+)
+def test_numbers_are_judged_by_their_own_size(got, want, is_right):
+    x = torch.full((4,), got)
+    pte = edge(Model(lambda m, x: x.clone()), (x,)).to_executorch().buffer
+    expected = {"output 0": torch.full((4,), want), "input 0": x}
+    torch.save((pte, [(x,)], [expected]), payload := io.BytesIO())
+    runner = stages.Runner(Target("sample"), native=False, tolerance=None)
+    assert (runner.run(payload.getvalue()) is None) == is_right

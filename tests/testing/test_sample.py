@@ -9,6 +9,8 @@ import pytest
 from etbackend.testing import ROUTES, Conformance
 from etbackend.testing.cases import CASES
 
+pytestmark = pytest.mark.slow
+
 ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")} | {
     f"aten.{name}.default" for name in ("addmm", "mm", "bmm", "linear", "convolution")
 }

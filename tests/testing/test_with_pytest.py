@@ -1,11 +1,13 @@
 """`conformance_test`, as a backend's own test file uses it."""
 
 import pytest
-from support import python
+from speed import script
 
 from etbackend import Backend, op, serialization
 from etbackend.sample import SampleBackend
 from etbackend.testing import conformance_test
+
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 
 class OnlyMul(Backend):
@@ -29,7 +31,6 @@ CASES = ["shared_two_partitions", "counter", "multiply_f32_bcast_first"]
 test_an_instance = conformance_test(OnlyMul(b"mul"), "all", CASES, must_delegate=CASES)
 
 
-@pytest.mark.slow
 def test_what_passes_fails_and_is_skipped(tmp_path, request):
     backend = f"{request.path.with_name('faulty_backends.py')}:Faulty"
     only = ["strided", "dtype_int64", "stray_from_numpy", "stray_in_object"]
@@ -37,7 +38,7 @@ def test_what_passes_fails_and_is_skipped(tmp_path, request):
         "from etbackend.testing import conformance_test\n"
         f"test_it = conformance_test({backend!r}, only={only}, must_delegate='stray_in_object')\n"
     )
-    done = python("-m", "pytest", "-v", cwd=tmp_path)
+    done = script("-m", "pytest", "-v", cwd=tmp_path)
     for line in (
         "[layout/strided] PASSED",
         "[layout/dtype_int64] FAILED",

@@ -1,21 +1,13 @@
-"""Tiny models that ask who owns a tensor. Each module is one kind of question."""
+"""Tiny models that ask who owns a tensor. A module is a group, and its functions are the cases."""
+
+import importlib
+import pkgutil
 
 from etbackend.testing.case import Builder
-from etbackend.testing.cases import (
-    boundary,
-    control,
-    layers,
-    layout,
-    names,
-    quantized,
-    sharing,
-    state,
-    stray,
-)
 
 CASES: dict[str, Builder] = {
-    f"{module.__name__.rpartition('.')[2]}/{name}": value
-    for module in (boundary, control, layers, layout, names, quantized, sharing, state, stray)
-    for name, value in vars(module).items()
-    if isinstance(value, Builder)
+    f"{group.name}/{name}": Builder(value)
+    for group in pkgutil.iter_modules(__path__)
+    for name, value in vars(importlib.import_module(f"{__name__}.{group.name}")).items()
+    if getattr(value, "__module__", None) == f"{__name__}.{group.name}" and name[0] != "_"
 }

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import SIN, Case, Model, case, random_calls, shaped_calls
+from etbackend.testing.case import SIN, Case, Model, random_calls, shaped_calls, weight
 
 
-@case
 def multi_output_in_partition() -> Case:
     """A split inside a partition, with one half going to the host."""
 
@@ -20,7 +19,6 @@ def multi_output_in_partition() -> Case:
     return Case(Model(forward, y=torch.randn(4)), random_calls(4), host_ops=(SIN,))
 
 
-@case
 def multi_output_on_host() -> Case:
     """A host op with two outputs that both feed a partition."""
 
@@ -31,7 +29,6 @@ def multi_output_on_host() -> Case:
     return Case(Model(forward, y=torch.randn(4)), random_calls(4), host_ops=("aten.topk.default",))
 
 
-@case
 def diamond() -> Case:
     """A diamond with a host op on one side, which must not become one partition."""
 
@@ -42,13 +39,11 @@ def diamond() -> Case:
     return Case(Model(forward, y=torch.randn(4)), random_calls(4), host_ops=(SIN,))
 
 
-@case
 def input_returned() -> Case:
     """An input returned as it is, beside a delegated result."""
     return Case(Model(lambda m, x: (x, x * m.y), y=torch.randn(4)), random_calls(4))
 
 
-@case
 def output_twice() -> Case:
     """One delegated value returned twice."""
 
@@ -59,29 +54,23 @@ def output_twice() -> Case:
     return Case(Model(forward, y=torch.randn(4)), random_calls(4))
 
 
-@case
 def constant_only_partition() -> Case:
     """A partition that reads constants and no input."""
-    model = Model(
-        lambda m, x: x + torch.sin(m.w * m.y), w=nn.Parameter(torch.randn(4)), y=torch.randn(4)
-    )
+    model = Model(lambda m, x: x + torch.sin(m.w * m.y), w=weight(4), y=torch.randn(4))
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def no_inputs() -> Case:
     """A model that takes no input at all."""
-    model = Model(lambda m: m.w * m.y, w=nn.Parameter(torch.randn(4)), y=torch.randn(4))
+    model = Model(lambda m: m.w * m.y, w=weight(4), y=torch.randn(4))
     return Case(model, [()], may_stay_on_host=True)
 
 
-@case
 def python_scalar_input() -> Case:
     """A Python float passed as an input."""
     return Case(Model(lambda m, x, gain: x * m.y * gain, y=torch.randn(4)), [(torch.randn(4), 2.5)])
 
 
-@case
 def dynamic_batch() -> Case:
     """A dynamic batch dimension across a cut."""
     model = Model(
@@ -92,7 +81,6 @@ def dynamic_batch() -> Case:
     return Case(model, calls, host_ops=(SIN,), dynamic_shapes=shapes)
 
 
-@case
 def symint_crosses_cut() -> Case:
     """A dynamic size needed on both sides of a cut."""
 
@@ -107,7 +95,6 @@ def symint_crosses_cut() -> Case:
     return Case(model, calls, host_ops=(SIN,), dynamic_shapes=shapes)
 
 
-@case
 def item_crosses_cut() -> Case:
     """A data-dependent integer that selects a row of a stray table."""
 
@@ -122,21 +109,18 @@ def item_crosses_cut() -> Case:
     return Case(model, calls, host_ops=(SIN,))
 
 
-@case
 def partition_that_computes_nothing() -> Case:
     """Only a copy and a same-shape view lie between two host operators."""
     model = Model(lambda m, x: x.sin().clone().view(2, 4).sin())
     return Case(model, shaped_calls((2, 4)), (SIN,), may_stay_on_host=True)
 
 
-@case
 def inputs_used_in_reverse_order() -> Case:
     """Inputs of one shape are first touched in the opposite order to the signature."""
     model = Model(lambda m, a, b, c: (c.relu() - b) * a.sigmoid())
     return Case(model, shaped_calls((4,), (4,), (4,)))
 
 
-@case
 def operator_with_omitted_arguments() -> Case:
     """A pooling call leaves its stride to the default, so the node has fewer arguments."""
     return Case(Model(lambda m, x: F.max_pool2d(x.abs(), 3)), shaped_calls((1, 2, 6, 6)))

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import SIN, Case, Model, case, random_calls, signed_calls
+from etbackend.testing.case import SIN, Case, Model, random_calls, signed_calls, weight
 
 
-@case
 def cond_constant_one_branch() -> Case:
     """A stray tensor read in one branch of a cond."""
 
@@ -18,17 +17,15 @@ def cond_constant_one_branch() -> Case:
     return Case(Model(forward, y=torch.randn(4)), signed_calls(4))
 
 
-@case
 def cond_constant_both_branches() -> Case:
     """A parameter read in both branches of a cond."""
 
     def forward(m: Any, x: Tensor) -> Tensor:
         return torch.cond(x.sum() > 0, lambda v: v * m.w, lambda v: v + m.w, (x,))
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), signed_calls(4))
+    return Case(Model(forward, w=weight(4)), signed_calls(4))
 
 
-@case
 def cond_cut_in_branch() -> Case:
     """A branch that a host op cuts into two partitions sharing a parameter."""
 
@@ -38,10 +35,9 @@ def cond_cut_in_branch() -> Case:
 
         return torch.cond(x.sum() > 0, positive, torch.neg, (x,))
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), signed_calls(4), host_ops=(SIN,))
+    return Case(Model(forward, w=weight(4)), signed_calls(4), host_ops=(SIN,))
 
 
-@case
 def cond_nested() -> Case:
     """A cond inside a cond, with a tensor read at each depth."""
 
@@ -52,11 +48,10 @@ def cond_nested() -> Case:
 
         return torch.cond(x.sum() > 0, positive, torch.neg, (x,))
 
-    model = Model(forward, w=nn.Parameter(torch.randn(4)), y=torch.randn(4))
+    model = Model(forward, w=weight(4), y=torch.randn(4))
     return Case(model, [*signed_calls(4), (torch.full((4,), 5.0),)])
 
 
-@case
 def map_rows() -> Case:
     """A parameter read in the body of a map."""
     from torch._higher_order_ops.map import map as map_op
@@ -64,10 +59,9 @@ def map_rows() -> Case:
     def forward(m: Any, x: Tensor) -> Tensor:
         return map_op(lambda row: row * m.w, x) + 1  # type: ignore[arg-type, misc]
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), random_calls(3, 4))
+    return Case(Model(forward, w=weight(4)), random_calls(3, 4))
 
 
-@case
 def scan_rows() -> Case:
     """A parameter read in the body of a scan."""
     from torch._higher_order_ops.scan import scan
@@ -79,10 +73,9 @@ def scan_rows() -> Case:
 
         return scan(step, torch.zeros(4), x)
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), random_calls(3, 4))
+    return Case(Model(forward, w=weight(4)), random_calls(3, 4))
 
 
-@case
 def while_loop() -> Case:
     """A parameter read in the body of a while loop."""
 
@@ -93,10 +86,9 @@ def while_loop() -> Case:
         start = torch.zeros((), dtype=torch.int64)
         return torch.while_loop(lambda i, _: i < 3, step, (start, x))[1]
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), random_calls(4), may_refuse=True)
+    return Case(Model(forward, w=weight(4)), random_calls(4), may_refuse=True)
 
 
-@case
 def weights_inside_branches() -> Case:
     """Each branch of a conditional uses a layer of its own."""
 

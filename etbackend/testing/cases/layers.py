@@ -5,23 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import Case, Model, case, random_calls, shaped_calls
+from etbackend.testing.case import Case, Model, random_calls, shaped_calls
 
 
-@case
 def weight_norm() -> Case:
     """A weight recomputed from two parameters on every call."""
     linear = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
     return Case(Model(lambda m, x: m.linear(x), linear=linear), random_calls(2, 4))
 
 
-@case
 def lstm() -> Case:
     """An LSTM, which also keeps its weights in a plain list."""
     return Case(Model(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(4, 3)), random_calls(2, 1, 4))
 
 
-@case
 def batch_norm() -> Case:
     """Batch norm in eval mode, whose batch counter is never read."""
     model = Model(lambda m, x: m.norm(m.conv(x)), conv=nn.Conv2d(2, 4, 1), norm=nn.BatchNorm2d(4))
@@ -30,7 +27,6 @@ def batch_norm() -> Case:
     return Case(model, random_calls(1, 2, 2, 2))
 
 
-@case
 def multihead_attention() -> Case:
     """Self-attention with a stray causal mask and softmax on the host."""
     model = Model(
@@ -41,7 +37,6 @@ def multihead_attention() -> Case:
     return Case(model, random_calls(3, 1, 4), host_ops=("aten._softmax.default",))
 
 
-@case
 def fusable_layer_also_read_directly() -> Case:
     """A convolution precedes a batch norm, and is also called alone and has its bias read."""
 

@@ -3,35 +3,30 @@
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import Case, Model, case, random_calls
+from etbackend.testing.case import Case, Model, random_calls
 
 
-@case
 def zero_dim() -> Case:
     """A tensor attribute with no dimensions."""
     return Case(Model(lambda m, x: x * m.y, y=torch.tensor(1.5)), random_calls(4))
 
 
-@case
 def empty() -> Case:
     """A tensor attribute with no elements."""
     model = Model(lambda m, x: torch.cat([m.prefix, x]) * 2, prefix=torch.empty(0, 4))
     return Case(model, random_calls(2, 4))
 
 
-@case
 def strided() -> Case:
     """A tensor attribute that skips every other element of its storage."""
     return Case(Model(lambda m, x: x * m.y, y=torch.randn(8)[::2]), random_calls(4))
 
 
-@case
 def transposed() -> Case:
     """A tensor attribute that is a transposed view."""
     return Case(Model(lambda m, x: x @ m.y, y=torch.randn(3, 4).t()), random_calls(2, 4))
 
 
-@case
 def channels_last() -> Case:
     """A convolution kernel stored channels-last."""
     model = Model(
@@ -41,7 +36,6 @@ def channels_last() -> Case:
     return Case(model, random_calls(1, 3, 4, 4))
 
 
-@case
 def views_of_one_storage() -> Case:
     """Two tensor attributes that are different windows on one storage."""
     storage = torch.randn(8)
@@ -49,7 +43,6 @@ def views_of_one_storage() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def dtype_bool() -> Case:
     """A boolean mask attribute."""
     model = Model(
@@ -58,28 +51,24 @@ def dtype_bool() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def dtype_int64() -> Case:
     """An index attribute."""
     model = Model(lambda m, x: torch.index_select(x, 0, m.order), order=torch.tensor([3, 1, 0, 2]))
     return Case(model, random_calls(4))
 
 
-@case
 def dtype_float16() -> Case:
     """A half-precision attribute."""
     model = Model(lambda m, x: x * m.y, y=torch.randn(4).to(torch.float16))
     return Case(model, [(torch.randn(4).to(torch.float16),)])
 
 
-@case
 def dtype_float64() -> Case:
     """A double-precision attribute."""
     model = Model(lambda m, x: x * m.y, y=torch.randn(4).to(torch.float64))
     return Case(model, [(torch.randn(4).to(torch.float64),)])
 
 
-@case
 def channels_last_parameter() -> Case:
     """A parameter and an input that are both laid out channels-last."""
 

@@ -7,10 +7,9 @@ import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_dec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import SIN, Case, Model, case, shaped_calls
+from etbackend.testing.case import SIN, Case, Model, shaped_calls
 
 
-@case
 def quantize_pairs_around_host_op() -> Case:
     """Quantize and dequantize pairs surround a host operator that a residual bypasses."""
 
@@ -26,7 +25,6 @@ def quantize_pairs_around_host_op() -> Case:
     return Case(Model(forward), shaped_calls((2, 4)), (SIN,))
 
 
-@case
 def dequantized_weight_shared_across_a_cut() -> Case:
     """An int8 weight is dequantized once and then used on both sides of a host operator."""
 

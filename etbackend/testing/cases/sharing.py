@@ -1,15 +1,15 @@
 """Tensors with several readers, or with none."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import COS, SIN, Case, Model, case, random_calls, shaped_calls
+from etbackend.testing.case import COS, SIN, Case, Model, random_calls, shaped_calls, weight
 
 
-@case
 def alias_two_names() -> Case:
     """One stray tensor under two attribute names, on both sides of a cut."""
     model = Model(lambda m, x: torch.sin(x * m.first) + m.second, first=torch.randn(4))
@@ -17,69 +17,53 @@ def alias_two_names() -> Case:
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def alias_of_parameter() -> Case:
     """A stray tensor that shares its memory with a parameter."""
-    model = Model(lambda m, x: x * m.w + m.frozen, w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: x * m.w + m.frozen, w=weight(4))
     model.frozen = model.w.detach()
     return Case(model, random_calls(4))
 
 
-@case
+def _tied(forward: Callable[..., Tensor], *host_ops: str) -> Case:
+    model = Model(forward, embed=nn.Embedding(6, 4), head=nn.Linear(4, 6, bias=False))
+    model.head.weight = model.embed.weight
+    return Case(model, [(torch.tensor([1, 5, 2]),)], host_ops)
+
+
 def tied_one_partition() -> Case:
     """An embedding tied to the output head, in one partition."""
-    model = Model(
-        lambda m, tokens: m.head(m.embed(tokens)),
-        embed=nn.Embedding(6, 4),
-        head=nn.Linear(4, 6, bias=False),
-    )
-    model.head.weight = model.embed.weight
-    return Case(model, [(torch.tensor([1, 5, 2]),)])
+    return _tied(lambda m, tokens: m.head(m.embed(tokens)))
 
 
-@case
 def tied_two_partitions() -> Case:
     """An embedding tied to the output head, with a cut between them."""
-    model = Model(
-        lambda m, tokens: m.head(torch.sin(m.embed(tokens))),
-        embed=nn.Embedding(6, 4),
-        head=nn.Linear(4, 6, bias=False),
-    )
-    model.head.weight = model.embed.weight
-    return Case(model, [(torch.tensor([1, 5, 2]),)], host_ops=(SIN,))
+    return _tied(lambda m, tokens: m.head(torch.sin(m.embed(tokens))), SIN)
 
 
-@case
 def shared_two_partitions() -> Case:
     """A parameter read by two partitions."""
-    model = Model(lambda m, x: torch.sin(x * m.w) + m.w, w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: torch.sin(x * m.w) + m.w, w=weight(4))
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def shared_three_partitions() -> Case:
     """A stray tensor read by three partitions."""
     model = Model(lambda m, x: torch.cos(torch.sin(x * m.y) + m.y) - m.y, y=torch.randn(4))
     return Case(model, random_calls(4), host_ops=(SIN, COS))
 
 
-@case
 def shared_many_readers() -> Case:
     """A parameter read three times in one partition and once in another."""
-    model = Model(
-        lambda m, x: torch.sin((x * m.w + m.w) * m.w) - m.w, w=nn.Parameter(torch.randn(4))
-    )
+    model = Model(lambda m, x: torch.sin((x * m.w + m.w) * m.w) - m.w, w=weight(4))
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def shared_layer() -> Case:
     """One linear layer applied on both sides of a cut."""
     model = Model(lambda m, x: m.linear(torch.sin(m.linear(x))), linear=nn.Linear(4, 4))
     return Case(model, random_calls(2, 4), host_ops=(SIN,))
 
 
-@case
 def shared_inside_cat() -> Case:
     """A parameter that two partitions each read through a list argument."""
 
@@ -87,59 +71,49 @@ def shared_inside_cat() -> Case:
         joined = torch.sin(torch.cat([x, m.w]))
         return torch.cat([m.w, joined]) * 2
 
-    return Case(Model(forward, w=nn.Parameter(torch.randn(4))), random_calls(4), host_ops=(SIN,))
+    return Case(Model(forward, w=weight(4)), random_calls(4), host_ops=(SIN,))
 
 
-@case
 def shared_with_host() -> Case:
     """A parameter read by a partition and by the host."""
-    model = Model(lambda m, x: x * m.w + torch.sin(m.w), w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: x * m.w + torch.sin(m.w), w=weight(4))
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def shared_with_host_cat() -> Case:
     """A parameter read by a partition and by a host op that takes a list."""
-    model = Model(lambda m, x: torch.cat([x * m.w, m.w]), w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: torch.cat([x * m.w, m.w]), w=weight(4))
     return Case(model, random_calls(4), host_ops=("aten.cat.default",))
 
 
-@case
 def host_only() -> Case:
     """A stray tensor that only the host reads."""
     model = Model(lambda m, x: x * torch.sin(m.y), y=torch.randn(4))
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def constant_returned() -> Case:
     """A stray tensor returned as it is and read by nothing else."""
     return Case(Model(lambda m, x: (x * 2, m.y), y=torch.randn(4)), random_calls(4))
 
 
-@case
 def constant_returned_and_used() -> Case:
     """A stray tensor returned as it is and read by a partition."""
     return Case(Model(lambda m, x: (x * m.y, m.y), y=torch.randn(4)), random_calls(4))
 
 
-@case
 def unused_parameter() -> Case:
     """A layer that forward never calls."""
-    model = Model(lambda m, x: x * m.w, spare=nn.Linear(4, 4), w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: x * m.w, spare=nn.Linear(4, 4), w=weight(4))
     return Case(model, random_calls(4))
 
 
-@case
 def unused_buffer() -> Case:
     """A buffer that forward never reads."""
-    model = Model(
-        lambda m, x: x * m.w, spare=nn.Buffer(torch.randn(4)), w=nn.Parameter(torch.randn(4))
-    )
+    model = Model(lambda m, x: x * m.w, spare=nn.Buffer(torch.randn(4)), w=weight(4))
     return Case(model, random_calls(4))
 
 
-@case
 def unused_constant() -> Case:
     """A stray tensor whose only reader is dead code."""
 
@@ -147,11 +121,10 @@ def unused_constant() -> Case:
         _ = x + m.spare
         return x * m.w
 
-    model = Model(forward, spare=torch.randn(4), w=nn.Parameter(torch.randn(4)))
+    model = Model(forward, spare=torch.randn(4), w=weight(4))
     return Case(model, random_calls(4))
 
 
-@case
 def bias_read_directly() -> Case:
     """A layer's bias read directly, beside the call of the layer."""
 
@@ -162,7 +135,6 @@ def bias_read_directly() -> Case:
     return Case(Model(forward, linear=nn.Linear(4, 4)), random_calls(2, 4))
 
 
-@case
 def bias_read_after_cut() -> Case:
     """A layer's bias read again in a later partition."""
 
@@ -173,21 +145,19 @@ def bias_read_after_cut() -> Case:
     return Case(Model(forward, linear=nn.Linear(4, 4)), random_calls(2, 4), host_ops=(SIN,))
 
 
-@case
 def every_kind_of_constant() -> Case:
     """A parameter, both kinds of buffer and a plain tensor, all read on each side of a cut."""
 
     def mix(m: Any, x: Tensor) -> Tensor:
         return (x * m.gain + m.saved) * m.unsaved - m.plain
 
-    model = Model(lambda m, x: mix(m, mix(m, x).sin()), gain=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: mix(m, mix(m, x).sin()), gain=weight(4))
     model.saved = nn.Buffer(torch.randn(4))
     model.unsaved = nn.Buffer(torch.randn(4), persistent=False)
     model.plain = torch.randn(4)
     return Case(model, shaped_calls((2, 4)), (SIN,))
 
 
-@case
 def parameter_through_idle_dropout() -> Case:
     """A parameter reaches a second partition through a dropout that does nothing."""
 
@@ -199,7 +169,6 @@ def parameter_through_idle_dropout() -> Case:
     return Case(model, shaped_calls((2, 4)), (SIN,))
 
 
-@case
 def recurrent_weight_in_many_partitions() -> Case:
     """An unrolled loop reuses one layer, with a host operator between the steps."""
 
@@ -211,7 +180,6 @@ def recurrent_weight_in_many_partitions() -> Case:
     return Case(Model(forward, step=nn.Linear(32, 32)), shaped_calls((2, 32)), (SIN,))
 
 
-@case
 def sliced_table_behind_three_calls() -> Case:
     """A slice of one table feeds two lookups and the projection, each in its own partition."""
 

@@ -1,59 +1,44 @@
 """Tensors that change from call to call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import COS, SIN, Case, Model, case, random_calls, shaped_calls
+from etbackend.testing.case import COS, SIN, Case, Model, random_calls, shaped_calls
 
 
-@case
+def _with_a_total(forward: Callable[..., Tensor], *host_ops: str) -> Case:
+    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
+    return Case(model, random_calls(4, count=3), host_ops)
+
+
 def counter() -> Case:
     """A counter that starts at zero and is read after its update."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.steps.add_(1)
-        return x * m.steps
-
-    return Case(Model(forward, steps=nn.Buffer(torch.zeros(1))), random_calls(4, count=3))
-
-
-@case
-def counter_nonzero_start() -> Case:
-    """A counter whose initial value matters."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.steps.add_(1)
-        return x * m.steps
-
-    return Case(Model(forward, steps=nn.Buffer(torch.tensor([10.0]))), random_calls(4, count=3))
-
-
-@case
-def state_returned() -> Case:
-    """A buffer whose new value is also the model's output."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.total.add_(x)
-        return m.total
-
-    return Case(Model(forward, total=nn.Buffer(torch.zeros(4))), random_calls(4, count=3))
-
-
-@case
-def state_non_persistent() -> Case:
-    """A mutated buffer that is left out of the state dict."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.total.add_(x)
-        return m.total * 2
-
-    model = Model(forward, total=nn.Buffer(torch.zeros(4), persistent=False))
+    model = Model(lambda m, x: x * m.steps.add_(1), steps=nn.Buffer(torch.zeros(1)))
     return Case(model, random_calls(4, count=3))
 
 
-@case
+def counter_nonzero_start() -> Case:
+    """A counter whose initial value matters."""
+    model = Model(lambda m, x: x * m.steps.add_(1), steps=nn.Buffer(torch.tensor([10.0])))
+    return Case(model, random_calls(4, count=3))
+
+
+def state_returned() -> Case:
+    """A buffer whose new value is also the model's output."""
+    return _with_a_total(lambda m, x: m.total.add_(x))
+
+
+def state_non_persistent() -> Case:
+    """A mutated buffer that is left out of the state dict."""
+    model = Model(
+        lambda m, x: m.total.add_(x) * 2, total=nn.Buffer(torch.zeros(4), persistent=False)
+    )
+    return Case(model, random_calls(4, count=3))
+
+
 def kv_cache_index_put() -> Case:
     """A cache whose rows are written at a position given as input."""
 
@@ -66,7 +51,6 @@ def kv_cache_index_put() -> Case:
     return Case(model, calls)
 
 
-@case
 def kv_cache_copy() -> Case:
     """A rolling cache rewritten whole with copy_."""
 
@@ -77,7 +61,6 @@ def kv_cache_copy() -> Case:
     return Case(Model(forward, cache=nn.Buffer(torch.zeros(3, 4))), random_calls(1, 4, count=3))
 
 
-@case
 def running_mean() -> Case:
     """A running mean updated by two in-place ops."""
 
@@ -88,7 +71,6 @@ def running_mean() -> Case:
     return Case(Model(forward, mean=nn.Buffer(torch.zeros(4))), random_calls(4, count=3))
 
 
-@case
 def state_read_then_written_later() -> Case:
     """A buffer read in one partition and overwritten in a later one."""
 
@@ -97,11 +79,9 @@ def state_read_then_written_later() -> Case:
         m.total.copy_(hidden * 2)
         return hidden + 1
 
-    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
-    return Case(model, random_calls(4, count=3), host_ops=(SIN,))
+    return _with_a_total(forward, SIN)
 
 
-@case
 def state_read_by_two_partitions() -> Case:
     """A buffer read in one partition, then read and updated in a later one."""
 
@@ -110,23 +90,14 @@ def state_read_by_two_partitions() -> Case:
         m.total.add_(hidden)
         return hidden * 2
 
-    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
-    return Case(model, random_calls(4, count=3), host_ops=(SIN,))
+    return _with_a_total(forward, SIN)
 
 
-@case
 def state_new_value_read_by_host() -> Case:
     """A buffer updated in a partition whose new value the host reads."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.total.add_(x)
-        return torch.sin(m.total)
-
-    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
-    return Case(model, random_calls(4, count=3), host_ops=(SIN,))
+    return _with_a_total(lambda m, x: torch.sin(m.total.add_(x)), SIN)
 
 
-@case
 def state_read_by_host() -> Case:
     """A buffer read by the host and updated in a partition."""
 
@@ -135,11 +106,9 @@ def state_read_by_host() -> Case:
         m.total.add_(x)
         return seen * x
 
-    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
-    return Case(model, random_calls(4, count=3), host_ops=(COS,))
+    return _with_a_total(forward, COS)
 
 
-@case
 def state_written_by_host() -> Case:
     """A buffer read in a partition whose next value the host computes."""
 
@@ -148,11 +117,9 @@ def state_written_by_host() -> Case:
         m.total.copy_(torch.sin(hidden))
         return hidden * 2
 
-    model = Model(forward, total=nn.Buffer(torch.zeros(4)))
-    return Case(model, random_calls(4, count=3), host_ops=(SIN,))
+    return _with_a_total(forward, SIN)
 
 
-@case
 def state_never_read() -> Case:
     """A buffer overwritten without ever being read."""
 
@@ -163,7 +130,6 @@ def state_never_read() -> Case:
     return Case(Model(forward, last=nn.Buffer(torch.zeros(4))), random_calls(4, count=3))
 
 
-@case
 def state_two_buffers() -> Case:
     """Two buffers, one of which takes the other's old value."""
 
@@ -177,18 +143,12 @@ def state_two_buffers() -> Case:
     return Case(model, random_calls(4, count=3), needs_lower=True)
 
 
-@case
 def stray_mutated() -> Case:
     """A plain tensor attribute updated in place."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        m.total.add_(x)
-        return m.total * 2
-
-    return Case(Model(forward, total=torch.zeros(4)), random_calls(4, count=3), needs_lower=True)
+    model = Model(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(4))
+    return Case(model, random_calls(4, count=3), needs_lower=True)
 
 
-@case
 def stray_reassigned() -> Case:
     """A plain tensor attribute rebound on every call."""
 
@@ -199,18 +159,11 @@ def stray_reassigned() -> Case:
     return Case(Model(forward, total=torch.zeros(4)), random_calls(4, count=3), needs_lower=True)
 
 
-@case
 def input_mutated() -> Case:
     """A user input updated in place."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        x.add_(m.y)
-        return x * 2
-
-    return Case(Model(forward, y=torch.randn(4)), random_calls(4, count=3))
+    return Case(Model(lambda m, x: x.add_(m.y) * 2, y=torch.randn(4)), random_calls(4, count=3))
 
 
-@case
 def state_updates_between_outputs() -> Case:
     """Two buffer updates are computed between the results that the caller receives."""
 

@@ -6,18 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import SIN, Case, Model, case, random_calls
+from etbackend.testing.case import SIN, Case, Model, random_calls, weight
 
 _GLOBAL_GAIN: Tensor
 
 
-@case
 def stray_attribute() -> Case:
     """A division by a plain tensor attribute."""
     return Case(Model(lambda m, x: (x / m.y,), y=torch.randn(3, 3)), random_calls(3, 3))
 
 
-@case
 def stray_nested() -> Case:
     """A plain tensor attribute two modules down."""
     scales = [Model(lambda m, x: x * m.gain, gain=torch.randn(4)) for _ in range(2)]
@@ -25,21 +23,18 @@ def stray_nested() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def stray_in_list() -> Case:
     """Tensors kept in a Python list."""
     model = Model(lambda m, x: x * m.terms[0] + m.terms[1], terms=[torch.randn(4), torch.randn(4)])
     return Case(model, random_calls(4))
 
 
-@case
 def stray_in_tuple() -> Case:
     """Tensors kept in a tuple."""
     model = Model(lambda m, x: x * m.terms[0] + m.terms[1], terms=(torch.randn(4), torch.randn(4)))
     return Case(model, random_calls(4))
 
 
-@case
 def stray_in_dict() -> Case:
     """Tensors kept in a dict, one under a key that is not an identifier."""
     model = Model(
@@ -49,7 +44,6 @@ def stray_in_dict() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def stray_in_dataclass() -> Case:
     """Tensors kept in a dataclass."""
 
@@ -65,7 +59,6 @@ def stray_in_dataclass() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def stray_in_object() -> Case:
     """A tensor kept in an object that is not a module."""
 
@@ -76,7 +69,6 @@ def stray_in_object() -> Case:
     return Case(Model(lambda m, x: x + m.table.values, table=Table()), random_calls(4))
 
 
-@case
 def stray_global() -> Case:
     """A tensor stored in a Python module global."""
     global _GLOBAL_GAIN
@@ -85,7 +77,6 @@ def stray_global() -> Case:
     return Case(Model(lambda m, x: x * _GLOBAL_GAIN), random_calls(4))
 
 
-@case
 def stray_closure() -> Case:
     """A tensor captured from the enclosing function."""
     gain = torch.randn(4)
@@ -93,13 +84,11 @@ def stray_closure() -> Case:
     return Case(Model(lambda m, x: x * gain), random_calls(4))
 
 
-@case
 def stray_literal() -> Case:
     """A tensor literal built inside forward."""
     return Case(Model(lambda m, x: x * torch.tensor([0.3, -1.7, 2.9, 4.1])), random_calls(4))
 
 
-@case
 def stray_from_numpy() -> Case:
     """A tensor attribute whose memory belongs to numpy."""
     model = Model(
@@ -108,28 +97,24 @@ def stray_from_numpy() -> Case:
     return Case(model, random_calls(4))
 
 
-@case
 def stray_requires_grad() -> Case:
     """A plain tensor attribute that requires grad."""
     return Case(Model(lambda m, x: x * m.y, y=torch.randn(4, requires_grad=True)), random_calls(4))
 
 
-@case
 def stray_non_leaf_shared() -> Case:
     """A tensor computed from a parameter in __init__, read on both sides of a cut."""
-    model = Model(lambda m, x: torch.sin(x * m.doubled) + m.doubled, w=nn.Parameter(torch.randn(4)))
+    model = Model(lambda m, x: torch.sin(x * m.doubled) + m.doubled, w=weight(4))
     model.doubled = model.w * 2
     return Case(model, random_calls(4), host_ops=(SIN,))
 
 
-@case
 def non_persistent_buffer() -> Case:
     """A buffer that is left out of the state dict."""
     model = Model(lambda m, x: x * m.y, y=nn.Buffer(torch.randn(4), persistent=False))
     return Case(model, random_calls(4))
 
 
-@case
 def stray_read_twice_and_after_a_cut() -> Case:
     """A plain tensor attribute read twice in one partition and again in the next."""
     model = Model(lambda m, x: torch.sin(x * m.y + m.y) * m.y, y=torch.randn(4))

@@ -1,0 +1,255 @@
+"""Each pass alone, on a tiny graph. A test has the name of its pass."""
+
+import sys
+
+import pytest
+import torch
+from etbackend.partitioners import SamplePartitioner
+from executorch.exir import EdgeCompileConfig
+from support import ROOT, Model, NegToMul, edge, operators, tensors, weight
+from torch import nn
+from torch.export.graph_signature import InputKind
+
+from etbackend import EtBackendError, OwnershipError
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs
+from etbackend.passes import runner, stages
+
+pytestmark = pytest.mark.unit
+
+X = torch.randn(4)
+LINEAR = torch.ops.aten.linear.default
+Q, GRID = torch.ops.quantized_decomposed, (0.05, 0, -128, 127, torch.int8)
+ENTRIES = [e for name, stage in vars(stages).items() if name.isupper() for e in stage]
+PASSES = {p.name: p for e in ENTRIES for p in (e if isinstance(e, tuple) else [e])}
+
+
+@pytest.fixture
+def apply(request):
+    """Run the pass that the test is named after, and return the first program."""
+
+    def run(*given, **options):
+        methods = [runner.Method(p, f"m{number}", **options) for number, p in enumerate(given)]
+        runner.run([PASSES[request.node.originalname.removeprefix("test_")]], methods)
+        methods[0].program.validate()
+        return methods[0].program
+
+    return run
+
+
+def aten(function, **attributes):
+    return torch.export.export(Model(function, **attributes), (X,))
+
+
+def on_edge(function, **attributes):
+    config = EdgeCompileConfig(preserve_ops=[LINEAR])
+    return edge(Model(function, **attributes), (X,), compile_config=config).exported_program()
+
+
+def short(program):
+    return [name.split(".")[1] if "." in name else name for name in operators(program)]
+
+
+def marked(program, key):
+    return {e.name: n.meta[key] for n, e in programs.stored(program).items() if key in n.meta}
+
+
+def count(m, x):
+    return m.total.add_(x) * 2
+
+
+def branch(m, x):
+    return torch.cond(x.sum() > 0, lambda v: v * m.w, torch.neg, (x,))
+
+
+def test_every_pass_has_a_file_and_a_test():
+    machinery = {"__init__", "author_passes", "origins", "runner", "stages", "watching"}
+    assert {path.stem for path in ROOT.glob("etbackend/passes/*.py")} - machinery == set(PASSES)
+    assert not [name for name in PASSES if f"test_{name}" not in globals()]
+
+
+def test_name_ties(apply):
+    tied = weight(4)
+    program = apply(aten(lambda m, x: x * m.b, a=tied, b=tied))
+    assert [entry.name for entry in programs.stored(program).values() if entry.is_used] == ["a"]
+
+
+def test_separate_updates(apply):
+    def forward(m, x):
+        m.a.copy_(value := x * 2)
+        return m.b.copy_(value) + 1
+
+    program = apply(aten(forward, a=nn.Buffer(X * 1), b=nn.Buffer(X * 1)))
+    writes = program.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    assert len({write.args[1] for write in writes}) == 2
+
+
+def test_unify_names(apply):
+    same = weight(4)
+    methods = [aten(lambda m, x: x * m.w, w=same), aten(lambda m, x: x * m.v, v=same)]
+    apply(*methods, other := aten(lambda m, x: x * m.w, w=weight(4)))
+    assert list(map(tensors, [*methods, other])) == [["w"], ["w"], ["m2.w"]]
+
+
+def test_refuse_aliased_state(apply):
+    memory = torch.zeros(8)
+    writer = aten(count, total=nn.Buffer(memory[:4]))
+    apply(writer, aten(lambda m, x: x * m.t, t=nn.Buffer(memory[4:])))
+    with pytest.raises(OwnershipError, match="shares memory with 't'"):
+        apply(writer, aten(lambda m, x: x * m.t, t=nn.Buffer(memory[2:6])))
+
+
+def test_refuse_unrunnable(apply):
+    def forward(m, x):
+        return torch.while_loop(lambda v: v.sum() < 9, lambda v: (v.exp(),), (x,))
+
+    with pytest.raises(EtBackendError, match=r"while_loop, used at .*test_each_pass\.py"):
+        apply(aten(forward))
+
+
+def test_drop_unread_tensors(apply):
+    program = apply(aten(lambda m, x: x * m.w, w=weight(4), spare=nn.Buffer(X * 1)))
+    assert tensors(program) == list(program.state_dict) == ["w"]
+
+
+def test_lift_literals(apply):
+    def high(v):
+        return v * torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+    program = apply(aten(lambda m, x: torch.cond(x.sum() > 0, high, torch.neg, (x,))))
+    assert [node.op for node in programs.stored(program)] == ["placeholder"]
+    torch.testing.assert_close(program.module()(X.abs()), high(X.abs()))
+
+
+def test_make_dense(apply):
+    strided = nn.Parameter(torch.randn(8)[::2])
+    program = apply(aten(lambda m, x: x * m.w.view(4, 1), w=strided))
+    assert program.state_dict["w"].is_contiguous() and program.state_dict["w"].equal(strided)
+    assert short(program) == ["reshape", "mul"]
+
+
+@pytest.mark.parametrize(("exclude", "last"), [((), "linear"), (["linear"], "addmm")])
+def test_convert_to_edge(apply, exclude, last):
+    program = aten(lambda m, x: m.layer(x[None]), layer=nn.Linear(4, 4))
+    program = apply(program, partitioners=[SamplePartitioner(exclude)])
+    assert (program.dialect, short(program)[-1]) == ("EDGE", last)
+
+
+def test_register_strays(apply):
+    frozen = nn.Parameter(X * 1, requires_grad=False)
+    program = apply(on_edge(lambda m, x: count(m, x) * m.y, total=frozen, y=X * 1))
+    kinds = {spec.target: spec.kind for spec in program.graph_signature.input_specs}
+    assert kinds["total"] == kinds["y"] == InputKind.BUFFER
+
+
+def test_mark_shared_state(apply):
+    def forward(m, x):
+        return m.own.add_(x) * m.total.add_(x)
+
+    writer = on_edge(forward, total=nn.Buffer(X * 1), own=nn.Buffer(X * 1))
+    apply(writer, reader := on_edge(lambda m, x: x * m.total, total=nn.Buffer(X * 1)))
+    assert marked(writer, meta.SHARED_STATE) == marked(reader, meta.SHARED_STATE) == {"total": True}
+
+
+def test_fold_constants(apply):
+    w = weight(4)
+    program = apply(on_edge(lambda m, x: x * m.w.exp() + m.v.repeat(2, 1), w=w, v=weight(4)))
+    assert short(program) == ["mul", "repeat", "add"]
+    torch.testing.assert_close(program.constants["w_folded"], w.exp())
+
+
+def test_move_into_branches(apply):
+    program = apply(on_edge(branch, w=weight(4)))
+    read = [(n.op, e.name) for n, e in programs.stored(program).items() if e.is_used]
+    assert ("get_attr", "w") in read and ("placeholder", "w") not in read
+
+
+def test_decompose_refused(apply):
+    class Narrow(SamplePartitioner):
+        def supports(self, node):
+            return node.output.shape[-1] < 9
+
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9))
+    program = on_edge(lambda m, x: m.layers(x[None]), layers=layers)
+    apply(program, partitioners=[Narrow()], preserved_ops={LINEAR})
+    assert short(program) == ["unsqueeze_copy", "linear", "permute_copy", "addmm"]
+    torch.testing.assert_close(program.module()(X), layers(X[None]))
+
+
+def test_decompose_left_on_host(apply):
+    layer = nn.Linear(4, 4)
+    program = on_edge(lambda m, x: m.layer(x[None]), layer=layer)
+    assert "linear" in short(apply(program))
+    assert "linear" not in short(apply(program, preserved_ops={LINEAR}))
+    torch.testing.assert_close(program.module()(X), layer(X[None]))
+
+
+def snapped(m, x):
+    value = Q.dequantize_per_tensor(Q.quantize_per_tensor(x, *GRID), *GRID)
+    return value.sin(), value.cos()
+
+
+def test_attach_quantization(apply):
+    nodes = graphs.operators(apply(on_edge(snapped)).graph_module)
+    follows = [node.meta.get(meta.FOLLOWS) for node in nodes]
+    assert follows == ["producer", "reader", None, "reader", None]
+
+
+def test_copy_unsafe_results(apply):
+    def forward(m, x):
+        m.older.copy_(m.recent)
+        return m.recent.add_(x) * x
+
+    program = apply(on_edge(forward, older=nn.Buffer(X * 1), recent=nn.Buffer(X * 2)))
+    assert programs.updates(program)["older"].target is graphs.CLONE
+
+
+def test_verify(apply):
+    program = apply(on_edge(lambda m, x: m.layer(x) * x, layer=nn.Linear(4, 4)))
+    graphs.operators(program.graph_module)[-1].target = exir.edge_ops.aten.bitwise_and.Tensor
+    with pytest.raises(EtBackendError, match="The pass verify failed"):
+        apply(program)
+
+
+def test_remove_tags(apply):
+    program = on_edge(branch, w=weight(4))
+    for node in graphs.host_nodes(program.graph_module):
+        node.meta[meta.TAG] = "old"
+    assert not any(meta.TAG in n.meta for n in graphs.host_nodes(apply(program).graph_module))
+
+
+def test_split_uncopyable(apply):
+    program = on_edge(lambda m, x: x * m.w + m.w_copy_0 - m.w, w=weight(4), w_copy_0=weight(4))
+    readers = [(e.name, len(n.users)) for n, e in programs.stored(apply(program)).items()]
+    assert readers == [("w", 1), ("w", 1), ("w_copy_0", 1)]
+
+
+def test_protect_cond_results(apply):
+    program = on_edge(lambda m, x: branch(m, branch(m, x)), w=weight(4))
+    for _ in range(2):
+        assert short(apply(program)).count("_clone_dim_order") == 1
+
+
+def test_keep_initial_values(apply):
+    def forward(m, x):
+        return m.empty.add_(x) * m.full.add_(x)
+
+    program = apply(on_edge(forward, empty=nn.Buffer(torch.zeros(4)), full=nn.Buffer(X * 1)))
+    assert marked(program, meta.KEEP_INITIAL_VALUE) == {"empty": False, "full": True}
+
+
+def test_load_host_kernels(apply, monkeypatch):
+    exir.load_runtime()
+    monkeypatch.delitem(sys.modules, "executorch.kernels.quantized")
+    apply(on_edge(lambda m, x: x.sin()))
+    assert "executorch.kernels.quantized" not in sys.modules
+    apply(on_edge(snapped))
+    assert "executorch.kernels.quantized" in sys.modules
+
+
+def test_fix_attribute_shapes(apply):
+    program = exir.transform(on_edge(lambda m, x: -x), NegToMul())
+    (node,) = graphs.tensor_attributes(program.graph_module)
+    node.meta.pop("val", None)
+    apply(program)
+    assert node.meta["val"].shape == (4,) and node.meta["val"].fake_mode
