@@ -40,11 +40,7 @@ _HOMES = {
     "lowering": ("lower",),
     "partitioning": ("AutoTagPartitioner", "validate"),
     "saving": ("save",),
-    "partitioners": (),
-    "runtime": (),
-    "sample": (),
-    "serialization": (),
-    "testing": (),
+    **dict.fromkeys(("partitioners", "runtime", "sample", "serialization", "testing"), ()),
 }
 
 # A checkout keeps partitioners/ and schemas/ beside this package; a wheel has them inside it.

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from pathlib import Path
 from typing import BinaryIO
 
@@ -49,5 +50,5 @@ def make_folder(folder: StrPath) -> None:
         ) from error
 
 
-def write_text(path: StrPath, text: str) -> None:
-    write_atomically({path: lambda file: file.write(text.encode())})
+def write_texts(texts: Mapping[StrPath, str]) -> None:
+    write_atomically({path: methodcaller("write", text.encode()) for path, text in texts.items()})

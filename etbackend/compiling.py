@@ -33,9 +33,7 @@ def compile_partition(
 ) -> Compiled | Unsupported:
     """Return what `backend` makes of the program that ExecuTorch cut out for one partition."""
     if backend.passes:
-        method = runner.Method(programs.copy_program(program))
-        runner.run([author_passes(backend.passes)], [method])
-        program = method.program
+        program = runner.run_on(programs.copy_program(program), [author_passes(backend.passes)])
         _mark_units_again(backend, program)
     weights = WeightStore(spool)
     graph = replace(read_graph(program, compile_specs), weights=weights)
@@ -51,7 +49,10 @@ def compile_partition(
         raise EtBackendError(
             f"{type(backend).__name__}.compile() returned a {type(blob).__name__}. Return bytes."
         )
-    handles = {node.label: _debug_handles(node) for node in graph.nodes}
+    handles = {}
+    for node in graph.nodes:
+        found = (part.fx.meta.get("debug_handle") for part in node.operators)
+        handles[node.label] = tuple(handle for handle in found if handle is not None)
     return Compiled(bytes(blob), len(graph.inputs), weights.output(), handles)
 
 
@@ -91,10 +92,5 @@ def _mark_units_again(backend: Backend, program: ExportedProgram) -> None:
 def mark_unit(unit: Node, partitioner: str) -> None:
     """Record a unit on its nodes, for `read_graph` to find once ExecuTorch has copied them."""
     mark = meta.Unit(partitioner, unit.emitter, tuple(part.name for part in unit.parts))
-    for part in unit.parts or (unit,):
+    for part in unit.operators:
         part.fx.meta[meta.UNIT] = mark
-
-
-def _debug_handles(node: Node) -> tuple[int, ...]:
-    handles = (part.fx.meta.get("debug_handle") for part in node.parts or (node,))
-    return tuple(handle for handle in handles if handle is not None)

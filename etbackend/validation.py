@@ -108,7 +108,7 @@ class _Audit:
         path, _, name = str(entry.node.target).rpartition(".")
         assert entry.node.graph.owning_module is not None
         holder = entry.node.graph.owning_module.get_submodule(path)
-        registered = name in _compat.own_buffers(holder) or name in _compat.own_parameters(holder)
+        registered = any(name in table for table in _compat.module_tables(holder))
         if not registered and not all(map(graphs.is_delegate_call, entry.node.users)):
             text = "is read by the host, but is neither a buffer nor a parameter."
             yield _fault("unregistered", entry, f"{text} Add it with register_buffer().")

@@ -65,13 +65,20 @@ def reference() -> str:
 
 
 def _member_table(cls: type) -> list[str]:
-    docs, rows = _attribute_docs(cls), []
+    docs, rows, bare = _attribute_docs(cls), [], []
+    base = next((b for b in cls.__mro__[1:] if any(b is value for _, value in names())), object)
     for name, value in members(cls).items():
-        if name in vars(cls) or name in inspect.get_annotations(cls):
+        if name not in members(base):
             is_code = inspect.isfunction(value) or isinstance(value, property)
-            doc = (value.__doc__ if is_code else docs.get(name)) or ""
-            rows.append(f"| `{name}{signature(value)}` | {' '.join(doc.split())} |")
-    return ["", "| Member | Meaning |", "| --- | --- |", *rows] if rows else []
+            label = f"`{name}{signature(value)}`"
+            if doc := value.__doc__ if is_code else docs.get(name):
+                rows.append(f"| {label} | {' '.join(doc.split())} |")
+            elif name not in signature(cls).strip("()").replace("=", ", ").split(", "):
+                bare.append(label)
+    lines = ["", "| Member | Meaning |", "| --- | --- |", *rows] if rows else []
+    if base is not object and members(base):
+        bare.append(f"the members of `{base.__name__}`")
+    return [*lines, "", f"Also: {', '.join(bare)}."] if bare else lines
 
 
 def _constant_doc(package: str, name: str) -> str:

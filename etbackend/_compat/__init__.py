@@ -64,10 +64,6 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
 def module_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module._modules]
 

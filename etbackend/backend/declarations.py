@@ -1,6 +1,7 @@
 """`@op` and `@pattern`: what a backend takes, said once, on the method that emits it."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,8 +31,29 @@ class Declaration:
 
     steps: tuple[frozenset[str], ...]
     """The operators allowed at each position. `@op` has one position."""
-    check: Check | None
+    check: Check | str | None
+    """On a class, a check that is a method stands by its name, so a subclass can override it."""
     preserve: bool
+    emitter: str = ""
+
+    def ask(self, backend: object, node: Node) -> str | None:
+        """Return why the check refuses `node`, or None."""
+        if self.check is None:
+            return None
+        check = self.check
+        if isinstance(check, str):
+            found = inspect.getattr_static(backend, check)  # A function need not take `self`.
+            check = found if inspect.isfunction(found) else getattr(backend, check)
+        parameters = inspect.signature(check).parameters.values()
+        required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+        answer = check(backend, node) if len(required) == 2 else check(node)
+        return reason_in(answer, f"the check on {type(backend).__name__}.{self.emitter}", node)
+
+    def admits(self, steps: Iterable[Iterable[str]]) -> bool:
+        """Whether it allows one of the given operators at each position."""
+        steps = list(steps)
+        same_length = len(steps) == len(self.steps)
+        return same_length and not any(map(frozenset.isdisjoint, self.steps, steps))
 
 
 def op(

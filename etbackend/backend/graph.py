@@ -86,12 +86,16 @@ class Node:
     """The name of the backend's method whose declaration took it, once one has."""
 
     @property
+    def operators(self) -> tuple["Node", ...]:
+        """The parts of a pattern, or else the node itself."""
+        return self.parts or (self,)
+
+    @property
     def inputs(self) -> tuple[Value, ...]:
         """The values that it reads, in argument order. One that is read twice appears twice."""
-        if not self.parts:
-            return tuple(_values(list(self.args.values())))
         inner = {value for part in self.parts for value in part.outputs}
-        return tuple(value for part in self.parts for value in part.inputs if value not in inner)
+        read = _values([list(part.args.values()) for part in self.operators])
+        return tuple(value for value in read if value not in inner)
 
     @property
     def output(self) -> Value:

@@ -1,46 +1,15 @@
 """A backend class's declarations, and matching them against a graph."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from torch import fx
 
 from etbackend._ir import graphs
-from etbackend.backend.declarations import Check, Declaration, declared_on, reason_in
+from etbackend.backend.declarations import Declaration, declared_on
 from etbackend.backend.graph import Node
 from etbackend.backend.views import Views, obstacle
 from etbackend.errors import EtBackendError
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A declaration, and the method that it stands on."""
-
-    emitter: str
-    steps: tuple[frozenset[str], ...]
-    check: Check | str | None
-    """The name of the check if it is a method, so that a subclass can override it."""
-    preserve: bool
-
-    def ask(self, backend: object, node: Node) -> str | None:
-        """Return why the check refuses `node`, or None."""
-        if self.check is None:
-            return None
-        check = self.check
-        if isinstance(check, str):
-            found = inspect.getattr_static(backend, check)  # A function need not take `self`.
-            check = found if inspect.isfunction(found) else getattr(backend, check)
-        parameters = inspect.signature(check).parameters.values()
-        required = [parameter for parameter in parameters if parameter.default is parameter.empty]
-        answer = check(backend, node) if len(required) == 2 else check(node)
-        return reason_in(answer, f"the check on {type(backend).__name__}.{self.emitter}", node)
-
-    def admits(self, steps: Iterable[Iterable[str]]) -> bool:
-        """Whether it allows one of the given operators at each position."""
-        steps = list(steps)
-        same_length = len(steps) == len(self.steps)
-        return same_length and not any(map(frozenset.isdisjoint, self.steps, steps))
 
 
 class Rules:
@@ -48,8 +17,8 @@ class Rules:
 
     def __init__(self, cls: type) -> None:
         self.name = cls.__name__
-        self.singles: dict[str, Rule] = {}
-        self.patterns: list[Rule] = []
+        self.singles: dict[str, Declaration] = {}
+        self.patterns: list[Declaration] = []
         for base in reversed(cls.__mro__):  # So that a class overrides its bases.
             own = _own_rules(base)
             self.singles |= {op: rule for rule in own if not rule.steps[1:] for op in rule.steps[0]}
@@ -97,8 +66,8 @@ class Rules:
                     yield unit, reason
 
 
-def _own_rules(cls: type) -> list[Rule]:
-    rules: list[Rule] = []
+def _own_rules(cls: type) -> list[Declaration]:
+    rules: list[Declaration] = []
     for method, value in vars(cls).items():
         for declaration in declared_on(value):
             if rival := next((rule for rule in rules if rule.admits(declaration.steps)), None):
@@ -107,7 +76,7 @@ def _own_rules(cls: type) -> list[Rule]:
                     "same operator. Keep one declaration, and branch inside its method."
                 )
             check = _name_of_check(cls, declaration) or declaration.check
-            rules.append(Rule(method, declaration.steps, check, declaration.preserve))
+            rules.append(replace(declaration, emitter=method, check=check))
     return rules
 
 
@@ -119,7 +88,7 @@ def _name_of_check(cls: type, declaration: Declaration) -> str | None:
     return names[0] if check and names else None
 
 
-def _chain(first: fx.Node, rule: Rule) -> list[fx.Node]:
+def _chain(first: fx.Node, rule: Declaration) -> list[fx.Node]:
     """Return the occurrence of a pattern that starts at `first`, or nothing."""
     chain: list[fx.Node] = []
     candidates = {first}

@@ -74,7 +74,7 @@ def explain(options: Namespace) -> Answer:
     _check_outputs(options, options.html)
     explanation = etbackend.explain(_lower(options)[1])
     if options.html is not None:
-        _files.write_text(options.html, explanation.to_html())
+        _files.write_texts({options.html: explanation.to_html()})
     return Answer(str(explanation), explanation.to_json())
 
 

@@ -12,7 +12,6 @@ import tempfile
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from etbackend import _files
 from etbackend.errors import EtBackendError
@@ -39,7 +38,7 @@ def create(
     files[generated] = _generate(files[schema])
     for file in files:
         _files.make_folder((folder / file).parent)
-    _files.write_atomically({folder / file: _writer(text) for file, text in files.items()})
+    _files.write_texts({folder / file: text for file, text in files.items()})
     return names, sorted(files)
 
 
@@ -78,7 +77,3 @@ def _generate(schema: str) -> str:
         path = Path(folder) / "program.fbs"
         path.write_text(schema)
         return generate_python(path, "--gen-object-api")
-
-
-def _writer(text: str) -> Any:
-    return lambda file: file.write(text.encode())

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from etbackend import _text, serialization
-from etbackend._compat import exir
 from etbackend._files import StrPath
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
@@ -87,9 +86,7 @@ def _method(plan: Any, program: Any, data: Any) -> FileMethod:
     for chain in pte.items(plan, "Chains"):
         for instruction in pte.items(chain, "Instructions"):
             if instruction.InstrArgsType() == _KERNEL_CALL:
-                call = exir.pte_table("KernelCall")()
-                call.Init(instruction.InstrArgs().Bytes, instruction.InstrArgs().Pos)
-                calls[names[call.OpIndex()]] += 1
+                calls[names[pte.member(instruction.InstrArgs(), "KernelCall").OpIndex()]] += 1
     return FileMethod(
         name=plan.Name().decode(),
         inputs=types("Inputs"),
@@ -110,7 +107,7 @@ def _type(tensor: pte.TensorType | None) -> str:
 def _host_tensors(plan: Any) -> Iterator[FileTensor]:
     for value in pte.items(plan, "Values"):
         if kind := pte.tensor_type(value):
-            tensor = pte.tensor_table(value)
+            tensor = pte.member(value.Val(), "Tensor")
             extra = tensor.ExtraTensorInfo()
             name = (extra and extra.FullyQualifiedName()) or b""
             if name or tensor.DataBufferIdx():

@@ -24,7 +24,6 @@ from etbackend.diagnostics.placements import (
     Refusal,
     StoredTensor,
 )
-from etbackend.diagnostics.reasons import Why, why_on_host
 from etbackend.diagnostics.report import Report
 from etbackend.validation import Lowered, methods_of
 
@@ -45,7 +44,7 @@ class Explanation(Report):
     def save(self, path: _files.StrPath) -> None:
         """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
         formats = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
-        _files.write_text(path, formats.get(Path(path).suffix.lower(), self.__str__)() + "\n")
+        _files.write_texts({path: formats.get(Path(path).suffix.lower(), self.__str__)() + "\n"})
 
     def _repr_html_(self) -> str:
         return (
@@ -64,30 +63,25 @@ def _method(name: str, program: ExportedProgram) -> Method:
     numbers = {call: number for number, call in enumerate(delegates)}
     stored = programs.stored(program)
     flows = [Flow(body, numbers, stored) for body in graphs.bodies(program.graph_module)]
-    on_host = [
-        s for flow in flows for s in flow.steps if s.delegate is None and s.node.op != "output"
-    ]
-    whys = {step: why_on_host(step.node) for step in on_host}
-    blocks, cuts = _blocks(flows, whys)
+    blocks, cuts = _blocks(flows)
     return Method(
         name=name,
         delegates=tuple(_delegate(numbers[call], call, d) for call, d in delegates.items()),
         blocks=blocks,
         cuts=cuts,
         tensors=_tensors(program, list(delegates.values()), numbers),
-        refusals=_refusals(whys),
-        advice=_advice(flows, whys, [delegate.backend_id for delegate in delegates.values()]),
+        refusals=_refusals(flows),
+        advice=_advice(flows, [delegate.backend_id for delegate in delegates.values()]),
     )
 
 
-def _operation(node: fx.Node, why: Why | None) -> Operation:
+def _operation(step: Step) -> Operation:
+    node, why = step.node, step.why
     source, module = graphs.source_line(node), graphs.module_path(node)
     return Operation(node.name, graphs.op_name(node), module, source, why.reason if why else None)
 
 
-def _blocks(
-    flows: Sequence[Flow], whys: Mapping[Step, Why]
-) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
+def _blocks(flows: Sequence[Flow]) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
     """Return the runs of operators that execute in one place, and what passes between them."""
     runs: list[tuple[int, list[Step]]] = []
     position: dict[Step | None, int] = {}
@@ -102,10 +96,7 @@ def _blocks(
                 maker = flow.maker[value]
                 if maker and maker.delegate != step.delegate:
                     crossing[position[maker], here].add(value)
-    blocks = []
-    for body, run in runs:
-        operations = tuple(_operation(step.node, whys.get(step)) for step in run)
-        blocks.append(Block(run[0].delegate, body, operations))
+    blocks = (Block(run[0].delegate, body, tuple(map(_operation, run))) for body, run in runs)
     cuts = (Cut(*ends, len(values), sum(map(nbytes, values))) for ends, values in crossing.items())
     return tuple(blocks), tuple(cuts)
 
@@ -150,43 +141,41 @@ def _tensors(
     return tuple(sorted(tensors, key=lambda tensor: -tensor.nbytes))
 
 
-def _refusals(whys: Mapping[Step, Why]) -> tuple[Refusal, ...]:
+def _refusals(flows: Sequence[Flow]) -> tuple[Refusal, ...]:
     by_reason = defaultdict(list)
-    for step, why in whys.items():
-        by_reason[why.reason].append(step)
+    for step in (step for flow in flows for step in flow.steps):
+        if step.why:
+            by_reason[step.why.reason].append((step.why, graphs.source_line(step.node)))
     refusals = []
-    for reason, steps in by_reason.items():
-        calls = {whys[step].call: whys[step].operator for step in steps}
+    for reason, found in by_reason.items():
+        calls = {why.call: why.operator for why, _ in found}
         ops = dict(Counter(calls.values()).most_common())
-        sources = dict.fromkeys(filter(None, (graphs.source_line(step.node) for step in steps)))
+        sources = dict.fromkeys(source for _, source in found if source)
         refusals.append(Refusal(reason, len(calls), ops, tuple(sources)))
     return tuple(sorted(refusals, key=lambda refusal: -refusal.count))
 
 
-def _advice(
-    flows: Sequence[Flow], whys: Mapping[Step, Why], backends: Sequence[str]
-) -> tuple[Advice, ...]:
+def _advice(flows: Sequence[Flow], backends: Sequence[str]) -> tuple[Advice, ...]:
     """Regroup the graph once for each refused operator, as if the main backend took it."""
     steps = [step for flow in flows for step in flow.steps]
     sizes = Counter(backends[step.delegate] for step in steps if step.delegate is not None)
     main = max(sizes, key=sizes.__getitem__, default=None)
     taken = {s for s in steps if s.delegate is not None and backends[s.delegate] == main}
-    willing, wanted = set(), defaultdict(set)
-    for step, why in whys.items():
-        if meta.Kind.COMPANY in why.kinds:
+    willing, wanted = set(), defaultdict[str, dict[Step, object]](dict)
+    for step in steps:
+        if step.why and meta.Kind.COMPANY in step.why.kinds:
             willing.add(step)
-        elif meta.Kind.HOST_ONLY not in why.kinds:
-            wanted[why.operator].add(step)
+        elif step.why and meta.Kind.HOST_ONLY not in step.why.kinds:
+            wanted[step.why.operator][step] = step.why.call
 
     def cost(extra: set[Step]) -> Iterator[int]:
         return map(sum, zip(*(flow.cost(taken | extra, willing) for flow in flows), strict=True))
 
     delegates, crossing = cost(set())
     advice = []
-    for op, nodes in wanted.items():
-        fewer, smaller = cost(nodes)
-        calls = {whys[step].call for step in nodes}
-        advice.append(Advice(op, len(calls), delegates - fewer, crossing - smaller))
+    for op, calls in wanted.items():
+        fewer, smaller = cost(set(calls))
+        advice.append(Advice(op, len(set(calls.values())), delegates - fewer, crossing - smaller))
     if not taken:
         return tuple(sorted(advice, key=lambda a: -a.nodes))
     return tuple(sorted(advice, key=lambda a: (-a.delegates_saved, -a.bytes_saved, -a.nodes)))

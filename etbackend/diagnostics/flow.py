@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, programs
 from etbackend.backend.views import describe
+from etbackend.diagnostics.reasons import Why, why_on_host
 from etbackend.partitioning.grouping import group
 
 
@@ -18,7 +19,8 @@ class Step:
 
     node: fx.Node
     delegate: int | None
-    reads: list[fx.Node] = field(default_factory=list)  # The nodes that first hold its inputs.
+    reads: list[fx.Node]  # The nodes that first hold its inputs.
+    why: Why | None  # For an operator on the host.
 
 
 def nbytes(node: fx.Node) -> int:
@@ -64,7 +66,8 @@ class Flow:
 
     def _step(self, node: fx.Node, delegate: int | None, held: Collection[fx.Node]) -> Step:
         values = [arg for arg in node.all_input_nodes if arg not in held and arg.op != "get_attr"]
-        return Step(node, delegate, [self._same.get(value, value) for value in values])
+        why = why_on_host(node) if delegate is None and node.op != "output" else None
+        return Step(node, delegate, [self._same.get(value, value) for value in values], why)
 
     def cost(self, taken: Collection[Step], optional: Collection[Step]) -> tuple[int, int]:
         """Return the delegates, and the bytes that cross their edges, if `taken` were delegated.

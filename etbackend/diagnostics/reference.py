@@ -61,11 +61,8 @@ class _Interpreter(fx.Interpreter):
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
-        return (
-            _Interpreter(found, self.owner, None).run
-            if isinstance(found, fx.GraphModule)
-            else found
-        )
+        is_body = isinstance(found, fx.GraphModule)
+        return _Interpreter(found, self.owner, None).run if is_body else found
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is executorch_call_delegate:

@@ -65,12 +65,6 @@ def install(root: nn.Module, target: str, value: object, *, persistent: bool = T
         setattr(owner, field, value)
 
 
-def remove(root: nn.Module, target: str) -> None:
-    """Delete the attribute at `target`."""
-    path, _, field = target.rpartition(".")
-    delattr(fetch(root, path), field)
-
-
 def free_name(root: nn.Module, wanted: str) -> str:
     """Return `wanted`, changed as little as needed to be a new and valid target in `root`."""
     atoms = [UNQUOTABLE.sub("_", atom) or "_" for atom in wanted.split(".")]

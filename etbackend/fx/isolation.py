@@ -30,16 +30,8 @@ _ATEN_LAYERS = {"aten::linear"} | {
 
 # What prepare_fx fuses: a layer, with the norms and activations that follow it.
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_LAYERS = (
-    *_NORMS,
-    nn.Linear,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYERS = (*_NORMS, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 _FOLLOWERS = (*_NORMS, nn.ReLU, nn.LeakyReLU, nn.Tanh)
 
 

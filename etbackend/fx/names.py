@@ -13,7 +13,6 @@ from etbackend.fx.attributes import (
     drop_unread,
     fetch,
     install,
-    remove,
     require_graph_module,
     retarget,
     share_copy,
@@ -98,7 +97,8 @@ def rename(module: GraphModule, plan: dict[str, Source], model: nn.Module | None
             pass  # It is there already.
         elif name in reads and not any(node.users for node in reads[name]):
             # Export leaves an unread node for each further name of a tied tensor.
-            remove(module, name)
+            path, _, field = name.rpartition(".")
+            delattr(fetch(module, path), field)
             install(module, name, tensor, persistent=saved)
         elif is_tied and holder is not None:
             continue  # A pass has broken the tie.

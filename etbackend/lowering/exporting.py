@@ -6,6 +6,7 @@ one of those turns out to be state, the export is repeated with a buffer in its 
 """
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -194,7 +195,8 @@ def _finish(attempt: _Attempt, method: str, read: set[int]) -> ExportedProgram:
     for target, value in program.constants.items():
         if found := originals.get(id(value)):
             names[target], program.constants[target] = found.name, found.value.detach()
-    programs.rename(program, names)
+    # The program's graph module cannot have a submodule called `meta`.
+    programs.rename(program, {old: re.sub(r"^meta\.", "meta_.", n) for old, n in names.items()})
     program.graph_module.recompile()
     return program
 

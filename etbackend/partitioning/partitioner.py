@@ -55,12 +55,13 @@ class AutoTagPartitioner(Partitioner):
     ) -> None:
         super().__init__()
         self.backend, self.backend_id = _identify(backend)
-        self._ops, self._exclude = None if ops is None else resolve(ops), resolve(exclude)
-        if self.backend and ops is None and not rules(self.backend).operators:
+        named, excluded = None if ops is None else resolve(ops), resolve(exclude)
+        if self.backend and named is None and not rules(self.backend).operators:
             raise EtBackendError(f"{self.backend_id} declares no operator. Use @op, or pass `ops`.")
-        preserved = _preserved(self.backend, self._ops) if preserve is None else resolve(preserve)
-        candidates = map(overload, sorted(preserved - self._exclude))
-        self._preserved_ops = tuple(filter(can_stay_whole, candidates))
+        preserved = _preserved(self.backend, named) if preserve is None else resolve(preserve)
+        whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
+        label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
+        self._policy = Policy(type(self).__name__ + label, self.backend, named, excluded, whole)
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -84,19 +85,18 @@ class AutoTagPartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tag the operators and the tensors that each delegate owns."""
-        policy = self._policy()
-        plan = make_plan(tagging.before_planning(exported_program), policy)
-        warn_of_decomposed(policy, plan.refusals)
+        plan = make_plan(tagging.before_planning(exported_program), self._policy, self)
+        warn_of_decomposed(self._policy, plan.refusals)
         return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
         """Run `partition`, and take account of any tags that a subclass has changed in it."""
         result = self.partition(exported_program)
-        return tagging.hand_over(result, self, self._policy().name, self.backend)
+        return tagging.hand_over(result, self, self._policy.name, self.backend)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Return a copy of the ATen program that `to_edge` can convert."""
-        program, policy = tagging.before_decomposition(exported_program), self._policy()
+        program, policy = tagging.before_decomposition(exported_program), self._policy
         for node in graphs.operators(program.graph_module):
             name = graphs.op_name(node).replace("_.", ".")  # An in-place operator loses its mark.
             if name in policy.exclude:
@@ -108,11 +108,12 @@ class AutoTagPartitioner(Partitioner):
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[fx.Node], bool] | None]:
         """Return the operators to keep whole, and a test for whether a given call is taken."""
-        names = frozenset(map(str, self._preserved_ops))
+        names = frozenset(map(str, self._policy.preserved_ops))
 
         @functools.cache
         def verdicts(graph: fx.Graph) -> Verdicts:
-            return SupportChecker(self._policy(), Views(programs.stored(ep))).check(graph, names)
+            views = Views(programs.stored(ep))
+            return SupportChecker(self._policy, self.supports, views).check(graph, names)
 
         def is_taken(node: fx.Node) -> bool:
             if graphs.op_name(node) not in names:
@@ -122,24 +123,7 @@ class AutoTagPartitioner(Partitioner):
                 meta.add_refusal(node, verdict)  # Its parts will inherit this.
             return isinstance(verdict, Node)
 
-        return list(self._preserved_ops), is_taken if names else None
-
-    def _policy(self) -> Policy:
-        name = type(self).__name__
-        return Policy(
-            name=f"{name}({self.backend_id})" if type(self) is AutoTagPartitioner else name,
-            backend=self.backend,
-            backend_id=self.backend_id,
-            ops=self._ops,
-            exclude=self._exclude,
-            preserved_ops=self._preserved_ops,
-            supports=self.supports,
-            keep=self.keep,
-            compile_specs=tuple(self.compile_specs),
-            min_nodes=self.min_nodes,
-            keep_shared_on_host=self.keep_shared_on_host,
-            own_state=self.own_state,
-        )
+        return list(self._policy.preserved_ops), is_taken if names else None
 
 
 def _preserved(backend: Backend | None, ops: frozenset[str] | None) -> frozenset[str]:

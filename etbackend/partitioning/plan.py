@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from torch import fx
@@ -18,6 +19,9 @@ from etbackend.backend.views import Views
 from etbackend.partitioning import grouping
 from etbackend.partitioning.ownership import assign_owners
 from etbackend.partitioning.support import Policy, SupportChecker
+
+if TYPE_CHECKING:
+    from etbackend.partitioning.partitioner import AutoTagPartitioner
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,15 @@ class Plan:
     """For each operator that stays on the host, the kind of refusal and its reason."""
 
 
-def make_plan(program: ExportedProgram, policy: Policy) -> Plan:
+def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner") -> Plan:
     stored, updates = programs.stored(program), programs.updates(program)
     # A check may count on a constant that the grouping then leaves with the host. Such a tensor
     # becomes an ordinary input, and everything is decided again.
     passed_in: dict[fx.Node, Owner] = {}
     while True:
         views = Views({node: entry for node, entry in stored.items() if node not in passed_in})
-        candidates, refusals = _candidates(program, policy, views)
-        owners = _owners(program, policy, candidates) | passed_in
+        candidates, refusals = _candidates(program, policy, options, views)
+        owners = _owners(program, options, candidates) | passed_in
         kept_back = {n: o for n, o in owners.items() if o.reason and not stored[n].is_state}
         if kept_back.keys() == passed_in.keys():
             break
@@ -62,12 +66,12 @@ def make_plan(program: ExportedProgram, policy: Policy) -> Plan:
     state = {n: updates[e.name] for n, e in stored.items() if e.mutated and owners[n].tag}
     partitions = []
     for candidate in candidates:
-        if reason := _objection(_graph(candidate, views, state), policy):
+        if reason := _objection(_graph(candidate, views, state), policy, options):
             operators = filter(graphs.is_operator, candidate.nodes)
             refusals |= {node: policy.refuse(node, Kind.COMPANY, reason) for node in operators}
         else:
             partitions.append(candidate)
-    owners = _owners(program, policy, partitions) | passed_in
+    owners = _owners(program, options, partitions) | passed_in
     frozen = MappingProxyType(owners), MappingProxyType(refusals)
     return Plan(program, policy.name, policy.backend, tuple(partitions), *frozen)
 
@@ -98,10 +102,10 @@ def plan_from_tags(
 
 
 def _candidates(
-    program: ExportedProgram, policy: Policy, views: Views
+    program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner", views: Views
 ) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
     """Return the partitions that the acceptable operators form, and the other operators."""
-    checker = SupportChecker(policy, views)
+    checker = SupportChecker(policy, options.supports, views)
     partitions: list[Partition] = []
     refusals: dict[fx.Node, Refusal] = {}
     for body in graphs.bodies(program.graph_module):
@@ -112,21 +116,21 @@ def _candidates(
             refusals[node] = policy.refuse(node, Kind.COMPANY, reason)
         for nodes in grouping.group_graph(body.graph, units.keys() - refusals.keys()):
             # A pattern stands at its last part, where all its inputs have been computed.
-            ends = [n for n in nodes if n in units and (units[n].parts or [units[n]])[-1].fx is n]
+            ends = [n for n in nodes if n in units and units[n].operators[-1].fx is n]
             tag = f"etbackend_{len(partitions)}"
-            spec = DelegationSpec(policy.backend_id, list(policy.compile_specs))
+            spec = DelegationSpec(options.backend_id, list(options.compile_specs))
             partitions.append(Partition(tag, spec, tuple(nodes), tuple(units[n] for n in ends)))
     return partitions, refusals
 
 
 def _owners(
-    program: ExportedProgram, policy: Policy, partitions: Sequence[Partition]
+    program: ExportedProgram, options: "AutoTagPartitioner", partitions: Sequence[Partition]
 ) -> dict[fx.Node, Owner]:
     return assign_owners(
         program,
         {node: partition.tag for partition in partitions for node in partition.nodes},
-        keep_shared_on_host=policy.keep_shared_on_host,
-        ownable_state=programs.inputs(program) if policy.own_state else (),
+        keep_shared_on_host=options.keep_shared_on_host,
+        ownable_state=programs.inputs(program) if options.own_state else (),
     )
 
 
@@ -142,10 +146,10 @@ def _graph(partition: Partition, views: Views, owned_state: Mapping[fx.Node, fx.
     return views.graph(partition.units, inputs, outputs, state, specs)
 
 
-def _objection(partition: Graph, policy: Policy) -> str | None:
+def _objection(partition: Graph, policy: Policy, options: "AutoTagPartitioner") -> str | None:
     if not partition.outputs or all(map(changes_nothing, partition.nodes)):
         return "its partition would change nothing"
-    if sum(len(node.parts) or 1 for node in partition.nodes) < policy.min_nodes:
-        return f"its partition would have fewer than min_nodes={policy.min_nodes} operators"
-    reason = reason_in(policy.keep(partition), f"{policy.name}.keep()")
+    if sum(len(node.operators) for node in partition.nodes) < options.min_nodes:
+        return f"its partition would have fewer than min_nodes={options.min_nodes} operators"
+    reason = reason_in(options.keep(partition), f"{policy.name}.keep()")
     return reason and f"its partition was not kept: {reason}"

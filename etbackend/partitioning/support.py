@@ -1,18 +1,17 @@
 """Which operators a partitioner takes, and the reason for each one that it does not."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 
 from etbackend._compat import OpOverload
 from etbackend._ir import decomposition, graphs
 from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.base import Backend, rules
-from etbackend.backend.declarations import Unsupported, reason_in
-from etbackend.backend.graph import Graph, Node
+from etbackend.backend.declarations import Check, reason_in
+from etbackend.backend.graph import Node
 from etbackend.backend.operators import is_decomposed, overload, spellings
 from etbackend.backend.views import Views, obstacle
 
@@ -23,16 +22,9 @@ class Policy:
 
     name: str
     backend: Backend | None
-    backend_id: str
     ops: frozenset[str] | None
     exclude: frozenset[str]
     preserved_ops: tuple[OpOverload, ...]
-    supports: Callable[[Node], bool | Unsupported]
-    keep: Callable[[Graph], bool | Unsupported]
-    compile_specs: tuple[CompileSpec, ...]
-    min_nodes: int
-    keep_shared_on_host: bool
-    own_state: bool
 
     def refuse(self, node: fx.Node, kind: Kind, reason: str) -> Refusal:
         return Refusal(self.name, kind, reason, graphs.op_name(node), node.name)
@@ -45,8 +37,8 @@ Verdicts = dict[fx.Node, Node | Refusal]
 class SupportChecker:
     """Applies a policy to the operators of one program, and changes nothing."""
 
-    def __init__(self, policy: Policy, views: Views) -> None:
-        self._policy, self._views = policy, views
+    def __init__(self, policy: Policy, supports: Check, views: Views) -> None:
+        self._policy, self._supports, self._views = policy, supports, views
         self._preserved = set(map(str, policy.preserved_ops))
         self._composites = {name for name in policy.exclude if is_decomposed(overload(name))}
         self._parts: dict[str, set[str]] = {}
@@ -92,7 +84,7 @@ class SupportChecker:
         return refusal.reason if refusal else self._ask_supports(part)
 
     def _ask_supports(self, node: Node) -> str | None:
-        return reason_in(self._policy.supports(node), f"{self._policy.name}.supports()", node)
+        return reason_in(self._supports(node), f"{self._policy.name}.supports()", node)
 
     def _ruled_out(self, node: Node) -> Refusal | None:
         """Apply `exclude` and `ops`."""

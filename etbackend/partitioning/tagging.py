@@ -1,7 +1,5 @@
 """The edits around a plan: readying a program for it, and writing it into the nodes' metadata."""
 
-import functools
-
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
@@ -14,7 +12,8 @@ from etbackend.compiling import mark_unit
 from etbackend.errors import EtBackendError
 from etbackend.partitioning.adapter import CompileJob
 from etbackend.partitioning.plan import Plan
-from etbackend.passes import runner, stages
+from etbackend.passes import stages
+from etbackend.passes.runner import Method, run, run_on
 
 
 def before_decomposition(program: ExportedProgram) -> ExportedProgram:
@@ -22,9 +21,7 @@ def before_decomposition(program: ExportedProgram) -> ExportedProgram:
 
     Call it from `transform_for_pre_decomposition`.
     """
-    method = runner.Method(programs.copy_program(program))
-    runner.run(stages.BEFORE_DECOMPOSITION, [method])
-    return method.program
+    return run_on(programs.copy_program(program), stages.BEFORE_DECOMPOSITION)
 
 
 def before_planning(program: ExportedProgram) -> ExportedProgram:
@@ -37,9 +34,7 @@ def before_planning(program: ExportedProgram) -> ExportedProgram:
             "A partitioner takes an edge program. Call to_edge(export(model, args)) first, "
             "or use etbackend.lower()."
         )
-    method = runner.Method(_compat.detached_program(program))
-    runner.run(stages.BEFORE_PLANNING, [method])
-    return method.program
+    return run_on(_compat.detached_program(program), stages.BEFORE_PLANNING)
 
 
 def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
@@ -100,11 +95,11 @@ def hand_over(
         )
 
     preserved_ops = set(filter(can_stay_whole, partitioner.ops_to_not_decompose(program)[0]))
-    exir.watch(program, is_lowered, functools.partial(_finish, preserved_ops=preserved_ops))
+
+    def finish(program: ExportedProgram) -> None:
+        exir.release_graphs()
+        validation.check_own_delegates(program)
+        run(stages.AFTER_LOWERING, [Method(program, preserved_ops=preserved_ops)])
+
+    exir.watch(program, is_lowered, finish)
     return result
-
-
-def _finish(program: ExportedProgram, preserved_ops: set[_compat.OpOverload]) -> None:
-    exir.release_graphs()
-    validation.check_own_delegates(program)
-    runner.run(stages.AFTER_LOWERING, [runner.Method(program, preserved_ops=preserved_ops)])

@@ -34,12 +34,12 @@ class Pass:
     """Whether it calls a backend's or a partitioner's code, whose exceptions keep their type."""
 
 
-def each_program(function: Callable[[ExportedProgram], None]) -> Pass:
+def each_program(function: Callable[[ExportedProgram], object]) -> Pass:
     """Return a pass that edits one program at a time, in place."""
     return Pass(function.__name__, lambda methods: [function(m.program) for m in methods])
 
 
-def each_method(function: Callable[[Method], None], *, calls_author: bool = False) -> Pass:
+def each_method(function: Callable[[Method], object], *, calls_author: bool = False) -> Pass:
     """Return a pass that needs a method's partitioners, or replaces its program."""
     return Pass(function.__name__, lambda methods: [function(m) for m in methods], calls_author)
 
@@ -62,6 +62,11 @@ def run(stage: Stage, methods: Sequence[Method]) -> None:
             while changed:
                 for step in entry:
                     changed = _run_one(step, methods)
+
+
+def run_on(program: ExportedProgram, stage: Stage) -> ExportedProgram:
+    run(stage, [method := Method(program)])
+    return method.program
 
 
 def _run_one(step: Pass, methods: Sequence[Method]) -> bool:

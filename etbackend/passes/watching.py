@@ -44,4 +44,4 @@ def show(name: str, modules: Mapping[str, fx.GraphModule]) -> None:
     if dump is not None:
         folder, numbers = dump
         label = re.sub(r"\W", "_", name)
-        _files.write_text(folder / f"{next(numbers):03}-{label}.txt", text)
+        _files.write_texts({folder / f"{next(numbers):03}-{label}.txt": text})

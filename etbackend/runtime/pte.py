@@ -78,18 +78,17 @@ def items(table: Any, field: str) -> list[Any]:
     return [getattr(table, field)(index) for index in range(getattr(table, f"{field}Length")())]
 
 
-def tensor_table(value: Any) -> Any:
-    """Return the tensor in one of a method's values, or None if it is something else."""
-    if value.ValType() != _TENSOR:
-        return None
-    tensor = exir.pte_table("Tensor")()
-    tensor.Init(value.Val().Bytes, value.Val().Pos)
-    return tensor
+def member(union: Any, kind: str) -> Any:
+    """Return the table that a union holds."""
+    table = exir.pte_table(kind)()
+    table.Init(union.Bytes, union.Pos)
+    return table
 
 
 def tensor_type(value: Any) -> TensorType | None:
-    if (tensor := tensor_table(value)) is None:
+    if value.ValType() != _TENSOR:
         return None
+    tensor = member(value.Val(), "Tensor")
     sizes, order = tuple(items(tensor, "Sizes")), tuple(items(tensor, "DimOrder"))
     return TensorType(DTYPES[tensor.ScalarType()], sizes, order, tensor.ShapeDynamism() != 0)
 

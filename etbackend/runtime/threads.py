@@ -7,13 +7,13 @@ turn while a backend's Python runs: bridge.cpp has lifted the redirection by the
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 
 from etbackend._compat import exir
 
 _turn = threading.RLock()
 _thread = threading.local()
-_idle = threading.Condition()
 _callbacks: list[None] = []  # One item for each that is running.
 
 
@@ -41,11 +41,10 @@ def in_callback() -> Iterator[None]:
         if had_turn:
             _turn.acquire()
         _thread.has_turn = had_turn
-        with _idle:
-            _callbacks.pop()
-            _idle.notify_all()
+        _callbacks.pop()
 
 
 def wait_for_callbacks(timeout: float) -> None:
-    with _idle:
-        _idle.wait_for(lambda: not _callbacks, timeout)
+    deadline = time.monotonic() + timeout
+    while _callbacks and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -65,7 +65,7 @@ class Interpreter:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._nodes = [part for node in graph.nodes for part in node.parts or (node,)]
+        self._nodes = [part for node in graph.nodes for part in node.operators]
         for node in self._nodes:
             if node.op not in _kernels():
                 raise EtBackendError(

@@ -6,6 +6,7 @@ from etbackend.serialization import graph_generated as fb
 
 IDENTIFIER = b"ETBG"
 VERSION = 1
+"""The newest format version that this release writes and reads."""
 
 MAX_RANK = 16  # ExecuTorch's own limit.
 MAX_NODES = 1 << 20

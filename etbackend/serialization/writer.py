@@ -42,7 +42,7 @@ class _Writer:
         self.graph = graph
         self.builder = flatbuffers.Builder(1024)
         self.arguments: dict[object, int] = {}  # Most of them recur.
-        parts = [part for node in graph.nodes for part in node.parts or (node,)]
+        parts = [part for node in graph.nodes for part in node.operators]
         if len(parts) > format.MAX_NODES:
             raise EtBackendError(f"A partition can have at most {format.MAX_NODES} operators.")
         computed = (value for part in parts for value in part.outputs)

@@ -43,17 +43,15 @@ class Case:
     may_stay_on_host: bool = False  # Nothing in it is worth a delegate.
 
 
-class Builder:
-    """Builds the same fresh case on every call, with its model in eval mode."""
+Builder = Callable[[], Case]
+"""Builds the same fresh case on every call, with its model in eval mode."""
 
-    def __init__(self, build: Callable[[], Case]) -> None:
-        self._build = build
 
-    def __call__(self) -> Case:
-        with seeded():
-            built = self._build()
-        built.model.eval()
-        return built
+def build_seeded(build: Builder) -> Case:
+    with seeded():
+        case = build()
+    case.model.eval()
+    return case
 
 
 @contextlib.contextmanager
@@ -70,11 +68,6 @@ def weight(*shape: int) -> torch.nn.Parameter:
 def random_calls(*shape: int, count: int = 1) -> list[tuple[Tensor, ...]]:
     """Return `count` calls that each pass one random tensor."""
     return [(torch.randn(shape),) for _ in range(count)]
-
-
-def shaped_calls(*shapes: tuple[int, ...], count: int = 2) -> list[tuple[Tensor, ...]]:
-    """Return `count` calls that each pass one random tensor per shape."""
-    return [tuple(torch.randn(shape) for shape in shapes) for _ in range(count)]
 
 
 def signed_calls(*shape: int) -> list[tuple[Tensor, ...]]:

@@ -17,6 +17,7 @@ from etbackend.errors import EtBackendError, summary
 from etbackend.testing.results import WRONG, Report, Result
 
 ROUTES = ("lower", "to_backend", "to_edge_transform_and_lower")
+"""The ways to lower a case."""
 
 _SERVE = """
 import os, sys

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from etbackend.errors import EtBackendError
-from etbackend.testing.case import Builder, Case, seeded
+from etbackend.testing.case import Builder, Case, build_seeded, seeded
 
 _PACKAGE = "executorch.backends.test.suite.operators"
 
@@ -22,7 +22,7 @@ _PACKAGE = "executorch.backends.test.suite.operators"
 @functools.cache
 def cases() -> dict[str, Builder]:
     """Return one case for each model. A test that has several numbers them from 1."""
-    found = {}
+    found: dict[str, Builder] = {}
     for module in _modules():
         group = module.__name__.rpartition(".")[2].removeprefix("test_")
         for name, test in vars(module).items():
@@ -30,8 +30,8 @@ def cases() -> dict[str, Builder]:
                 count = len(_collect(test))
                 for index in range(count):
                     suffix = f"-{index + 1}" if count > 1 else ""
-                    build = functools.partial(_pick, test, index)
-                    found[f"{group}/{name.removeprefix('test_')}{suffix}"] = Builder(build)
+                    key = f"{group}/{name.removeprefix('test_')}{suffix}"
+                    found[key] = functools.partial(_pick, test, index)
     return found
 
 
@@ -76,7 +76,7 @@ def _collect(test: Callable[..., None]) -> list[Case]:
 
 
 def _pick(test: Callable[..., None], index: int) -> Case:
-    return _collect(test)[index]
+    return build_seeded(lambda: _collect(test)[index])
 
 
 def _parameters(test: Callable[..., None]) -> Iterator[dict[str, Any]]:

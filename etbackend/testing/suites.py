@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from etbackend.testing.case import Builder
 
 SUITES = ("ownership", "operators", "all")
+"""The sets of cases."""
 
 
 def cases(suite: str) -> dict[str, "Builder"]:

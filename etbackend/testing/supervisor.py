@@ -38,20 +38,18 @@ class Supervisor:
     def run(self, name: str) -> Result:
         self._compiler.ask("require", name)
         built, failure = self._attempt(name, delegate=True)
-        facts: Any = {"delegates": built.delegates, "host_operators": built.host_operators}
+        facts = built.delegates, built.host_operators
         if built.cannot_run:
             return Result(name, results.CANNOT_RUN, detail=built.cannot_run)
         if failure and not self._fails_anyway(name, built, failure):
-            return Result(
-                name, results.WRONG, failure.fault, failure.detail, log=failure.log, **facts
-            )
+            return Result(name, results.WRONG, failure.fault, failure.detail, *facts, failure.log)
         if built.faults:
-            return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), **facts)
+            return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), *facts)
         outcome = results.CANNOT_RUN if failure else results.MATCHED
         if built.payload and not built.delegates:
             outcome = results.NOT_DELEGATED
         detail = f"it fails without the backend too: {failure.detail}" if failure else ""
-        return Result(name, outcome, detail=detail, **facts)
+        return Result(name, outcome, None, detail, *facts)
 
     def stop(self) -> None:
         self._compiler.stop()

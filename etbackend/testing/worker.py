@@ -38,9 +38,8 @@ class Worker:
         if self._process is not None:
             return
         self._connection, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(
-            target=self._serve, args=[theirs]
-        )
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=self._serve, args=[theirs])
         self._process.start()
         theirs.close()
         try:
@@ -83,12 +82,11 @@ class Worker:
             self._process.join(5)
             code = self._process.exitcode or 0
             self.stop()
-            how = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
-            raise Failure(
-                CRASH, f"the process {how} while {self._doing}", self._printed()
-            ) from None
+            how = f"exited with {code}"
+            if code < 0:
+                how = f"was killed by {signal.Signals(-code).name}"
+            detail = f"the process {how} while {self._doing}"
+            raise Failure(CRASH, detail, self._printed()) from None
         if not succeeded:
             raise Failure(ERROR, answer, self._printed())
         return answer

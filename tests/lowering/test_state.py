@@ -75,6 +75,7 @@ MODELS = {
     "one start for two": lambda: Model(swap, a=ZEROS, b=ZEROS),
     "list": lambda: Model(in_a_list, cache=[torch.ones(4), torch.zeros(4)]),
     "object": lambda: Model(lambda m, x: accumulate(m.box, x), box=SimpleNamespace(total=X * 3)),
+    "named meta": lambda: Model(lambda m, x: m.meta["h"].add_(x) * 2, meta={"h": X * 3}),
     "tuple": lambda: Model(recur, cell=nn.LSTMCell(4, 4), hidden=(ZEROS, ZEROS)),
     "deque": lambda: Model(remember, history=deque([X, X * 3], maxlen=2)),
     "slots": lambda: Model(lambda m, x: swap(m.box, x), box=Slotted(X * 2, X * 3)),

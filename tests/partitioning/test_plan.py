@@ -58,9 +58,10 @@ def shared():
     return Model(lambda m, x: (x * m.w).sin() * m.w + (x * m.v).relu(), w=weight(4), v=weight(4))
 
 
-def plan_of(model, backend=None, **options):
-    program = edge(model, (X,)).exported_program()
-    return make_plan(program, AutoTagPartitioner(backend or Chip(), **options)._policy())
+def plan_of(given, backend=None, **options):
+    program = edge(given, (X,)).exported_program() if isinstance(given, nn.Module) else given
+    partitioner = AutoTagPartitioner(backend or Chip(), **options)
+    return make_plan(program, partitioner._policy, partitioner)
 
 
 def test_a_plan_has_units_owners_and_refusals():
@@ -80,7 +81,7 @@ def test_planning_changes_nothing_and_a_plan_cannot_be_changed():
 
     program = edge(shared(), (X,)).exported_program()
     before = snapshot()
-    plan = make_plan(program, AutoTagPartitioner(Chip(), keep_shared_on_host=True)._policy())
+    plan = plan_of(program, keep_shared_on_host=True)
     assert snapshot() == before
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.partitions = ()

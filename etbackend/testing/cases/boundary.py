@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import SIN, Case, Model, random_calls, shaped_calls, weight
+from etbackend.testing.case import SIN, Case, Model, random_calls, weight
 
 
 def multi_output_in_partition() -> Case:
@@ -71,14 +71,17 @@ def python_scalar_input() -> Case:
     return Case(Model(lambda m, x, gain: x * m.y * gain, y=torch.randn(4)), [(torch.randn(4), 2.5)])
 
 
+def _with_a_dynamic_batch(model: Model) -> Case:
+    calls = [(torch.randn(rows, 4),) for rows in (3, 2, 6)]
+    return Case(model, calls, (SIN,), (({0: torch.export.Dim("batch", min=2, max=6)},),))
+
+
 def dynamic_batch() -> Case:
     """A dynamic batch dimension across a cut."""
     model = Model(
         lambda m, x: torch.sin(m.linear(x)) * m.y, linear=nn.Linear(4, 4), y=torch.randn(4)
     )
-    calls = [(torch.randn(rows, 4),) for rows in (3, 2, 6)]
-    shapes = (({0: torch.export.Dim("batch", min=2, max=6)},),)
-    return Case(model, calls, host_ops=(SIN,), dynamic_shapes=shapes)
+    return _with_a_dynamic_batch(model)
 
 
 def symint_crosses_cut() -> Case:
@@ -89,10 +92,7 @@ def symint_crosses_cut() -> Case:
         flat = (x * m.y).reshape(rows * 4)
         return torch.sin(flat).reshape(rows, 4) + m.y
 
-    model = Model(forward, y=torch.randn(4))
-    calls = [(torch.randn(rows, 4),) for rows in (3, 2, 6)]
-    shapes = (({0: torch.export.Dim("batch", min=2, max=6)},),)
-    return Case(model, calls, host_ops=(SIN,), dynamic_shapes=shapes)
+    return _with_a_dynamic_batch(Model(forward, y=torch.randn(4)))
 
 
 def item_crosses_cut() -> Case:
@@ -112,15 +112,15 @@ def item_crosses_cut() -> Case:
 def partition_that_computes_nothing() -> Case:
     """Only a copy and a same-shape view lie between two host operators."""
     model = Model(lambda m, x: x.sin().clone().view(2, 4).sin())
-    return Case(model, shaped_calls((2, 4)), (SIN,), may_stay_on_host=True)
+    return Case(model, random_calls(2, 4, count=2), (SIN,), may_stay_on_host=True)
 
 
 def inputs_used_in_reverse_order() -> Case:
     """Inputs of one shape are first touched in the opposite order to the signature."""
     model = Model(lambda m, a, b, c: (c.relu() - b) * a.sigmoid())
-    return Case(model, shaped_calls((4,), (4,), (4,)))
+    return Case(model, [tuple(torch.randn(4) for _ in range(3)) for _ in range(2)])
 
 
 def operator_with_omitted_arguments() -> Case:
     """A pooling call leaves its stride to the default, so the node has fewer arguments."""
-    return Case(Model(lambda m, x: F.max_pool2d(x.abs(), 3)), shaped_calls((1, 2, 6, 6)))
+    return Case(Model(lambda m, x: F.max_pool2d(x.abs(), 3)), random_calls(1, 2, 6, 6, count=2))

@@ -8,22 +8,20 @@ from torch import Tensor, nn
 from etbackend.testing.case import SIN, Case, Model, random_calls, signed_calls, weight
 
 
+def _by_sign(x: Tensor, positive: Any, negative: Any) -> Tensor:
+    return torch.cond(x.sum() > 0, lambda v: positive(v), lambda v: negative(v), (x,))
+
+
 def cond_constant_one_branch() -> Case:
     """A stray tensor read in one branch of a cond."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        return torch.cond(x.sum() > 0, lambda v: v * m.y, lambda v: v - 1, (x,))
-
-    return Case(Model(forward, y=torch.randn(4)), signed_calls(4))
+    model = Model(lambda m, x: _by_sign(x, lambda v: v * m.y, lambda v: v - 1), y=torch.randn(4))
+    return Case(model, signed_calls(4))
 
 
 def cond_constant_both_branches() -> Case:
     """A parameter read in both branches of a cond."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        return torch.cond(x.sum() > 0, lambda v: v * m.w, lambda v: v + m.w, (x,))
-
-    return Case(Model(forward, w=weight(4)), signed_calls(4))
+    model = Model(lambda m, x: _by_sign(x, lambda v: v * m.w, lambda v: v + m.w), w=weight(4))
+    return Case(model, signed_calls(4))
 
 
 def cond_cut_in_branch() -> Case:
@@ -33,7 +31,7 @@ def cond_cut_in_branch() -> Case:
         def positive(v: Tensor) -> Tensor:
             return torch.sin(v * m.w) + m.w
 
-        return torch.cond(x.sum() > 0, positive, torch.neg, (x,))
+        return _by_sign(x, positive, torch.neg)
 
     return Case(Model(forward, w=weight(4)), signed_calls(4), host_ops=(SIN,))
 
@@ -46,7 +44,7 @@ def cond_nested() -> Case:
             inner = torch.cond(v.sum() > 10, lambda u: u * m.y, torch.neg, (v,))
             return inner + m.w
 
-        return torch.cond(x.sum() > 0, positive, torch.neg, (x,))
+        return _by_sign(x, positive, torch.neg)
 
     model = Model(forward, w=weight(4), y=torch.randn(4))
     return Case(model, [*signed_calls(4), (torch.full((4,), 5.0),)])
@@ -91,9 +89,7 @@ def while_loop() -> Case:
 
 def weights_inside_branches() -> Case:
     """Each branch of a conditional uses a layer of its own."""
-
-    def forward(m: Any, x: Tensor) -> Tensor:
-        return torch.cond(x.sum() > 0, lambda v: m.high(v), lambda v: m.low(v), (x,))
-
-    model = Model(forward, high=nn.Linear(4, 4), low=nn.Linear(4, 4))
+    model = Model(
+        lambda m, x: _by_sign(x, m.high, m.low), high=nn.Linear(4, 4), low=nn.Linear(4, 4)
+    )
     return Case(model, [(torch.rand(2, 4),), (-torch.rand(2, 4),)])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import Case, Model, random_calls, shaped_calls
+from etbackend.testing.case import Case, Model, random_calls
 
 
 def weight_norm() -> Case:
@@ -45,4 +45,4 @@ def fusable_layer_also_read_directly() -> Case:
 
     model = Model(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2))
     model.norm.train()(torch.randn(8, 2, 3, 3) * 4 + 9)
-    return Case(model, shaped_calls((1, 2, 3, 3)))
+    return Case(model, random_calls(1, 2, 3, 3, count=2))

@@ -45,10 +45,8 @@ def views_of_one_storage() -> Case:
 
 def dtype_bool() -> Case:
     """A boolean mask attribute."""
-    model = Model(
-        lambda m, x: torch.where(m.mask, x, -x), mask=torch.tensor([True, False, False, True])
-    )
-    return Case(model, random_calls(4))
+    mask = torch.tensor([True, False, False, True])
+    return Case(Model(lambda m, x: torch.where(m.mask, x, -x), mask=mask), random_calls(4))
 
 
 def dtype_int64() -> Case:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from etbackend.testing.case import SIN, Case, Model, random_calls, shaped_calls, weight
+from etbackend.testing.case import SIN, Case, Model, random_calls, weight
 
 
 def name_underscore_vs_dot() -> Case:
@@ -38,4 +38,4 @@ def parameter_names_start_with_digit() -> Case:
     """A bare Sequential, whose parameter names are not Python identifiers."""
     norm = nn.BatchNorm2d(4)
     norm(torch.randn(8, 4, 3, 3) * 2 + 1)
-    return Case(nn.Sequential(nn.Conv2d(2, 4, 3), norm), shaped_calls((1, 2, 5, 5)))
+    return Case(nn.Sequential(nn.Conv2d(2, 4, 3), norm), random_calls(1, 2, 5, 5, count=2))

@@ -7,7 +7,7 @@ import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_dec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import SIN, Case, Model, shaped_calls
+from etbackend.testing.case import SIN, Case, Model, random_calls
 
 
 def quantize_pairs_around_host_op() -> Case:
@@ -22,7 +22,7 @@ def quantize_pairs_around_host_op() -> Case:
         trunk = snap(snap(x).relu())
         return snap(trunk + snap(trunk.sin()))
 
-    return Case(Model(forward), shaped_calls((2, 4)), (SIN,))
+    return Case(Model(forward), random_calls(2, 4, count=2), (SIN,))
 
 
 def dequantized_weight_shared_across_a_cut() -> Case:
@@ -34,4 +34,4 @@ def dequantized_weight_shared_across_a_cut() -> Case:
         return F.linear(F.linear(x, weight).sin(), weight)
 
     model = Model(forward, codes=nn.Buffer(torch.randint(-127, 128, (8, 8), dtype=torch.int8)))
-    return Case(model, shaped_calls((2, 8)), (SIN,))
+    return Case(model, random_calls(2, 8, count=2), (SIN,))

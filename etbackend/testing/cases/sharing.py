@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from etbackend.testing.case import COS, SIN, Case, Model, random_calls, shaped_calls, weight
+from etbackend.testing.case import COS, SIN, Case, Model, random_calls, weight
 
 
 def alias_two_names() -> Case:
@@ -155,7 +155,7 @@ def every_kind_of_constant() -> Case:
     model.saved = nn.Buffer(torch.randn(4))
     model.unsaved = nn.Buffer(torch.randn(4), persistent=False)
     model.plain = torch.randn(4)
-    return Case(model, shaped_calls((2, 4)), (SIN,))
+    return Case(model, random_calls(2, 4, count=2), (SIN,))
 
 
 def parameter_through_idle_dropout() -> Case:
@@ -166,7 +166,7 @@ def parameter_through_idle_dropout() -> Case:
         return (x + m.position + alias).sin() * alias
 
     model = Model(forward, position=nn.Parameter(torch.randn(2, 4)), drop=nn.Dropout(0.25))
-    return Case(model, shaped_calls((2, 4)), (SIN,))
+    return Case(model, random_calls(2, 4, count=2), (SIN,))
 
 
 def recurrent_weight_in_many_partitions() -> Case:
@@ -177,7 +177,7 @@ def recurrent_weight_in_many_partitions() -> Case:
             x = m.step(x).sin()
         return x
 
-    return Case(Model(forward, step=nn.Linear(32, 32)), shaped_calls((2, 32)), (SIN,))
+    return Case(Model(forward, step=nn.Linear(32, 32)), random_calls(2, 32, count=2), (SIN,))
 
 
 def sliced_table_behind_three_calls() -> Case:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etbackend.testing.case import COS, SIN, Case, Model, random_calls, shaped_calls
+from etbackend.testing.case import COS, SIN, Case, Model, random_calls
 
 
 def _with_a_total(forward: Callable[..., Tensor], *host_ops: str) -> Case:
@@ -33,10 +33,8 @@ def state_returned() -> Case:
 
 def state_non_persistent() -> Case:
     """A mutated buffer that is left out of the state dict."""
-    model = Model(
-        lambda m, x: m.total.add_(x) * 2, total=nn.Buffer(torch.zeros(4), persistent=False)
-    )
-    return Case(model, random_calls(4, count=3))
+    total = nn.Buffer(torch.zeros(4), persistent=False)
+    return Case(Model(lambda m, x: m.total.add_(x) * 2, total=total), random_calls(4, count=3))
 
 
 def kv_cache_index_put() -> Case:
@@ -174,4 +172,4 @@ def state_updates_between_outputs() -> Case:
         return before, m.energy * m.total
 
     model = Model(forward, total=nn.Buffer(torch.zeros(4)), energy=nn.Buffer(torch.zeros(2, 4)))
-    return Case(model, shaped_calls((2, 4), count=3))
+    return Case(model, random_calls(2, 4, count=3))

@@ -52,11 +52,8 @@ def stray_in_dataclass() -> Case:
         mean: Tensor
         std: Tensor
 
-    model = Model(
-        lambda m, x: (x - m.stats.mean) / m.stats.std,
-        stats=Stats(torch.randn(4), torch.rand(4) + 1),
-    )
-    return Case(model, random_calls(4))
+    stats = Stats(torch.randn(4), torch.rand(4) + 1)
+    return Case(Model(lambda m, x: (x - m.stats.mean) / m.stats.std, stats=stats), random_calls(4))
 
 
 def stray_in_object() -> Case:
@@ -73,14 +70,12 @@ def stray_global() -> Case:
     """A tensor stored in a Python module global."""
     global _GLOBAL_GAIN
     _GLOBAL_GAIN = torch.randn(4)
-
     return Case(Model(lambda m, x: x * _GLOBAL_GAIN), random_calls(4))
 
 
 def stray_closure() -> Case:
     """A tensor captured from the enclosing function."""
     gain = torch.randn(4)
-
     return Case(Model(lambda m, x: x * gain), random_calls(4))
 
 
@@ -91,10 +86,8 @@ def stray_literal() -> Case:
 
 def stray_from_numpy() -> Case:
     """A tensor attribute whose memory belongs to numpy."""
-    model = Model(
-        lambda m, x: x + m.y, y=torch.from_numpy(np.linspace(0.1, 0.9, 4, dtype=np.float32))
-    )
-    return Case(model, random_calls(4))
+    y = torch.from_numpy(np.linspace(0.1, 0.9, 4, dtype=np.float32))
+    return Case(Model(lambda m, x: x + m.y, y=y), random_calls(4))
 
 
 def stray_requires_grad() -> Case:
@@ -103,7 +96,7 @@ def stray_requires_grad() -> Case:
 
 
 def stray_non_leaf_shared() -> Case:
-    """A tensor computed from a parameter in __init__, read on both sides of a cut."""
+    """A tensor computed once from a parameter, read on both sides of a cut."""
     model = Model(lambda m, x: torch.sin(x * m.doubled) + m.doubled, w=weight(4))
     model.doubled = model.w * 2
     return Case(model, random_calls(4), host_ops=(SIN,))
