@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Unsupported
-from etbackend.backend.graph import Graph, Node
-from etbackend.backend.views import Views
+from etbackend.backend.graph import Graph
+from etbackend.backend.views import Views, in_order
 from etbackend.backend.weights import Spool, WeightStore
 from etbackend.errors import EtBackendError
 from etbackend.passes import runner
@@ -34,9 +34,9 @@ def compile_partition(
     """Return what `backend` makes of the program that ExecuTorch cut out for one partition."""
     if backend.passes:
         program = runner.run_on(programs.copy_program(program), [author_passes(backend.passes)])
-        _mark_units_again(backend, program)
     weights = WeightStore(spool)
-    graph = replace(read_graph(program, compile_specs), weights=weights)
+    graph = read_graph(backend, program, compile_specs, planned=not backend.passes)
+    graph = replace(graph, weights=weights)
     if graph.state and not backend.owns_state:
         raise EtBackendError(
             f"{next(iter(graph.state)).name!r} is state, and was tagged for {backend.id}, which "
@@ -56,41 +56,24 @@ def compile_partition(
     return Compiled(bytes(blob), len(graph.inputs), weights.output(), handles)
 
 
-def read_graph(program: ExportedProgram, compile_specs: Mapping[str, bytes]) -> Graph:
-    """Return a partition with its weights, and with the plan's units in the plan's order."""
+def read_graph(
+    backend: Backend, program: ExportedProgram, specs: Mapping[str, bytes], *, planned: bool = True
+) -> Graph:
+    """Return a partition with its weights, and with the plan's units in the plan's order.
+
+    If the backend's passes or somebody's tags have outdated those, match its patterns again.
+    """
     stored, updates = programs.stored(program), programs.updates(program)
-    views = Views(stored, with_data=True)
-    operators = graphs.operators(program.graph_module)
-    operators.sort(key=lambda node: node.meta[meta.POSITION])
+    views, operators = Views(stored, with_data=True), graphs.operators(program.graph_module)
     chains: dict[meta.Unit, list[fx.Node]] = defaultdict(list)
     for node in operators:
-        chains[node.meta[meta.UNIT]].append(node)
-    units = []
-    for node in operators:
-        unit = node.meta[meta.UNIT]
-        if len(chains[unit]) != len(unit.parts):  # One operator, or a pattern that lost a tag.
-            units.append(views.unit([node], unit.emitter))
-        elif node is chains[unit][-1]:  # Only there have all its inputs been computed.
-            units.append(views.unit(chains[unit], unit.emitter))
+        chains[node.meta.get(meta.UNIT, meta.Unit(""))].append(node)
+    if planned and all(len(chain) == unit.size for unit, chain in chains.items()):
+        units = [views.unit(chains[unit], unit.emitter) for unit in sorted(chains)]
+    else:
+        matches = rules(backend).matches(backend, operators, views)
+        joined = {part.fx: unit for unit, refused in matches if not refused for part in unit.parts}
+        units = in_order(operators, {node: views.node(node) for node in operators} | joined)
     state = {node: updates[entry.name] for node, entry in stored.items() if entry.mutated}
     inputs, outputs = programs.user_inputs(program), programs.user_outputs(program)
-    return views.graph(units, inputs, outputs, state, compile_specs)
-
-
-def _mark_units_again(backend: Backend, program: ExportedProgram) -> None:
-    """The backend's own passes have made another graph than the one that was planned."""
-    operators = graphs.operators(program.graph_module)
-    for position, node in enumerate(operators):
-        node.meta.update({meta.UNIT: meta.Unit(backend.id), meta.POSITION: position})
-    for unit, refused in rules(backend).matches(
-        backend, operators, Views(programs.stored(program))
-    ):
-        if not refused:
-            mark_unit(unit, backend.id)
-
-
-def mark_unit(unit: Node, partitioner: str) -> None:
-    """Record a unit on its nodes, for `read_graph` to find once ExecuTorch has copied them."""
-    mark = meta.Unit(partitioner, unit.emitter, tuple(part.name for part in unit.parts))
-    for part in unit.operators:
-        part.fx.meta[meta.UNIT] = mark
+    return views.graph(units, inputs, outputs, state, specs)

@@ -1,16 +1,18 @@
 """The one comparison of a result with the expected one."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from etbackend import _text
 
+__all__ = ["Difference", "difference"]
 
-@dataclass(frozen=True)
-class Difference:
+
+class Difference(NamedTuple):
+    """How far a result is from the expected one."""
+
     error: float
     """The largest finite error, over the largest expected magnitude."""
     problem: str | None

@@ -50,6 +50,7 @@ def main() -> int:
     from torch.utils._pytree import tree_leaves
 
     import etbackend
+    from etbackend.numerics import difference
     from etbackend.sample import SampleBackend
 
     try:
@@ -65,13 +66,16 @@ def main() -> int:
         sys.exit(f"error: {error}")
     with torch.no_grad():
         want = tree_leaves(model(**inputs))
-    errors = [(g - w).abs().max() / w.abs().max() for g, w in zip(got, want, strict=True)]
-    error = torch.stack(errors).max()  # Unlike Python's max, it keeps a NaN.
+    errors, problems = zip(
+        *(difference(*pair) for pair in zip(got, want, strict=True)), strict=True
+    )
     size, weights = options.output.stat().st_size, sum(p.nbytes for p in model.parameters())
     print(etbackend.explain(lowered).methods[0].summary())
     print(f"{options.output} is {size / 2**20:.1f} MiB, {size / weights:.3f} times the weights")
-    print(f"It differs from PyTorch by {error:.1e} of the largest output")
-    return int(not error <= 1e-4)
+    print(f"It differs from PyTorch by {max(errors):.1e} of the largest output")
+    for problem in filter(None, problems):
+        print(f"An output is wrong: {problem}")
+    return int(any(problems))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def stock_to_edge(program):
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_results_and_ownership(seed):
     route = (*ROUTES, "lower")[seed % 4]

@@ -17,7 +17,6 @@ NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 
 # Written from a plan.
 UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
-POSITION = "etbackend_position"  # On a delegated operator: its place in the running order.
 JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
 OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
 _REFUSALS = "etbackend_refusals"  # Inside "custom", which alone survives a decomposition.
@@ -27,9 +26,10 @@ class Unit(NamedTuple):
     """The operator, or the operators of a pattern, that one declaration took."""
 
     partitioner: str
+    position: int = 0
+    size: int = 0
+    """The number of its operators, or 0 for one that was tagged outside any plan."""
     emitter: str = ""
-    parts: tuple[str, ...] = ()
-    """The names that the nodes of a pattern had when it was taken."""
 
 
 class Owner(NamedTuple):

@@ -138,6 +138,11 @@ class Views:
         return self.value(given) if isinstance(given, fx.Node) else given
 
 
+def in_order(nodes: Iterable[fx.Node], units: Mapping[fx.Node, Node]) -> list[Node]:
+    """Return the units of `nodes`. A pattern stands at its last part, when its inputs are ready."""
+    return [units[node] for node in nodes if node in units and units[node].operators[-1].fx is node]
+
+
 def describe(name: str, val: Any, **fields: Any) -> Value:
     """Return the `Value` for a tensor or a number in a node's metadata."""
     if not isinstance(val, Tensor):

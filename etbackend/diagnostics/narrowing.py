@@ -129,7 +129,7 @@ def _shrink(
     program, backend = delegate.original_module, exir.delegate_info(delegate)
     units = [[node] for node in graphs.operators(program.graph_module)]
     if isinstance(backend, Backend):
-        units = [[p.fx for p in node.operators] for node in read_graph(program, {}).nodes]
+        units = [[p.fx for p in node.operators] for node in read_graph(backend, program, {}).nodes]
     replay, calls = Reference(program), []
     for inputs in given:
         values: dict[fx.Node, Any] = {}

@@ -15,7 +15,7 @@ from etbackend.backend.base import Backend
 from etbackend.backend.declarations import reason_in
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import changes_nothing
-from etbackend.backend.views import Views
+from etbackend.backend.views import Views, in_order
 from etbackend.partitioning import grouping
 from etbackend.partitioning.ownership import assign_owners
 from etbackend.partitioning.support import Policy, SupportChecker
@@ -115,11 +115,9 @@ def _candidates(
         for node, reason in grouping.stranded(units).items():
             refusals[node] = policy.refuse(node, Kind.COMPANY, reason)
         for nodes in grouping.group_graph(body.graph, units.keys() - refusals.keys()):
-            # A pattern stands at its last part, where all its inputs have been computed.
-            ends = [n for n in nodes if n in units and units[n].operators[-1].fx is n]
             tag = f"etbackend_{len(partitions)}"
             spec = DelegationSpec(options.backend_id, list(options.compile_specs))
-            partitions.append(Partition(tag, spec, tuple(nodes), tuple(units[n] for n in ends)))
+            partitions.append(Partition(tag, spec, tuple(nodes), tuple(in_order(nodes, units))))
     return partitions, refusals
 
 

@@ -8,7 +8,6 @@ from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.operators import can_stay_whole
-from etbackend.compiling import mark_unit
 from etbackend.errors import EtBackendError
 from etbackend.partitioning.adapter import CompileJob
 from etbackend.partitioning.plan import Plan
@@ -43,14 +42,15 @@ def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
     After `to_backend`, the result is validated and finished. That includes decomposing what
     `partitioner` kept whole and did not take.
     """
-    for partition in plan.partitions:
-        for node in partition.nodes:
-            node.meta[meta.TAG] = partition.tag
-        for unit in partition.units:
-            mark_unit(unit, plan.partitioner)
+    tags = {node: partition.tag for partition in plan.partitions for node in partition.nodes}
+    for node, tag in tags.items():
+        node.meta[meta.TAG] = tag
+    for position, unit in enumerate(u for partition in plan.partitions for u in partition.units):
+        mark = meta.Unit(plan.partitioner, position, len(unit.operators), unit.emitter)
+        for part in unit.operators:
+            part.fx.meta[meta.UNIT] = mark
     for node, refusal in plan.refusals.items():
         meta.add_refusal(node, refusal)
-    tags = {node: partition.tag for partition in plan.partitions for node in partition.nodes}
     for node, entry in programs.stored(plan.program).items():
         holders = {node: plan.owners[node]}
         if plan.owners[node].tag and node.graph is not plan.program.graph:
@@ -77,9 +77,8 @@ def hand_over(
         raise EtBackendError(f"{name}.partition() must return what super() returned.")
     program, tags = result.tagged_exported_program, result.partition_tags
     job = backend and CompileJob(backend, frozenset(programs.updates(program)))
-    for position, node in enumerate(graphs.operators(program.graph_module)):
+    for node in graphs.operators(program.graph_module):
         if node.meta.get(meta.TAG) in tags:
-            node.meta[meta.POSITION] = position
             node.meta.setdefault(meta.UNIT, meta.Unit(name))
             if job:
                 node.meta.setdefault(meta.JOB, job)

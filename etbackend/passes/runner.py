@@ -101,8 +101,6 @@ def _naming(step: Pass) -> Iterator[None]:
         elif isinstance(error, EtBackendError) or step.calls_author:
             error.add_note(f"In the pass {step.name}.")
         else:
-            message = (
-                f"The pass {step.name} failed ({summary(error)}). Rewrite that part of the model."
-            )
-            raise EtBackendError(message) from error
+            failure = f"The pass {step.name} failed ({summary(error)})"
+            raise EtBackendError(f"{failure}. Rewrite that part of the model.") from error
         raise

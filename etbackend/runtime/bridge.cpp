@@ -19,6 +19,8 @@ extern "C" {
 int PyGILState_Ensure();
 void PyGILState_Release(int);
 void Py_DecRef(void*);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
 }
 
 using namespace executorch::runtime;
@@ -42,6 +44,7 @@ static_assert(kTensorDimensionLimit == 16, "bridge.py assumes this limit");
 
 struct Delegate {
   BackendInterface* native = nullptr;
+  bool releases_gil = false;  // While the native backend runs.
   void* handle = nullptr;  // The native backend's, or an owned reference to a Python object.
   const NamedDataMap* named_data = nullptr;
   std::map<std::string, FreeableBuffer> weights;
@@ -49,7 +52,7 @@ struct Delegate {
 
 // A callback that dies has no defined return value, so each reports through pointers.
 using Load = void (*)(const char* id, Delegate*, const void* blob, size_t size, int inputs,
-                      void** handle, BackendInterface** native);
+                      void** handle, BackendInterface** native, bool* releases_gil);
 using Execute = void (*)(void* handle, Argument* arguments, size_t count, bool* succeeded);
 using Report = void (*)(const char* message);
 
@@ -72,6 +75,25 @@ class Unredirected {
  private:
   std::ostream& stream_;
   std::streambuf* redirected_;
+};
+
+// ExecuTorch's bindings keep the GIL for a whole call, which would let only one program run.
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool wanted) {
+    if (!wanted) return;
+    held_ = PyGILState_Ensure();
+    thread_ = PyEval_SaveThread();
+  }
+  ~WithoutGil() noexcept(false) {  // At exit, Python ends a daemon thread by unwinding it here.
+    if (!thread_) return;
+    PyEval_RestoreThread(thread_);
+    PyGILState_Release(held_);
+  }
+
+ private:
+  int held_ = 0;
+  void* thread_ = nullptr;
 };
 
 std::streambuf* const original_out = std::cout.rdbuf();
@@ -124,7 +146,7 @@ class Switchboard final : public BackendInterface {
     {
       Unredirected out(std::cout, original_out), err(std::cerr, original_err);
       python_load(id.c_str(), delegate.get(), blob->data(), blob->size(), input_count(specs),
-                  &delegate->handle, &delegate->native);
+                  &delegate->handle, &delegate->native, &delegate->releases_gil);
     }
     if (delegate->native) {
       Result<DelegateHandle*> handle = delegate->native->init(context, blob, specs);
@@ -140,7 +162,10 @@ class Switchboard final : public BackendInterface {
   Error execute(BackendExecutionContext& context, DelegateHandle* handle,
                 Span<EValue*> values) const override {
     auto* delegate = static_cast<Delegate*>(handle);
-    if (delegate->native) return delegate->native->execute(context, delegate->handle, values);
+    if (delegate->native) {
+      WithoutGil unlocked(delegate->releases_gil);
+      return delegate->native->execute(context, delegate->handle, values);
+    }
     if (!python_is_alive) return Error::InvalidState;
     auto arguments = std::make_unique<Argument[]>(values.size());
     for (size_t index = 0; index < values.size(); ++index) describe(values[index], arguments[index]);

@@ -39,8 +39,8 @@ class _Argument(ctypes.Structure):
     )
 
 
-_Result = POINTER(c_void_p)
-_Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, _Result, _Result)
+_Results = (POINTER(c_void_p), POINTER(c_void_p), POINTER(c_bool))
+_Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, *_Results)
 _Execute = ctypes.CFUNCTYPE(None, py_object, POINTER(_Argument), c_size_t, POINTER(c_bool))
 
 
@@ -178,12 +178,13 @@ def _value(argument: _Argument) -> Any:
 
 
 @_Load
-def _load(
-    name: bytes, handle: int, blob: int, size: int, input_count: int, python: Any, native: Any
-) -> None:
+def _load(name: bytes, handle: int, blob: int, size: int, input_count: int, *results: Any) -> None:
+    python, native, releases_gil = results
     try:
         backend, native[0] = overrides.get().get(name.decode()) or registered[name.decode()]
         if native[0]:
+            # A program from the stock runtime may have only the GIL to keep its calls apart.
+            releases_gil[0] = _errors.get() is not None and not exir.REDIRECTS_STREAMS
             return
         with threads.in_callback():
             data = bytes(_memory(blob, size)) if size else b""

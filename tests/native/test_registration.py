@@ -1,6 +1,7 @@
 """`register(backend, native=True)`: building, caching and switching, for any backend."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import Model
 
 import etbackend
 from etbackend import Backend, EtBackendError, op
+from etbackend._compat import exir
 from etbackend.runtime import build, register
 from etbackend.sample import SampleBackend
 
@@ -72,6 +74,28 @@ def test_a_backend_is_built_once_and_again_when_a_header_changes(tmp_path, monke
     monkeypatch.setenv("CXX", "no-such-compiler")
     register(backend, native=True)
     assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+@pytest.mark.skipif(exir.REDIRECTS_STREAMS, reason="ExecuTorch 1.5 needs the GIL throughout.")
+def test_separate_programs_run_side_by_side(tmp_path, monkeypatch):
+    # Each call waits for the other to start, and the factor is how many have.
+    (tmp_path / "factor.h").write_text("""
+        #include <unistd.h>
+        #include <atomic>
+        inline float meet() {
+          static std::atomic<int> arrived;
+          thread_local int mine = ++arrived;
+          for (int tries = 0; mine == 1 && arrived < 2 && tries < 5000; ++tries) usleep(1000);
+          return arrived;
+        }
+        #define kFactor meet()
+    """)
+    (tmp_path / "runtime.cpp").write_text(SOURCE)
+    monkeypatch.setenv("ETBACKEND_CACHE", str(tmp_path / "cache"))
+    register(backend := with_sources(tmp_path / "runtime.cpp"), native=True)
+    programs = [etbackend.runtime.load(pte_for(backend)) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(lambda run: run(X), programs)), [X * 2] * 2)
 
 
 def test_a_subclass_of_the_sample_runs_under_its_own_id_and_can_switch():

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from etbackend.partitioners import OwningPartitioner
+from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from support import ROUTES, Model, NegToMul, delegates, edge, lower_by, reasons, weight
 from torch import nn
 
@@ -137,6 +138,18 @@ def test_a_pattern_that_supports_vetoed_is_not_fused_for_compile():
     model = Model(lambda m, x: (x * m.w).relu(), w=weight(4))
     etbackend.lower(model, (X,), Once(chip := Both()))
     assert [node.emitter for node in chip.graphs[0].nodes] == ["scale", "relu"]
+
+
+def test_patterns_are_matched_where_a_subclass_does_its_own_tagging():
+    class ByHand(AutoTagPartitioner):
+        def partition(self, program):
+            for node in [*graphs.operators(program.graph_module), *programs.stored(program)]:
+                node.meta["delegation_tag"] = "all"
+            return PartitionResult(program, {"all": DelegationSpec("Chip", [])})
+
+    model = Model(lambda m, x: (x * m.w).relu().cos(), w=weight(4))
+    (delegate,) = delegates(etbackend.lower(model, (X,), ByHand(Chip())))
+    assert delegate.processed_bytes == b"['fused', 'plain']"
 
 
 @pytest.mark.parametrize("route", ROUTES)
