@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import speed
 
@@ -23,3 +25,4 @@ def without_fixed_costs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("etbackend.testing.conformance._launch", speed.launch_supervisor)
         yield
+    gc.unfreeze()  # Or extension modules report leaks at exit.

@@ -200,7 +200,6 @@ def test_pt2e_training_updates_all_readers():
 
 
 @pytest.mark.slow  # torchao exports about a hundred patterns to fold a trained batch norm.
-@pytest.mark.slow
 @pytest.mark.once
 def test_pt2e_conversion_after_training_keeps_the_reader():
     model, prepared, x = prepare_for_training()
