@@ -5,12 +5,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch.export import ExportedProgram
 
 from etbackend._loading import find_backend
-from etbackend.backend import Backend
+from etbackend.backend.base import Backend, rules
 from etbackend.errors import EtBackendError, summary
 from etbackend.partitioning import AutoTagPartitioner
+
+
+class Host(Partitioner):
+    """Delegates nothing, so that ExecuTorch's own kernels can be put to the test."""
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return PartitionResult(exported_program, {})
 
 
 class Target:
@@ -18,11 +26,12 @@ class Target:
 
     Args:
         given: A `Backend`, a partitioner, a class or function that returns one, a `BackendDetails`
-            subclass, or a name for `find_backend`.
+            subclass, "host", or a name for `find_backend`.
     """
 
     def __init__(self, given: Any) -> None:
-        found = find_backend(given) if isinstance(given, str) else given
+        self.is_host = given == "host"
+        found = Host if self.is_host else find_backend(given) if isinstance(given, str) else given
         self.name = (
             given if isinstance(given, str) else getattr(found, "__name__", type(found).__name__)
         )
@@ -63,6 +72,11 @@ class Target:
                 "Leave `native` off: its runtime must already be part of ExecuTorch's."
             )
         return None
+
+    def declared_operators(self) -> frozenset[str] | None:
+        """Return the operators that its `Backend` declares, or None if it does not say."""
+        backend = self.backend(native=False)
+        return (backend and rules(backend).operators) or None
 
     def _made(self, exclude: tuple[str, ...] = ()) -> Any:
         try:

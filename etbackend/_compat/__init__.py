@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
 
+OPINFO_MODULE = "torch.testing._internal.common_methods_invocations"
 _INTERNAL = frozenset(vars(nn.Module()))
 
 

@@ -23,10 +23,14 @@ from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
 from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.operator.convert import to_out_variant
+from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
+from executorch.exir.passes.replace_aten_with_edge_pass import DISALLOW_LIST
 from executorch.exir.program._program import _transform as transform
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram
 
 from etbackend._compat import FakeTensorMode, OpOverload
@@ -65,6 +69,19 @@ def load_runtime() -> Any:
     return runtime
 
 
+def host_kernels() -> set[str]:
+    """Return the kernels of the installed runtime, as `aten::add.out`."""
+    return set(load_runtime().Runtime.get().operator_registry.operator_names)
+
+
+def kernel_name(op: OpOverload) -> str | None:
+    """Return the kernel that the host needs for `op`, or None if it has no out variant."""
+    try:
+        return op.name() if op._schema.is_mutable else to_out_variant(op)[0].name()
+    except (RuntimeError, AssertionError):
+        return None
+
+
 def start_thread_pool() -> None:
     """It logs as it starts, which releases the GIL. On 1.5 a second thread then deadlocks."""
     bindings = load_runtime().Runtime.get()._legacy_module
@@ -92,9 +109,20 @@ def unchecked(preserve: Iterable[OpOverload] = ()) -> EdgeCompileConfig:
     return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserve))
 
 
-def verify(program: ExportedProgram, allowed: Iterable[OpOverload]) -> None:
-    """Run the edge verifier once, admitting `allowed` beside the core operators."""
-    EXIREdgeDialectVerifier(core_aten_ops_exception_list=list(allowed))(program.graph_module)
+def verify(program: ExportedProgram) -> None:
+    """Check that a program is well formed, and that no ATen operator has slipped into it.
+
+    The edge verifier also wants the operators and dtypes that the host has, of every node.
+    """
+
+    class Verifier(_StructureOnly):  # type: ignore[valid-type,misc]
+        dialect = "EDGE"
+
+        def check_valid_edge_op(self, op: Any) -> None:
+            if isinstance(op, OpOverload) and op not in (*DISALLOW_LIST, *_EXECUTORCH_SYM_OPS):
+                raise SpecViolationError(f"{op} is not an edge operator")
+
+    Verifier()._check_graph_module(program.graph_module)
 
 
 def methods(manager: EdgeProgramManager) -> dict[str, ExportedProgram]:

@@ -55,18 +55,13 @@ def decompose(nodes: Iterable[fx.Node]) -> None:
 
 
 def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
-    graph = node.graph
     copies = dict(zip(programs.user_inputs(parts), node.all_input_nodes, strict=True))
     for part, entry in programs.stored(parts).items():
         copies[part] = graphs.add_attribute(node, f"{node.name}_scalar", entry.tensor)
     for part in parts.graph.nodes:
         if part.op == "call_function" and part.users:
             args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
-            with graph.inserting_before(node):
-                copies[part] = graph.call_function(part.target, args, kwargs)
-            args, kwargs = map_arg((args, kwargs), lambda arg: arg.meta["val"])
-            with exir.faking(graph):
-                copies[part].meta["val"] = part.target(*args, **kwargs)
+            copies[part] = graphs.add_call(node, part.target, *args, **kwargs)
     return [copies[result] for result in graphs.results(parts.graph)]
 
 

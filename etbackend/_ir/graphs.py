@@ -126,12 +126,18 @@ def drop_unread_buffers(module: fx.GraphModule) -> None:
         delattr(module, name)
 
 
+def add_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a node just ahead of `before`, with a description of its result."""
+    fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda arg: arg.meta["val"])
+    with before.graph.inserting_before(before), exir.faking(before.graph):
+        node = before.graph.call_function(target, args, kwargs)
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
+    return node
+
+
 def add_copy(before: fx.Node, source: fx.Node, dim_order: tuple[int, ...]) -> fx.Node:
     """Add a node that copies `source` into a layout. The edge verifier rejects `aten.clone`."""
-    with source.graph.inserting_before(before), exir.faking(source.graph):
-        copy = source.graph.call_function(CLONE, (source,), {"dim_order": list(dim_order)})
-        copy.meta["val"] = CLONE(source.meta["val"], **copy.kwargs)
-    return copy
+    return add_call(before, CLONE, source, dim_order=list(dim_order))
 
 
 def copy_for_each_reader(node: fx.Node) -> list[fx.Node]:

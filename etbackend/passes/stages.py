@@ -1,5 +1,6 @@
 """Every pass, in the order in which it runs. docs/architecture.md says when each stage does."""
 
+from etbackend.passes.anchor_as_strided import anchor_as_strided
 from etbackend.passes.attach_quantization import attach_quantization
 from etbackend.passes.convert_to_edge import convert_to_edge
 from etbackend.passes.copy_unsafe_results import copy_unsafe_results
@@ -9,6 +10,7 @@ from etbackend.passes.drop_unread_tensors import drop_unread_tensors
 from etbackend.passes.fix_attribute_shapes import fix_attribute_shapes
 from etbackend.passes.fold_constants import fold_constants
 from etbackend.passes.keep_initial_values import keep_initial_values
+from etbackend.passes.keep_numbers_exact import keep_numbers_exact
 from etbackend.passes.lift_literals import lift_literals
 from etbackend.passes.load_host_kernels import load_host_kernels
 from etbackend.passes.make_dense import make_dense
@@ -40,6 +42,8 @@ BEFORE_DECOMPOSITION: Stage = [
     each_program(refuse_unrunnable),
     each_program(drop_unread_tensors),  # to_edge fails on an unread alias of a mutated tensor.
     each_program(lift_literals),
+    each_program(anchor_as_strided),
+    each_program(keep_numbers_exact),
     each_program(make_dense),
 ]
 

@@ -1,7 +1,7 @@
 """What a conformance case is, and the helpers that the cases share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,9 @@ class Case:
     needs_lower: bool = False  # The remedy comes before export, so only lower() has it.
     may_refuse: bool = False  # ExecuTorch cannot run it: an EtBackendError is a right answer.
     may_stay_on_host: bool = False  # Nothing in it is worth a delegate.
+    labels: tuple[str, ...] = ()  # What to call each output in a message.
+    # For a model of independent submodules: the same case, without those that have these names.
+    without: Callable[[Collection[str]], "Case"] | None = None
 
 
 Builder = Callable[[], Case]

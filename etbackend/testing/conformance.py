@@ -75,7 +75,7 @@ class Conformance:
         self._stop: Any = None
 
     def names(self, suite: str = "ownership", only: str | Iterable[str] = ()) -> list[str]:
-        """Return the cases of `ownership`, `operators` or `all`.
+        """Return the cases of `ownership`, `operators`, `all` (those two) or `opinfo`.
 
         Args:
             only: Groups, cases or shell patterns to keep.

@@ -1,8 +1,9 @@
 """The two halves of a case. They run in different processes, so only bytes carry the answer."""
 
 import io
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_l
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from etbackend import runtime
+from etbackend import runtime, saving
 from etbackend._compat import pytree
-from etbackend.errors import EtBackendError, summary
+from etbackend._ir import graphs
+from etbackend.errors import EtBackendError, EtBackendWarning, summary
 from etbackend.lowering import lower
 from etbackend.numerics import difference
 from etbackend.targets import Target
@@ -30,6 +32,8 @@ class Built:
     host_operators: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
     cannot_run: str | None = None
+    warning: str | None = None
+    """What etbackend said while it lowered or saved the case."""
 
 
 class Compiler:
@@ -39,13 +43,37 @@ class Compiler:
         self._target, self._route = target, route
 
     def names(self, suite: str, only: Any) -> list[str]:
-        return suites.names(suite, only)
+        return suites.names(suite, self._target, only)
 
     def require(self, name: str) -> None:
-        suites.find(name)
+        suites.find(name, self._target)
 
     def build(self, name: str, delegate: bool) -> Built:
-        builder = suites.find(name)
+        builder = suites.find(name, self._target)
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            case = builder()
+            built = self._build_calls(case) if case.without else self._build(builder, delegate)
+        told = (str(each.message) for each in seen if each.category is EtBackendWarning)
+        return replace(built, warning=next(told, None))
+
+    def _build_calls(self, case: Case) -> Built:
+        """Lower independent calls, leaving out those that the backend does not take whole."""
+        if not case.labels:
+            return Built(cannot_run="PyTorch has no such sample")
+        edge = self._lower(case, self._target.partitioner())
+        host = ownership.host_operators(edge.exported_program())
+        if host and not self._target.is_host:
+            assert case.without
+            nodes = graphs.operators(edge.exported_program().graph_module)
+            rest = case.without(set(map(graphs.module_path, nodes)))
+            if not rest.labels:
+                return Built(host_operators=host)
+            if rest.labels != case.labels:
+                return self._build_calls(rest)
+        payload = _pack(saving.to_executorch(edge).buffer, case, _expected(case))
+        return Built(payload, len(ownership.delegates(edge.exported_program())), host)
+
+    def _build(self, builder: Builder, delegate: bool) -> Built:
         case = builder()
         if case.needs_lower and self._route != "lower":
             return Built(cannot_run="only etbackend.lower() can repair this model")
@@ -71,7 +99,7 @@ class Compiler:
         faults += ownership.repeats(pte, source, on_host)
         if list(case.model.state_dict()) != keys:
             faults.append("the caller's model was changed")
-        return Built(_pack(pte, builder, expected), *counts, tuple(faults))
+        return Built(_pack(pte, builder(), expected), *counts, tuple(faults))
 
     def _lower(self, case: Case, partitioner: Any) -> EdgeProgramManager:
         if self._route == "lower":
@@ -103,15 +131,16 @@ class Runner:
 
     def run(self, payload: bytes) -> str | None:
         """Return the first difference from PyTorch, or None."""
-        pte, calls, expected = torch.load(io.BytesIO(payload), weights_only=False)
+        pte, calls, expected, labels = torch.load(io.BytesIO(payload), weights_only=False)
         program = runtime.load(pte)
+        names = {f"output {index}": label for index, label in enumerate(labels)}
         for number, (call, wanted) in enumerate(zip(calls, expected, strict=True), start=1):
             found = _observe(program, call)
             if found.keys() != wanted.keys():
                 return f"call {number} has {', '.join(found)}, and PyTorch has {', '.join(wanted)}"
             for label, want in wanted.items():
                 if problem := difference(found[label], want, self._tolerance).problem:
-                    return f"call {number}, {label}: {problem}"
+                    return f"call {number}, {names.get(label, label)}: {problem}"
         return None
 
 
@@ -133,7 +162,7 @@ def _observe(run: Any, call: tuple[Any, ...]) -> dict[str, Tensor]:
     return seen
 
 
-def _pack(pte: bytes, builder: Builder, expected: list[dict[str, Tensor]]) -> bytes:
+def _pack(pte: bytes, case: Case, expected: list[dict[str, Tensor]]) -> bytes:
     buffer = io.BytesIO()
-    torch.save((pte, builder().calls, expected), buffer)
+    torch.save((pte, case.calls, expected, case.labels), buffer)
     return buffer.getvalue()

@@ -1,35 +1,45 @@
 """Which cases there are, and choosing among them by name."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from etbackend.errors import EtBackendError, nearest
 
 if TYPE_CHECKING:
+    from etbackend.targets import Target
     from etbackend.testing.case import Builder
 
-SUITES = ("ownership", "operators", "all")
-"""The sets of cases."""
+SUITES = ("ownership", "operators", "all", "opinfo")
+"""The sets of cases. `all` is the first two, which are the same for every backend."""
 
 
-def cases(suite: str) -> dict[str, "Builder"]:
+def cases(suite: str, target: "Target | None") -> dict[str, "Builder"]:
     """Return a suite's cases, each under a name of the form `group/case`."""
-    from etbackend.testing import operator_suite
+    from etbackend.testing import operator_suite, opinfo_suite
     from etbackend.testing.cases import CASES
 
     if suite not in SUITES:
         raise EtBackendError(f"There is no suite {suite!r}. Choose from {', '.join(SUITES)}.")
+    if suite == "opinfo":
+        return opinfo_suite.cases(target and target.declared_operators())
     ownership = CASES if suite != "operators" else {}
     operators = operator_suite.cases() if suite != "ownership" else {}
     return {**ownership, **operators}
 
 
-def find(name: str) -> "Builder":
-    for suite in ("ownership", "operators"):
-        if name in (known := cases(suite)):
+def is_opinfo(name: str) -> bool:
+    """Only its cases are named after a dtype. To look in a suite is to import it, which is slow."""
+    return bool(re.search(r"/((u?int|b?float|complex)\d+|bool)(-\w+)?$", name))
+
+
+def find(name: str, target: "Target") -> "Builder":
+    known: dict[str, Builder] = {}
+    for suite in ("opinfo",) if is_opinfo(name) else ("ownership", "operators"):
+        if name in (known := known | cases(suite, target)):
             return known[name]
-    raise EtBackendError(f"There is no case {name!r}.{nearest(name, cases('all'))}")
+    raise EtBackendError(f"There is no case {name!r}.{nearest(name, known)}")
 
 
 def select(names: Sequence[str], only: str | Iterable[str]) -> list[str]:
@@ -47,11 +57,18 @@ def select(names: Sequence[str], only: str | Iterable[str]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def names(suite: str, only: str | Iterable[str] = ()) -> list[str]:
-    every = list(cases(suite))
-    return select(every, only) if only else every
+def names(suite: str, target: "Target | None", only: str | Iterable[str] = ()) -> list[str]:
+    every = list(cases(suite, target))
+    chosen = select(every, only) if only else every
+    return [name for name in chosen if suite != "opinfo" or _has_calls(name, target)]
+
+
+def _has_calls(name: str, target: "Target | None") -> bool:
+    """Not every operator has empty or four-dimensional samples, and only a search can tell."""
+    is_variant = name.endswith(("-empty", "-channels_last"))
+    return not is_variant or bool(cases("opinfo", target)[name]().labels)
 
 
 def _spellings(name: str) -> list[str]:
     group, _, case = name.partition("/")
-    return [name, group, case, case.partition("-")[0]]
+    return [name, group, group.partition(".")[0], case, case.partition("-")[0]]

@@ -15,7 +15,7 @@ from typing import Any
 
 from etbackend import _loading, targets
 from etbackend.errors import EtBackendError, summary
-from etbackend.testing import results
+from etbackend.testing import results, suites
 from etbackend.testing.conformance import Settings
 from etbackend.testing.results import Result
 from etbackend.testing.stages import Built, Compiler, Runner
@@ -26,7 +26,7 @@ class Supervisor:
     """Takes each case through both workers, and decides whose fault a failure is."""
 
     def __init__(self, settings: Settings) -> None:
-        self._timeout = settings.timeout
+        self._timeout, self._is_host = settings.timeout, settings.backend == "host"
         self._compiler = Worker("lowering", lambda: Compiler(_target(settings), settings.route))
         self._runner = Worker(
             "running", lambda: Runner(_target(settings), settings.native, settings.tolerance)
@@ -41,12 +41,14 @@ class Supervisor:
         facts = built.delegates, built.host_operators
         if built.cannot_run:
             return Result(name, results.CANNOT_RUN, detail=built.cannot_run)
+        if self._is_host:
+            return _of_the_host(name, built, failure)
         if failure and not self._fails_anyway(name, built, failure):
             return Result(name, results.WRONG, failure.fault, failure.detail, *facts, failure.log)
         if built.faults:
             return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), *facts)
         outcome = results.CANNOT_RUN if failure else results.MATCHED
-        if built.payload and not built.delegates:
+        if (built.payload or not failure) and not built.delegates:
             outcome = results.NOT_DELEGATED
         detail = f"it fails without the backend too: {failure.detail}" if failure else ""
         return Result(name, outcome, None, detail, *facts)
@@ -59,7 +61,7 @@ class Supervisor:
         built = Built()
         try:
             built = self._compiler.call("build", name, delegate, timeout=self._timeout)
-            if built.cannot_run:
+            if not built.payload:
                 return built, None
             difference = self._runner.call("run", built.payload, timeout=self._timeout)
         except Failure as failure:
@@ -68,10 +70,22 @@ class Supervisor:
 
     def _fails_anyway(self, name: str, built: Built, failure: Failure) -> bool:
         """Whether the host alone fails in the same words, as it does when it lacks a kernel."""
-        if built.payload and not built.host_operators:
-            return False
+        if (built.payload and not built.host_operators) or suites.is_opinfo(name):
+            return False  # Nothing of an OpInfo case is left to the host.
         _, alone = self._attempt(name, delegate=False)
         return alone is not None and alone.detail == failure.detail
+
+
+def _of_the_host(name: str, built: Built, failure: Failure | None) -> Result:
+    """The host declares nothing, so it is wrong only where it gives a wrong number unannounced."""
+    facts = built.delegates, built.host_operators
+    if failure is None:
+        return Result(name, results.MATCHED, None, "", *facts)
+    if failure.fault == results.MISMATCH and not built.warning:
+        return Result(name, results.WRONG, failure.fault, failure.detail, *facts)
+    return Result(
+        name, results.CANNOT_RUN, None, built.warning or failure.detail, *facts, failure.log
+    )
 
 
 def _target(settings: Settings) -> targets.Target:

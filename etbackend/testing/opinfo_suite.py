@@ -1,0 +1,180 @@
+"""Cases made from the operators that a backend declares, and PyTorch's samples for them."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etbackend._compat import OpOverload, exir
+from etbackend.backend.operators import can_stay_whole, is_decomposed, overload, spellings
+from etbackend.numerics import difference
+from etbackend.testing import opinfo_calls, opinfo_variants
+from etbackend.testing.case import Builder, Case, seeded
+from etbackend.testing.opinfo_calls import Call, family_of
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_DTYPES = (*_FLOATS, *_INTEGERS, torch.complex64)
+_MOST_CALLS, _FEWER_CALLS = 40, 8  # In an operator's first dtype, and in each of its other cases.
+_UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
+_ANY_INDEX_OF_A_TIE = {"kthvalue", "median", "mode", "sort", "topk"}
+_AS_IN_ATEN = {
+    "dim_order_ops._clone_dim_order.default": "aten.clone.default",
+    "dim_order_ops._to_dim_order_copy.default": "aten._to_copy.default",
+}
+
+
+@functools.cache
+def cases(operators: frozenset[str] | None) -> dict[str, Builder]:
+    """Return a case for each operator in each dtype, and for each variant that applies to it.
+
+    Args:
+        operators: None for those that the host has.
+    """
+    ops = set(map(_in_the_edge_dialect, operators or _host_operators()))
+    found: dict[str, Builder] = {}
+    for op in sorted(ops, key=str):
+        group = str(op).removeprefix("aten.").removesuffix(".default")
+        if op.namespace == "aten" and (can_stay_whole(op) or not is_decomposed(op)):
+            for dtype, variant, most in _variants(op):
+                name = f"{group}/{str(dtype).removeprefix('torch.')}{variant and '-'}{variant}"
+                found[name] = functools.partial(_case, op, dtype, variant, most)
+    return found
+
+
+def _in_the_edge_dialect(name: str) -> OpOverload:
+    last = spellings(overload(name))[-1]
+    return overload(_AS_IN_ATEN.get(last, last))
+
+
+def _variants(op: OpOverload) -> Iterator[tuple[torch.dtype, str, int]]:
+    infos = [] if family_of(op) in _UNDEFINED else opinfo_calls.infos(op)
+    dtypes = [d for d in _DTYPES if any(info.supports_dtype(d, "cpu") for info in infos)]
+    for dtype in dtypes:
+        yield dtype, "", _MOST_CALLS if dtype == dtypes[0] else _FEWER_CALLS
+        if dtype == dtypes[0]:
+            yield dtype, "empty", _FEWER_CALLS
+            yield dtype, "channels_last", _FEWER_CALLS
+        if dtype in _FLOATS and family_of(op) in opinfo_variants.LONG:
+            yield dtype, "long", _FEWER_CALLS
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A call, the same with special values, and how many of its results are worth comparing."""
+
+    call: Call
+    special: Call
+    results: int
+
+
+def _case(op: OpOverload, dtype: torch.dtype, variant: str, most: int) -> Case:
+    return _case_of(_trials(op, dtype, variant, most))
+
+
+@functools.lru_cache(maxsize=1)  # A case is built several times in a row.
+def _trials(op: OpOverload, dtype: torch.dtype, variant: str, most: int) -> list[_Trial]:
+    with seeded(), warnings.catch_warnings(action="ignore"):
+        calls = {}
+        for call in _calls(op, dtype, variant):
+            calls[str(call := replace(call, op=op)), *map(Tensor.stride, call.tensors)] = call
+        chosen = itertools.islice(filter(_has_one_answer, calls.values()), most)
+        return [_trial(call, special=variant != "long") for call in chosen]
+
+
+def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
+    """Return calls in an order that differs by dtype, so that the first few cover the most."""
+    if variant == "long":
+        return opinfo_variants.long_reductions(op, dtype)
+    calls = list(opinfo_calls.from_samples(op, dtype))
+    torch.manual_seed(_DTYPES.index(dtype))
+    calls = [calls[index] for index in torch.randperm(len(calls))]
+    empty = [call for call in calls if not all(map(Tensor.numel, call.tensors))]
+    calls = [call for call in calls if call not in empty]
+    if variant == "empty":
+        return empty
+    calls = [*opinfo_variants.with_numbers(calls), *calls]
+    if variant == "channels_last":
+        return [each for call in reversed(calls) for each in opinfo_variants.channels_last(call)]
+    return calls
+
+
+def _has_one_answer(call: Call) -> bool:
+    """Whether PyTorch runs it, and any right implementation would agree with it."""
+    if family_of(call.op) == "topk" and (call.args[4:] == (False,)):  # It is not sorted.
+        return False
+    try:
+        results, again = call.run(), call.run()
+    except Exception:
+        return False
+    if not results or not all(isinstance(x, Tensor) and x.is_cpu for x in results):
+        return False
+    if any(difference(*pair, 0).problem for pair in zip(results, again, strict=True)):
+        return False  # It is random.
+    if opinfo_variants.is_pointwise(call.op):
+        return True
+    with contextlib.suppress(RuntimeError):  # Some refuse float64 beside their `dtype` argument.
+        exact = call.map(lambda x: x.double() if x.is_floating_point() else x).run()
+        pairs = zip(results, exact, strict=True)
+        return not any(difference(x, y.to(x.dtype)).problem for x, y in pairs)
+    return True
+
+
+def _trial(call: Call, special: bool) -> _Trial:
+    results = call.run()
+    other = opinfo_variants.with_special_values(call) if special else call
+    casts = family_of(call.op) in ("copy", "to_copy") or call.kwargs.get("dtype")
+    # What an infinity becomes as an integer is undefined.
+    if (casts and not results[0].is_floating_point()) or not _has_one_answer(other):
+        other = call
+    if family_of(call.op) in _ANY_INDEX_OF_A_TIE:
+        values = [each.tensors[0].nan_to_num(1e3) for each in (call, other)]
+        if any(x.unique().numel() < x.numel() for x in values):
+            return _Trial(call, other, 1)
+    return _Trial(call, other, len(results))
+
+
+def _case_of(trials: Sequence[_Trial]) -> Case:
+    def without(modules: Collection[str]) -> Case:
+        return _case_of([t for n, t in enumerate(trials) if f"calls.{n}" not in modules])
+
+    ordinary = tuple(x.clone() for trial in trials for x in trial.call.tensors)
+    special = tuple(x.clone() for trial in trials for x in trial.special.tensors)
+    labels = tuple(f"result {n} of {trial.call}" for trial in trials for n in range(trial.results))
+    return Case(_Calls(trials), [ordinary, special], labels=labels, without=without)
+
+
+class _Calls(nn.Module):
+    """Makes independent calls, since one lowering for each would take ten times as long."""
+
+    def __init__(self, trials: Sequence[_Trial]) -> None:
+        super().__init__()
+        self.calls = nn.ModuleList(map(_OneCall, trials))
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        given = iter(inputs)
+        return [result for call in self.calls for result in call(given)]
+
+
+class _OneCall(nn.Module):
+    def __init__(self, trial: _Trial) -> None:
+        super().__init__()
+        self.run = lambda given: trial.call.map(lambda _: next(given)).run()[: trial.results]
+
+    def forward(self, given: Iterator[Any]) -> list[Tensor]:
+        return self.run(given)
+
+
+def _host_operators() -> list[str]:
+    """Return the ATen operators for which the host has a kernel."""
+    kernels = exir.host_kernels()
+    packets = {name.partition(".")[0].removeprefix("aten::") for name in kernels}
+    known = [getattr(torch.ops.aten, name) for name in packets if hasattr(torch.ops.aten, name)]
+    ops = [getattr(packet, variant) for packet in known for variant in packet.overloads()]
+    return [*_AS_IN_ATEN, *(str(op) for op in ops if exir.kernel_name(op) in kernels)]
