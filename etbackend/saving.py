@@ -2,18 +2,22 @@
 
 import dataclasses
 import hashlib
+import io
+import itertools
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _progress
+from etbackend import _progress, constraints
 from etbackend._compat import exir
 from etbackend._files import StrPath, write_atomically
 from etbackend._ir import meta, programs, tensors
 from etbackend.errors import EtBackendError, OwnershipError
+from etbackend.lowering import tracing
 from etbackend.lowering.manager import LoweredProgram, finished_copy, serialize
 from etbackend.validation import methods_of, validate
 
@@ -22,40 +26,62 @@ __all__ = ["save"]
 _DATA = "weights"
 
 
-@_compat.discarding_generated_code()
 def save(
     lowered: EdgeProgramManager | ExportedProgram | ExecutorchProgramManager,
-    path: StrPath,
+    path: StrPath | BinaryIO,
     *,
     data_path: StrPath | None = None,
     config: ExecutorchBackendConfig | None = None,
+    keep_zero_state: bool = False,
 ) -> None:
     """Write a `.pte`. A failure leaves earlier files whole, and `lowered` usable.
 
     Args:
+        path: A path, or a file that is open for writing bytes.
         data_path: Put the weights in this `.ptd` rather than in the `.pte`.
         config: For `to_executorch`.
+        keep_zero_state: Write out state that starts as zeros, whatever its size, for a runtime
+            that does not clear its planned memory.
     """
-    if data_path is not None and Path(data_path).resolve() == Path(path).resolve():
+    is_path = isinstance(path, str | os.PathLike)
+    is_stream = hasattr(path, "write") and not isinstance(path, io.TextIOBase)
+    if not (is_path or is_stream) or not isinstance(data_path, str | os.PathLike | None):
+        raise EtBackendError("Give save() a path or a binary file, and a path as data_path.")
+    if is_path and data_path is not None and Path(data_path).resolve() == Path(path).resolve():  # type: ignore[arg-type]
         raise EtBackendError("The program and its weights need two different paths.")
-    with _progress.showing("etbackend.save"), exir.quiet():
-        final = lowered
+    with _progress.showing("etbackend.save"):
+        final: Any = lowered
         if not isinstance(lowered, ExecutorchProgramManager):
-            final = to_executorch(lowered, config, external=data_path is not None)
-        elif config or (data_path is not None and len(exir.external_files(final)) != 1):
+            final = to_executorch(
+                lowered, config, external=data_path is not None, keep_zero_state=keep_zero_state
+            )
+        elif (
+            config
+            or keep_zero_state
+            or (data_path is not None and len(exir.external_files(final)) != 1)
+        ):
             raise EtBackendError("Pass save() the program from before to_executorch().")
         external = list(exir.external_files(final).values())
-        writers: dict[StrPath, Any] = {}
+        writers: dict[Any, Any] = {}
         if data_path is not None:
             writers[data_path] = (external or [exir.empty_external_file(final)])[0].write_to_file
         elif external:
             raise EtBackendError("This program keeps weights outside the .pte. Pass a data_path.")
         _progress.report("writing")
-        write_atomically({**writers, path: final.write_to_file})  # type: ignore[union-attr]
+        if is_path:
+            writers[path] = final.write_to_file
+        write_atomically(writers)
+        if not is_path:
+            final.write_to_file(path)
 
 
+@tracing.exclusively()
 def to_executorch(
-    lowered: Any, config: ExecutorchBackendConfig | None = None, *, external: bool = False
+    lowered: Any,
+    config: ExecutorchBackendConfig | None = None,
+    *,
+    external: bool = False,
+    keep_zero_state: bool = False,
 ) -> ExecutorchProgramManager:
     """Validate and serialize a copy of a program that was lowered by any route."""
     methods = methods_of(lowered)
@@ -76,6 +102,10 @@ def to_executorch(
     if len(methods) > 1 and not isinstance(lowered, LoweredProgram):
         _check_state_names(methods)
     manager = finished_copy(lowered)
+    if keep_zero_state:
+        held = (programs.stored(program).values() for program in exir.methods(manager).values())
+        for entry in itertools.chain(*held):
+            entry.node.meta[meta.KEEP_INITIAL_VALUE] = entry.is_state
     if external:
         config = _externalize(manager, config or ExecutorchBackendConfig())
     return serialize(manager, config)
@@ -102,7 +132,7 @@ def _externalize(
 
     Under their own names, the host's would also load from another model's `.ptd`, silently.
     """
-    exir.move_named_data(manager, _DATA)
+    exir.move_named_data(manager, _DATA, keep=constraints.KEY)
     for program in exir.methods(manager).values():
         names = {}
         for node, entry in programs.stored(program).items():

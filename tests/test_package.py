@@ -11,8 +11,17 @@ import pytest
 from speed import script
 from support import ROOT, python
 
-LAYERS = ["_ir", "numerics", "fx", "backend", "serialization", "validation", "passes", "compiling"]
-LAYERS += ["partitioning", "lowering", "saving", "runtime", "targets", "sample"]
+LAYERS = [
+    "_ir",
+    "numerics",
+    "constraints",
+    "fx",
+    "backend",
+    "serialization",
+    "validation",
+    "passes",
+]
+LAYERS += ["compiling", "partitioning", "lowering", "saving", "runtime", "targets", "sample"]
 LAYERS += ["diagnostics", "testing", "cli", "__main__", "partitioners"]
 
 

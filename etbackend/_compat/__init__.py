@@ -79,6 +79,10 @@ def call_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: vars(module)[name] for name in names if name in vars(module)}
 
 
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def input_spec(module: torch.fx.GraphModule) -> Any:
     """Return how an exported module nests its inputs, or None if it takes them flat."""
     return getattr(module, "_in_spec", None)
@@ -113,6 +117,7 @@ def detached_program(
     result._graph_signature = copy.deepcopy(program.graph_signature)
     result._state_dict = dict(program.state_dict)
     result._constants = dict(program.constants)
+    result._module_call_graph = list(program.module_call_graph)
     if graph_module is not None:
         result._graph_module = graph_module
     return result

@@ -74,11 +74,24 @@ def host_kernels() -> set[str]:
     return set(load_runtime().Runtime.get().operator_registry.operator_names)
 
 
+def needs_kernel(op: OpOverload) -> bool:
+    """Tell tensor operators from sizes, assertions and views, which the runtime does itself."""
+    schema = op._schema
+    makes_tensors = schema.is_mutable or any("Tensor" in str(each.type) for each in schema.returns)
+    return makes_tensors and op is not torch.ops.aten.view_copy.default
+
+
+def emitted_kernels(final: Any) -> set[str]:
+    """Return the kernels that an `ExecutorchProgramManager` calls."""
+    ops = [op for plan in final._emitter_output.program.execution_plan for op in plan.operators]
+    return {f"{op.name}.{op.overload}".rstrip(".") for op in ops}
+
+
 def kernel_name(op: OpOverload) -> str | None:
     """Return the kernel that the host needs for `op`, or None if it has no out variant."""
     try:
         return op.name() if op._schema.is_mutable else to_out_variant(op)[0].name()
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, AssertionError, AttributeError):
         return None
 
 
@@ -137,14 +150,30 @@ def with_methods(
     return result
 
 
-def move_named_data(manager: EdgeProgramManager, tag: str) -> None:
-    """Send all the delegates' data to one external file."""
+def move_named_data(manager: EdgeProgramManager, tag: str, keep: str) -> None:
+    """Send all the named data to one external file, but for the key `keep`."""
     stored = manager._named_data_store.get_named_data_store_output()
     manager._named_data_store = moved = NamedDataStore()
     for entries in (stored.pte_data, *stored.external_data.values()):
         for key, entry in entries.items():
-            data = stored.buffers[entry.buffer_index]
-            moved.add_named_data(key, data, entry.alignment, tag, entry.tensor_layout)
+            data, where = stored.buffers[entry.buffer_index], None if key == keep else tag
+            moved.add_named_data(key, data, entry.alignment, where, entry.tensor_layout)
+
+
+def add_named_data(manager: EdgeProgramManager, key: str, data: bytes) -> None:
+    """Add to the `.pte` of a manager, and not to that of the one that it is a copy of."""
+    stored = manager._named_data_store.get_named_data_store_output()
+    manager._named_data_store = NamedDataStore()
+    manager._named_data_store.merge_named_data_store(stored)
+    manager._named_data_store.add_named_data(key, data)
+
+
+def alignments(lowered_module: Any) -> list[int]:
+    """Return the alignment of each entry of a delegate's named data."""
+    if (stored := lowered_module.named_data_store_output) is None:
+        return []
+    tables = (stored.pte_data, *stored.external_data.values())
+    return [entry.alignment for table in tables for entry in table.values()]
 
 
 def external_files(final: Any) -> dict[str, Any]:

@@ -1,168 +1,209 @@
-"""What a model holds in its attributes and containers: listing it, replacing it, and undoing that.
+"""Everything that a model holds, at any depth: listing it, replacing it, and undoing that.
 
 Replacing happens in the model itself, as `torch.export` does for parameters. A copy would not do,
 since a lambda, a partial or a hook goes on pointing at the original.
 """
 
+import array
 import contextlib
+import enum
 import re
-import types
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from etbackend import _compat
+from etbackend._ir import holders, tensors
+from etbackend._ir.holders import Holder
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, Tensor, nn.Module)
-_SEQUENCES = (list, tuple, deque)
+Path = tuple[tuple[str, Any], ...]
+_UNNAMED = ("cell_contents", "__class__")  # Steps of a path that say nothing to a reader.
 
 
-@dataclass(frozen=True)
-class Attribute:
-    """A tensor or a number, under its dotted name."""
+class Attribute(NamedTuple):
+    """A value in a model, other than a container or an object that the walk goes into."""
 
-    name: str
     value: Any
-    place: tuple[int, str]
-    """The module that holds it and the path from there, which no root changes."""
+    path: Path
+    """The keys that lead to it from the root. They still do after a container is replaced."""
+    holder: Holder
+    keys: tuple[Any, ...]
+    """Its key in the holder, and then its index in each tuple on the way."""
+
+    @property
+    def place(self) -> Hashable:
+        """Where it is, whatever the root."""
+        return self.holder.owner, self.holder.kind, self.keys
+
+    @property
+    def is_replaceable(self) -> bool:
+        return self.holder.write is not None and self.holder.kind != "member"
+
+    @property
+    def name(self) -> str:
+        """Its dotted name, for people. Two attributes can have the same one."""
+        return _dotted(self.path)
 
 
-def place_of(module: nn.Module, attribute: str) -> tuple[int, str]:
-    return id(module), f".{attribute}"
+def place_of(module: nn.Module, attribute: str) -> Hashable:
+    return id(module), "attribute", (attribute,)
 
 
-def attributes(root: nn.Module) -> dict[str, Attribute]:
-    """Return every tensor and number, under the first name by which it is reached."""
-    by_name: dict[str, Attribute] = {}
-    substitute(root, lambda found: by_name.setdefault(found.name, found).value)
-    return by_name
+def attributes(root: nn.Module) -> dict[Path, Attribute]:
+    """Return every value, with those in closures, hooks, classes and the globals that they use."""
+    return _Walk(root, with_code=True).found
 
 
 def named_tensors(root: nn.Module) -> dict[str, Tensor]:
     """Return the parameters, buffers and then other tensors, under each name of their module."""
-    tensors: dict[str, Tensor] = dict(root.named_parameters(remove_duplicate=False))
-    tensors.update(root.named_buffers(remove_duplicate=False))
-    paths = defaultdict(list)
-    for path, module in root.named_modules(remove_duplicate=False):
-        paths[id(module)].append(path)
-    for found in attributes(root).values():
+    named: dict[str, Tensor] = dict(root.named_parameters(remove_duplicate=False))
+    named.update(root.named_buffers(remove_duplicate=False))
+    first = {id(module): name for name, module in root.named_modules()}
+    names = defaultdict(list)
+    for name, module in root.named_modules(remove_duplicate=False):
+        names[first[id(module)]].append(name)
+    for path, found in _Walk(root, with_code=False).found.items():
         if isinstance(found.value, Tensor):
-            names = [(path + found.place[1]).lstrip(".") for path in paths[found.place[0]]]
-            tensors.update(dict.fromkeys(names or [found.name], found.value))
-    return tensors
+            depth = max(n for n in range(len(path)) if _dotted(path[:n]) in names)
+            for prefix in names[_dotted(path[:depth])]:
+                name = f"{prefix}.{_dotted(path[depth:])}".lstrip(".")
+                while named.setdefault(name, found.value) is not found.value:
+                    name += "_"
+    return named
 
 
 def substitute(root: nn.Module, replace: Callable[[Attribute], Any]) -> None:
-    """Put `replace(found)` in the place of each tensor and number. Use it inside `restoring`."""
-    _Walk(replace).visit(root, "", (0, ""))
+    """Put `replace(found)` in the place of each tensor. Use it inside `restoring`."""
+    edits: dict[int, tuple[Holder, dict[Any, Any]]] = {}
+    for found in attributes(root).values():
+        if isinstance(found.value, Tensor) and found.is_replaceable:
+            if (new := replace(found)) is found.value:
+                continue
+            if id(found.holder) not in edits:
+                edits[id(found.holder)] = found.holder, found.holder.read()
+            contents, (key, *indices) = edits[id(found.holder)][1], found.keys
+            contents[key] = _with_item(contents[key], indices, new)
+    for holder, contents in edits.values():
+        assert holder.write
+        holder.write(contents)
+
+
+def _with_item(old: Any, indices: list[int], new: Any) -> Any:
+    if not indices:
+        return new
+    items = list(old)
+    items[indices[0]] = _with_item(items[indices[0]], indices[1:], new)
+    return old._make(items) if hasattr(old, "_make") else type(old)(items)
 
 
 @contextlib.contextmanager
 def restoring(root: nn.Module) -> Iterator[None]:
-    """Undo every change to the model's attributes and containers. Tensors are not copied."""
-    walk = _Walk(lambda found: found.value)
-    walk.visit(root, "", (0, ""))
-    saved = [(holder, _contents(holder)) for holder in walk.holders]
+    """Undo every change to what holds the model's values. Tensors and arrays are not copied."""
+    saved = _Walk(root, with_code=True).saved
+    unsaved = [_compat.unsaved_buffer_names(module) for module in root.modules()]
+    saved += [(holder, holder.read()) for names in unsaved for holder in holders.data_of(names)]
     try:
         yield
     finally:
         for holder, contents in saved:
-            now = _contents(holder)
-            if list(now) != list(contents) or any(now[key] is not contents[key] for key in now):
-                _refill(holder, contents)
+            now = holder.read()
+            if holder.write and _identities(now) != _identities(contents):
+                holder.write(contents)
+
+
+def _identities(contents: dict[Any, Any]) -> list[Any]:
+    return [(hash(key), id(value)) for key, value in contents.items()]
+
+
+@contextlib.contextmanager
+def restoring_arrays(root: nn.Module) -> Iterator[list[str]]:
+    """Undo writes to arrays, and to the tensors that cannot be replaced. Then list their names."""
+    found = [(each, _memory(each)) for each in attributes(root).values()]
+    saved = [(each, memory, memory.copy()) for each, memory in found if memory is not None]
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        for each, memory, copy in saved:
+            if memory.tobytes() != copy.tobytes():
+                memory[...] = copy
+                changed.append(each.name)
+
+
+def _memory(found: Attribute) -> np.ndarray[Any, Any] | None:
+    value = found.value
+    if tensors.has_memory(value) and not found.is_replaceable:
+        return torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
+    if isinstance(value, bytearray | array.array):
+        value = np.asarray(memoryview(value))
+    return value if isinstance(value, np.ndarray) and value.flags.writeable else None
 
 
 class _Walk:
-    def __init__(self, replace: Callable[[Attribute], Any]) -> None:
-        self.replace = replace
-        self.holders: list[Any] = []
-        self.seen: set[int] = set()
+    """Visits each object once. It keeps a stack of its own, so that no nest is too deep."""
 
-    def visit(self, value: Any, name: str, place: tuple[int, str]) -> Any:
-        if isinstance(value, Tensor | int | float):
-            return self.replace(Attribute(name, value, place))
-        if isinstance(value, tuple):
-            items = list(value)
-            if not self.entries(items, name, place):
-                return value
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if id(value) in self.seen:
-            return value
-        if isinstance(value, nn.Module):
-            self.seen.add(id(value))
-            self.module(value, name)
-        elif isinstance(value, list | dict | deque) or _holds_tensors(value):
-            self.seen.add(id(value))
-            self.holders.append(value)
-            self.entries(value, name, place)
-        return value
+    def __init__(self, root: nn.Module, with_code: bool) -> None:
+        self.found: dict[Path, Attribute] = {}
+        self.saved: list[tuple[Holder, dict[Any, Any]]] = []
+        self._submodules = set(map(id, root.modules()))
+        self._seen = {id(root)}
+        self._places: set[Hashable] = set()
+        self._objects: list[tuple[Any, Path]] = [(root, ())]
+        self._visit(holders.data_of(root), ())
+        if with_code:  # It comes last, so that a tensor is named after an attribute if it has one.
+            for value, path in self._objects:
+                self._visit(holders.code_of(value), path)
 
-    def module(self, module: nn.Module, name: str) -> None:
-        tables, attributes = _compat.module_tables(module), vars(module)
-        self.holders += [attributes, *tables, _compat.unsaved_buffer_names(module)]
-        for table in tables:
-            self.entries(table, name, (id(module), ""))
-        skipped = _compat.internal_attributes(module) | _compat.recomputed_attributes(module)
-        self.entries(attributes, name, (id(module), ""), skipped)
+    def _visit(self, tables: Iterator[Holder], path: Path) -> None:
+        stack = [self._entries(tables, path)]
+        while stack:
+            found = next(stack[-1], None)
+            if found is None:
+                stack.pop()
+            elif isinstance(found.value, tuple):
+                stack.append(_items(found))
+            elif inner := self._enter(found):
+                stack.append(self._entries(iter(inner), found.path))
+            else:
+                self.found[found.path] = found
 
-    def entries(self, holder: Any, name: str, place: tuple[int, str], skipped: Any = ()) -> bool:
-        contents, changed = _contents(holder), False
-        for key, item in contents.items():
-            if key not in skipped and not isinstance(item, str | None):
-                label = re.sub(r'[."\\\x00-\x1f]', "_", str(key))
-                while label != str(key) and label in contents:
-                    label += "_"
-                path = f"{name}.{label}" if name else label
-                contents[key] = self.visit(item, path, (place[0], f"{place[1]}.{label}"))
-                changed = changed or contents[key] is not item
-        if changed:
-            _refill(holder, contents)
-        return changed
+    def _enter(self, found: Attribute) -> list[Holder]:
+        value, key = found.value, id(found.value)
+        if key in self._seen or isinstance(value, Tensor | str | int | float | None):
+            return []
+        is_child = found.holder.owner in self._submodules and len(found.keys) == 1
+        if key in self._submodules and not (is_child and found.holder.kind == "attribute"):
+            return []  # It has a name of its own.
+        self._seen.add(key)
+        self._objects.append((value, found.path))
+        return list(holders.data_of(value))
 
-
-def _contents(holder: Any) -> dict[Any, Any]:
-    if isinstance(holder, dict):
-        return dict(holder.items())
-    if isinstance(holder, set):
-        return dict.fromkeys(sorted(holder))
-    if isinstance(holder, _SEQUENCES):
-        return dict(enumerate(holder))
-    slots = [key for key, value in vars(type(holder)).items() if _is_slot(value)]
-    fields = {key: getattr(holder, key) for key in slots if hasattr(holder, key)}
-    return {**fields, **getattr(holder, "__dict__", {})}
+    def _entries(self, tables: Iterator[Holder], path: Path) -> Iterator[Attribute]:
+        for holder in tables:
+            contents = holder.read()
+            self.saved.append((holder, contents))
+            for key, value in contents.items():
+                found = Attribute(value, (*path, (holder.kind, key)), holder, (key,))
+                # Several functions can name one global.
+                if key not in holder.hidden and found.place not in self._places:
+                    self._places.add(found.place)
+                    yield found
 
 
-def _is_slot(member: object) -> bool:
-    return isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(
-        member.__objclass__
-    )
+def _items(found: Attribute) -> Iterator[Attribute]:
+    for index, item in enumerate(found.value):
+        yield Attribute(item, (*found.path, ("item", index)), found.holder, (*found.keys, index))
 
 
-def _refill(holder: Any, contents: dict[Any, Any]) -> None:
-    if isinstance(holder, dict):
-        if list(holder) != list(contents):
-            holder.clear()
-        for key, value in contents.items():
-            holder[key] = value
-    elif isinstance(holder, set):
-        holder.clear()
-        holder.update(contents)
-    elif isinstance(holder, list | deque):
-        holder.clear()
-        holder.extend(contents.values())
-    else:
-        for key in _contents(holder).keys() - contents.keys():
-            object.__delattr__(holder, key)
-        for key, value in contents.items():
-            object.__setattr__(holder, key, value)  # A frozen dataclass refuses setattr.
+def _dotted(path: Path) -> str:
+    labels = (_label(key) for _, key in path if not (type(key) is str and key in _UNNAMED))
+    return ".".join(labels)
 
 
-def _holds_tensors(value: object, depth: int = 4) -> bool:
-    """Look a few levels into an object. Tokenizers, loggers and the like are left alone."""
-    if depth == 0 or isinstance(value, (*_OPAQUE, set, str, int, float, types.NoneType)):
-        return False
-    items = _contents(value).values()
-    return any(isinstance(item, Tensor) or _holds_tensors(item, depth - 1) for item in items)
+def _label(key: object) -> str:
+    is_plain = isinstance(key, str | int | float | tuple | enum.Enum)
+    return re.sub(r'[."\\\x00-\x1f]', "_", str(key) if is_plain else type(key).__name__)

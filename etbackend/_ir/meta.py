@@ -8,11 +8,13 @@ from torch import fx
 # ExecuTorch's keys.
 TAG = "delegation_tag"
 KEEP_INITIAL_VALUE = "et_init_buffer"
+KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
 
 # Written by passes.
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
 FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
+DIGEST = "etbackend_digest"  # On a weight that the model still shares: its identity and its hash.
 NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 
 # Written from a plan.

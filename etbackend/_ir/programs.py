@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     InputKind,
@@ -21,7 +21,12 @@ from etbackend._compat import exir
 from etbackend._ir import graphs, meta
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+MUTATIONS = (*STATE_UPDATES, OutputKind.USER_INPUT_MUTATION)
+_NAMING_A_TENSOR = (*STATE_UPDATES, OutputKind.GRADIENT_TO_PARAMETER)
+_IN_A_MODULE = frozenset(dir(nn.Module()))
+_IN_THE_ROOT = frozenset(dir(fx.GraphModule({}, fx.Graph())))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +37,17 @@ class Stored:
     name: str
     tensor: Tensor
     mutated: bool = False
+    is_trained: bool = False
+    """Whether the program returns its gradient, for an optimizer that then changes it."""
 
     @property
     def is_state(self) -> bool:
-        """Whether this method or another one changes it."""
-        return self.mutated or meta.SHARED_STATE in self.node.meta
+        """Whether this method, another one or an optimizer changes it."""
+        return self.mutated or self.is_trained or meta.SHARED_STATE in self.node.meta
 
     @property
     def is_used(self) -> bool:
-        return self.mutated or bool(self.node.users)
+        return self.mutated or self.is_trained or bool(self.node.users)
 
 
 def inputs(program: ExportedProgram) -> dict[fx.Node, InputSpec]:
@@ -58,7 +65,7 @@ def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, fx.Node]]:
 
 
 def user_outputs(program: ExportedProgram) -> list[fx.Node]:
-    return [node for spec, node in outputs(program) if spec.kind == OutputKind.USER_OUTPUT]
+    return [node for spec, node in outputs(program) if spec.kind in _RETURNED]
 
 
 def updates(program: ExportedProgram) -> dict[str, fx.Node]:
@@ -69,12 +76,13 @@ def updates(program: ExportedProgram) -> dict[str, fx.Node]:
 def stored(program: ExportedProgram) -> dict[fx.Node, Stored]:
     """Return every tensor that the host graph or its control flow holds."""
     values = {**program.constants, **program.state_dict}
-    mutated = updates(program)
+    mutated, specs = updates(program), program.graph_signature.output_specs
+    trained = {spec.target for spec in specs if spec.kind == OutputKind.GRADIENT_TO_PARAMETER}
     found = {}
     for node, spec in inputs(program).items():
         name = str(spec.target)
         if spec.kind in _STORED and isinstance(tensor := values.get(name), Tensor):
-            found[node] = Stored(node, name, tensor, name in mutated)
+            found[node] = Stored(node, name, tensor, name in mutated, name in trained)
     for body in graphs.bodies(program.graph_module):
         for node, tensor in graphs.tensor_attributes(body).items():
             found[node] = Stored(node, graphs.attribute_name(node), tensor)
@@ -102,8 +110,47 @@ def rename(program: ExportedProgram, names: Mapping[str, str]) -> None:
     for table in (program.state_dict, program.constants):
         table.update({names[old]: table.pop(old) for old in list(table) if old in names})
     specs = [s for s in signature.input_specs if s.kind in _STORED]
-    for spec in (*specs, *(s for s in signature.output_specs if s.kind in STATE_UPDATES)):
+    for spec in (*specs, *(s for s in signature.output_specs if s.kind in _NAMING_A_TENSOR)):
         spec.target = names.get(str(spec.target), spec.target)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a part of a dotted name is an attribute of every module, or of a graph module."""
+    first, *others = name.split(".")
+    return first in _IN_THE_ROOT or not _IN_A_MODULE.isdisjoint(others)
+
+
+def usable_names(program: ExportedProgram, wanted: Mapping[str, str]) -> dict[str, str]:
+    """Return new names for stored tensors, as near to `wanted` as they can be.
+
+    Export makes modules along a dotted name, so none can be reserved or be another's start.
+    """
+    taken = (program.state_dict.keys() | program.constants.keys()) - wanted.keys()
+    chosen = {}
+    for old, name in wanted.items():
+        path = ""
+        for part in name.split("."):
+            while not part or is_reserved(path + part) or path + part in taken:
+                part += "_"
+            path += f"{part}."
+        while any(f"{other}.".startswith(path) for other in taken):
+            path = f"{path[:-1]}_."
+        chosen[old] = path[:-1]
+        taken.add(chosen[old])
+    return chosen
+
+
+def replace_tensor(program: ExportedProgram, entry: Stored, tensor: Tensor) -> None:
+    """Store another tensor of the same type in the place of one."""
+    if isinstance(entry.tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=entry.tensor.requires_grad)
+    if entry.node.op == "get_attr":
+        path, _, name = str(entry.node.target).rpartition(".")
+        assert entry.node.graph.owning_module is not None
+        setattr(entry.node.graph.owning_module.get_submodule(path), name, tensor)
+    else:
+        table = program.state_dict if entry.name in program.state_dict else program.constants
+        table[entry.name] = tensor
 
 
 def add_input(program: ExportedProgram, name: str, like: InputSpec, first: fx.Node) -> fx.Node:

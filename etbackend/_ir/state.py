@@ -16,11 +16,11 @@ def unsafe_results(program: ExportedProgram) -> Iterator[tuple[int, fx.Node]]:
     read after it has changed. It also takes a bare buffer for an update already made in place.
     """
     inputs, outputs = programs.inputs(program), programs.outputs(program)
-    written = {spec.target for spec, _ in outputs if spec.kind != OutputKind.USER_OUTPUT}
+    written = {spec.target for spec, _ in outputs if spec.kind in programs.MUTATIONS}
     for index, (spec, result) in enumerate(outputs):
         if not isinstance(result, fx.Node):
             continue
-        source, is_update = result, spec.kind != OutputKind.USER_OUTPUT
+        source, is_update = result, spec.kind in programs.MUTATIONS
         while is_update and graphs.op_name(source) == "aten.view_copy.default":
             source = source.all_input_nodes[0]  # It becomes a true view unless it is returned.
         if source not in inputs:

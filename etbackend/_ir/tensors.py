@@ -1,10 +1,22 @@
 """Questions about a tensor's memory."""
 
+import hashlib
+from typing import TypeGuard
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etbackend import _compat
+
+
+def has_memory(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a tensor with a storage, which a sparse or an uninitialized one lacks."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not nn.parameter.is_lazy(value)
+    )
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -24,6 +36,21 @@ def raw(tensor: Tensor) -> memoryview:
     if not flat.numel():
         return memoryview(b"")
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """Return the same values in new memory, as a parameter if they were one."""
+    values = tensor.detach().clone()
+    return nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    return np.array_equal(np.frombuffer(raw(one), np.uint8), np.frombuffer(raw(other), np.uint8))
+
+
+def digest(tensor: Tensor) -> bytes:
+    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return hashlib.sha256(raw(tensor.permute(in_memory_order))).digest()
 
 
 def is_blank(tensor: Tensor) -> bool:

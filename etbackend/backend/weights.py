@@ -2,8 +2,8 @@
 
 import hashlib
 import math
+import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, BinaryIO
@@ -28,7 +28,6 @@ class Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._lock = threading.Lock()
         self._size = 0
         self._total = 0
         # Weak, since each window holds the spool: a cycle would keep the file open longer.
@@ -63,10 +62,8 @@ class Spool:
     def read(self, start: int, size: int) -> Iterator[bytes]:
         assert self._file is not None
         for offset in range(start, start + size, _CHUNK):
-            with self._lock:
-                self._file.seek(offset)
-                chunk = self._file.read(min(_CHUNK, start + size - offset))
-            yield chunk
+            # Threads and forked processes share the file's position, so this does not use it.
+            yield os.pread(self._file.fileno(), min(_CHUNK, start + size - offset), offset)
 
 
 class _Window(exir.FileBackedData):
@@ -102,7 +99,8 @@ class WeightStore:
 
     def __init__(self, spool: Spool | None = None) -> None:
         self._spool = spool or Spool()
-        self._store = exir.NamedDataStore()
+        self._data: dict[str, Any] = {}
+        self._alignments: dict[str, int] = {}
 
     def add(self, data: Tensor | bytes, alignment: int) -> str:
         if not isinstance(data, Tensor | bytes | bytearray):
@@ -110,16 +108,23 @@ class WeightStore:
                 f"store() takes a tensor or bytes, not a {type(data).__name__}. "
                 "For a constant, pass its `.data`."
             )
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise EtBackendError(f"The alignment must be a power of two, not {alignment!r}.")
         view = tensors.raw(data) if isinstance(data, Tensor) else memoryview(data)
         if not view:
             return _EMPTY
         digest = hashlib.sha256(view).digest()
         key = digest[:16].hex()
-        self._store.add_named_data(key, self._spool.snapshot(view, digest), alignment)
+        if key not in self._data:
+            self._data[key] = self._spool.snapshot(view, digest)
+        self._alignments[key] = max(alignment, self._alignments.get(key, 1))
         return key
 
     def output(self) -> Any:
-        return self._store.get_named_data_store_output()
+        store = exir.NamedDataStore()
+        for key, data in self._data.items():
+            store.add_named_data(key, data, self._alignments[key])
+        return store.get_named_data_store_output()
 
 
 class Weights:

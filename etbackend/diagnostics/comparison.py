@@ -14,11 +14,13 @@ from torch.export import ExportedProgram
 
 from etbackend import _files, _text
 from etbackend._compat import exir, pytree
-from etbackend._ir.attributes import restoring, substitute
+from etbackend._ir import tensors
+from etbackend._ir.attributes import restoring, restoring_arrays, substitute
 from etbackend.diagnostics import narrowing
 from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
+from etbackend.lowering import tracing
 from etbackend.numerics import difference
 from etbackend.validation import Lowered, methods_of
 
@@ -79,8 +81,10 @@ class Comparison(Report):
                 yield f"They keep the state {', '.join(map(repr, culprit.state))}."
             if culprit.program:
                 yield repro_hint
-            elif not culprit.operators:
+            elif culprit.is_dynamic and not culprit.operators:
                 yield "Its operators are right with static shapes, so check how it handles sizes."
+            elif not culprit.operators:
+                yield "No smaller program shows it, so check what it assumes of the whole."
 
 
 @exir.quiet()
@@ -154,15 +158,13 @@ def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any
             "first, and the lowered program second."
         )
     function = model if method == "forward" else getattr(model, method, model)
-    copy = functools.cache(_copy)  # Tensors hash by identity, so ties hold.
-    with restoring(model), torch.no_grad():
-        substitute(model, lambda at: copy(at.value) if torch.is_tensor(at.value) else at.value)
+    copy = functools.cache(tensors.copy)  # Tensors hash by identity, so ties hold.
+    with tracing.exclusively(), restoring_arrays(model), restoring(model), torch.no_grad():
+        substitute(model, lambda found: copy(found.value))
         return [pytree.tree_leaves(_copy(function(*args, **kwargs))) for args, kwargs in calls]
 
 
 def _copy(values: Any) -> Any:
-    if isinstance(values, nn.Parameter):
-        return nn.Parameter(values.detach().clone(), requires_grad=False)
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from etbackend import _text, serialization
+from etbackend import _text, constraints, serialization
 from etbackend._files import StrPath
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
@@ -73,6 +73,7 @@ def inspect(path_or_bytes: StrPath | bytes) -> Contents:
     with pte.opened(path_or_bytes) as (program, data):
         sizes = [segment.Size() for segment in pte.items(program, "Segments")]
         named = {e.Key().decode(): sizes[e.SegmentIndex()] for e in pte.items(program, "NamedData")}
+        named.pop(constraints.KEY, None)
         plans = pte.items(program, "ExecutionPlan")
         return Contents(len(data), named, tuple(_method(plan, program, data) for plan in plans))
 
@@ -118,9 +119,7 @@ def _host_tensors(plan: Any) -> Iterator[FileTensor]:
 def _delegate(delegate: Any, program: Any, data: Any) -> FileDelegate:
     where = delegate.Processed()
     if where.Location():
-        segment = program.Segments(where.Index())
-        start = pte.segment_base(data) + segment.Offset()
-        blob = data[start : start + segment.Size()]
+        blob = pte.segment(program, data, where.Index())
     else:
         blob = bytes(pte.items(program.BackendDelegateData(where.Index()), "Data"))
     operators = tensors = None

@@ -11,7 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _files, _text
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import graphs, host, meta, programs
 from etbackend.diagnostics import page
 from etbackend.diagnostics.flow import Flow, Step, nbytes
 from etbackend.diagnostics.placements import (
@@ -24,6 +24,7 @@ from etbackend.diagnostics.placements import (
     Refusal,
     StoredTensor,
 )
+from etbackend.diagnostics.reasons import why_on_host
 from etbackend.diagnostics.report import Report
 from etbackend.validation import Lowered, methods_of
 
@@ -64,15 +65,24 @@ def _method(name: str, program: ExportedProgram) -> Method:
     stored = programs.stored(program)
     flows = [Flow(body, numbers, stored) for body in graphs.bodies(program.graph_module)]
     blocks, cuts = _blocks(flows)
+    missing = host.without_kernel(program)
+    urgent = {why_on_host(node).operator for nodes in missing.values() for node in nodes}
+    advice = _advice(flows, [delegate.backend_id for delegate in delegates.values()])
     return Method(
         name=name,
         delegates=tuple(_delegate(numbers[call], call, d) for call, d in delegates.items()),
         blocks=blocks,
         cuts=cuts,
         tensors=_tensors(program, list(delegates.values()), numbers),
-        refusals=_refusals(flows),
-        advice=_advice(flows, [delegate.backend_id for delegate in delegates.values()]),
+        refusals=tuple(sorted(_refusals(flows), key=lambda each: urgent.isdisjoint(each.ops))),
+        advice=tuple(sorted(advice, key=lambda each: each.op not in urgent)),
+        unrunnable=tuple(_unrunnable(str(op), nodes) for op, nodes in missing.items()),
     )
+
+
+def _unrunnable(op: str, nodes: Sequence[fx.Node]) -> Refusal:
+    sources = dict.fromkeys(filter(None, map(graphs.source_line, nodes)))
+    return Refusal(why_on_host(nodes[0]).reason, len(nodes), {op: len(nodes)}, tuple(sources))
 
 
 def _operation(step: Step) -> Operation:

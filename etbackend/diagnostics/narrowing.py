@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
-from etbackend import runtime
+from etbackend import constraints, runtime
 from etbackend._compat import exir
 from etbackend._ir import graphs, programs
 from etbackend.backend.base import Backend
@@ -43,6 +43,8 @@ class Culprit:
     state: tuple[str, ...] = ()
     """The state that those operators keep."""
     program: repro.Repro | None = field(default=None, repr=False)
+    is_dynamic: bool = False
+    """Whether the delegate is given sizes that change from call to call."""
 
 
 class _Found(Exception):
@@ -108,6 +110,7 @@ def _blame(
     for candidate in candidates:
         delegate = delegates[candidate]
         found = Culprit(call, problem, list(delegates).index(candidate), delegate.backend_id, ())
+        found = replace(found, is_dynamic=constraints.of(delegate.original_module) is not None)
         given = reference.delegate_calls[delegate]
         if given and (smallest := _shrink(delegate, given, options)):
             nodes, program = smallest

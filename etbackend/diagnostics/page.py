@@ -21,6 +21,10 @@ def render(methods: Sequence[Method]) -> str:
 
 def _method(number: int, method: Method) -> Iterator[str]:
     yield f"<h1>{escape(method.name)}</h1><p>{escape(method.summary())}.</p>"
+    if method.unrunnable:
+        yield "<h2>It will not load: the host has no kernel for these</h2>"
+        missing = [(r.operators(), r.reason, "\n".join(r.sources)) for r in method.unrunnable]
+        yield _table(("operator", "why it is on the host", "source"), missing)
     yield from _strip(number, method)
     yield from _picture(number, method)
     if method.advice:

@@ -119,7 +119,9 @@ class Method:
     """Largest first."""
     refusals: tuple[Refusal, ...]
     advice: tuple[Advice, ...]
-    """Greatest gain first."""
+    """What the host cannot run, and then the greatest gain."""
+    unrunnable: tuple[Refusal, ...] = ()
+    """The host's operators that have no kernel in the installed runtime, one to an entry."""
 
     def summary(self) -> str:
         total = sum(len(block.operations) for block in self.blocks)
@@ -136,6 +138,10 @@ class Method:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
+        for entry in self.unrunnable:
+            yield f"{self.name} will not load: the host has no kernel for {entry.operators()}."
+            yield f"  It is there because {entry.reason}."
+            yield from (f"    {source}" for source in entry.sources[:3])
         yield f"{self.name}: {self.summary()}"
         yield from _table(DELEGATE_COLUMNS, [delegate.row() for delegate in self.delegates])
         yield from _table(

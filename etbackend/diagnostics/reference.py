@@ -36,7 +36,7 @@ class Reference:
             results = _Interpreter(self.program.graph_module, self, observe).run(*values)
         outputs = []
         for spec, result in zip(self.program.graph_signature.output_specs, results, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
+            if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
                 outputs.append(result)
             elif spec.kind in programs.STATE_UPDATES:
                 self.state[str(spec.target)] = result

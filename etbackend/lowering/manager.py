@@ -2,38 +2,56 @@
 
 import copy
 import dataclasses
+import json
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
+from torch.export import ExportedProgram
 
-from etbackend import _compat, _progress
+from etbackend import _progress, constraints
 from etbackend._compat import exir
-from etbackend._ir import programs
-from etbackend.errors import EtBackendError, summary
+from etbackend._ir import graphs, programs
+from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.lowering import advice, tracing
 from etbackend.passes import stages
+from etbackend.passes.refuse_changed_weights import refuse_changed_weights
 from etbackend.passes.runner import Method, run
 
 
 class LoweredProgram(EdgeProgramManager):
     """A manager whose methods share their state, and which `to_executorch` leaves usable."""
 
+    assumed: Mapping[str, constraints.Constraints | None]
+    """What export assumed of each method's inputs. Later tracing blurs it."""
+
     @classmethod
-    def of(cls, manager: EdgeProgramManager) -> "LoweredProgram":
+    def of(cls, manager: EdgeProgramManager, assumed: Mapping[str, Any]) -> "LoweredProgram":
         result = copy.copy(manager)
-        result.__class__ = cls
+        result.__class__, result.assumed = cls, assumed
         return result
 
+    @tracing.exclusively()
     def transform(self, *args: Any, **kwargs: Any) -> "LoweredProgram":
-        return self.of(super().transform(*args, **kwargs))
+        self._refuse_changed_weights()
+        return self.of(super().transform(*args, **kwargs), self.assumed)
 
+    @tracing.exclusively()
     def to_backend(self, *args: Any, **kwargs: Any) -> "LoweredProgram":
-        return self.of(super().to_backend(*args, **kwargs))
+        self._refuse_changed_weights()
+        return self.of(super().to_backend(*args, **kwargs), self.assumed)
+
+    def _refuse_changed_weights(self) -> None:
+        for program in exir.methods(self).values():
+            refuse_changed_weights(program)
 
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
-        with _compat.discarding_generated_code():
+        with tracing.exclusively():
             return serialize(finished_copy(self), config)
 
 
@@ -45,7 +63,13 @@ def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
 def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
     """Return a copy to serialize. Any partitioner may have made it, or changed it since `lower`."""
     manager = copy_manager(manager)
-    run(stages.AFTER_LOWERING, [Method(p, name) for name, p in exir.methods(manager).items()])
+    methods = [Method(program, name) for name, program in exir.methods(manager).items()]
+    assumed = getattr(manager, "assumed", None) or {
+        m.name: constraints.of(m.program) for m in methods
+    }
+    if stated := {name: each for name, each in assumed.items() if each}:
+        exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
+    run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING], methods)
     return manager
 
 
@@ -53,22 +77,36 @@ def serialize(
     manager: EdgeProgramManager, config: ExecutorchBackendConfig | None
 ) -> ExecutorchProgramManager:
     """Run ExecuTorch's `to_executorch`, which rewrites the programs of `manager` in place."""
-    config, methods = config or ExecutorchBackendConfig(), exir.methods(manager).values()
-    if len(methods) > 1 and any(map(programs.updates, methods)):
+    config, methods = config or ExecutorchBackendConfig(), exir.methods(manager)
+    if len(methods) > 1 and any(map(programs.updates, methods.values())):
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
+    alignment = math.lcm(config.segment_alignment, *_alignments(methods.values()))
+    config = dataclasses.replace(config, segment_alignment=alignment)
+    missing, shared = advice.on_missing_kernels(methods), list(advice.on_shared_state(methods))
     _progress.report("planning memory")
     try:
-        with exir.quiet():
-            return EdgeProgramManager.to_executorch(manager, config)
+        final = EdgeProgramManager.to_executorch(manager, config)
     except EtBackendError:
         raise
     except Exception as error:
+        fatal = [text for op, text in missing.items() if not exir.kernel_name(op)]
+        remedy = " ".join(fatal) or "Avoid that in the model. explain() lists the host's operators."
         raise EtBackendError(
-            f"ExecuTorch cannot serialize this program ({summary(error)}). If the host lacks an "
-            "operator, delegate or avoid it; explain() lists what stayed on the host."
+            f"ExecuTorch cannot serialize this program ({summary(error)}). {remedy}"
         ) from error
     finally:
         exir.release_graphs()
+    called = exir.emitted_kernels(final)  # A pass of the config may have replaced an operator.
+    for text in [*(missing[op] for op in missing if exir.kernel_name(op) in called), *shared]:
+        warnings.warn(text, EtBackendWarning, stacklevel=3)
+    return final
+
+
+def _alignments(methods: Iterable[ExportedProgram]) -> Iterator[int]:
+    """Yield what the delegates ask for. ExecuTorch aligns named data only within its segments."""
+    for program in methods:
+        for delegate in graphs.delegates(program.graph_module).values():
+            yield from exir.alignments(delegate)
 
 
 def _sharing_state(config: ExecutorchBackendConfig) -> MemoryPlanningPass:

@@ -9,10 +9,10 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import nn
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _progress
+from etbackend import _progress, constraints
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError
-from etbackend.lowering import capture
+from etbackend.lowering import capture, tracing
 from etbackend.lowering.manager import LoweredProgram
 from etbackend.passes import stages
 from etbackend.passes.author_passes import author_passes
@@ -23,7 +23,7 @@ Model = nn.Module | ExportedProgram | Callable[..., Any]
 Partitioners: TypeAlias = Partitioner | Sequence[Partitioner] | None
 
 
-@_compat.discarding_generated_code()
+@tracing.exclusively()
 def lower(
     model: Model | Mapping[str, Model],
     args: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
@@ -32,6 +32,7 @@ def lower(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[..., Any]] | Mapping[str, Sequence[Callable[..., Any]]] = (),
+    fold_constants: bool = True,
 ) -> EdgeProgramManager:
     """Repair, export, lower and validate a model. The model is not changed.
 
@@ -45,8 +46,9 @@ def lower(
         kwargs: Example keyword inputs.
         dynamic_shapes: As for `torch.export.export`.
         passes: ExecuTorch passes to run on the edge program, before partitioning.
+        fold_constants: Compute ahead of time what depends on the weights alone.
     """
-    with _progress.showing("etbackend.lower"), exir.quiet():
+    with _progress.showing("etbackend.lower"):
         _progress.report("exporting")
         models, pick = capture.by_method(model, args)
         chains = {name: _partitioners(pick(partitioner, name)) for name in models}
@@ -54,16 +56,21 @@ def lower(
             name: [pick(v, name) for v in (args, kwargs, dynamic_shapes)] for name in models
         }
         programs = capture.capture(models, examples)
-        methods = [Method(programs.pop(name), name, chains[name]) for name in models]
+        methods = [
+            Method(programs.pop(name), name, chains[name], fold_constants=fold_constants)
+            for name in models
+        ]
         run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], methods)
+        # A decomposition can assume more than export did, such as the length of an LSTM's input.
+        assumed = {m.name: constraints.of(m.program, examples[m.name][2]) for m in methods}
         for method in methods:
             if own := pick(passes, method.name):
                 run([author_passes(own)], [method])
         run(stages.ON_EDGE, methods)
         manager = _delegate(methods)
         validate(manager)
-        run(stages.AFTER_LOWERING, methods)
-        return LoweredProgram.of(manager)
+        run([*stages.AFTER_LOWERING, *stages.LEAVING_LOWER], methods)
+        return LoweredProgram.of(manager, assumed)
 
 
 def _partitioners(given: Any) -> list[Partitioner]:

@@ -1,6 +1,7 @@
 """The tensors that stand in for a model's own while it is exported."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from etbackend import _compat
+from etbackend._ir import tensors
 from etbackend._ir.attributes import Attribute, attributes, place_of, substitute
 
 State = dict[object, Tensor]
@@ -16,63 +18,78 @@ State = dict[object, Tensor]
 
 @dataclass(frozen=True)
 class StandIns:
-    originals: dict[str, Attribute]
-    buffers: Mapping[str, str]
-    """For each name of known state, the buffer that replaces it."""
+    originals: dict[Hashable, Attribute]
+    """The model's tensors, by place."""
+    buffers: Mapping[Hashable, str]
+    """For each place of known state, the buffer that replaces it."""
     values: Mapping[str, Tensor]
     """The initial value of each of those buffers."""
-    aliases: Mapping[str, str]
-    """For each further name of a buffer of the model's, its registered name."""
+    aliases: Mapping[Hashable, Hashable]
+    """For each further place of a parameter or a buffer, the place where it is registered."""
     copies: Mapping[int, Tensor]
-    """Of the other plain tensors, by the id of the original."""
-
-
-def is_stray(value: object) -> bool:
-    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+    """Of the other tensors that export does not replace, by the id of the original."""
 
 
 def choose(model: nn.Module, state: State) -> StandIns:
     """Return buffers for the known state, and copies for the other plain tensors."""
-    originals = attributes(model)
-    buffers: dict[str, str] = {}
+    held = (found for found in attributes(model).values() if tensors.has_memory(found.value))
+    originals = {found.place: found for found in held if found.is_replaceable}
+    buffers: dict[Hashable, str] = {}
     values: dict[str, Tensor] = {}
-    for name, found in originals.items():
-        if (tensor := state.get(found.place, state.get(id(found.value)))) is not None:
+    for place, found in originals.items():
+        if (tensor := state.get(place, state.get(id(found.value)))) is not None:
             same = (buffer for buffer, value in values.items() if value is tensor)
-            buffers[name] = next(same, f"etbackend_state_{len(values)}")
-            values[buffers[name]] = tensor
-    registered = {place_of(m, key) for m in model.modules() for key in _compat.own_buffers(m)}
-    others = [found for name, found in originals.items() if name not in buffers]
-    names = {id(found.value): found.name for found in others if found.place in registered}
-    plain = [found for found in others if found.place not in registered]
-    aliases = {found.name: names[id(found.value)] for found in plain if id(found.value) in names}
-    strays = {id(f.value): f.value for f in plain if f.name not in aliases and is_stray(f.value)}
-    copies = {key: tensor.detach().clone() for key, tensor in strays.items()}
+            buffers[place] = next(same, f"etbackend_state_{len(values)}")
+            values[buffers[place]] = tensor
+    registered = {
+        place_of(module, key)
+        for module in model.modules()
+        for table in _compat.module_tables(module)
+        for key in table
+    }
+    others = {place: found.value for place, found in originals.items() if place not in buffers}
+    homes = {id(tensor): place for place, tensor in others.items() if place in registered}
+    plain = {place: tensor for place, tensor in others.items() if place not in registered}
+    aliases = {place: homes[id(tensor)] for place, tensor in plain.items() if id(tensor) in homes}
+    strays = {id(tensor): tensor for place, tensor in plain.items() if place not in aliases}
+    copies = {key: tensors.copy(tensor) for key, tensor in strays.items()}
     return StandIns(originals, buffers, values, aliases, copies)
 
 
 def install(model: nn.Module, stand_ins: StandIns) -> None:
     """Put them in the model, before export. Use it inside `restoring`."""
-    places = {stand_ins.originals[name].place for name in stand_ins.buffers}
     for module in model.modules():
         for key in list(_compat.own_buffers(module)):
-            if place_of(module, key) in places:  # Export mishandles a rebound buffer still in use.
+            # Export mishandles a rebound buffer that is still in use.
+            if place_of(module, key) in stand_ins.buffers:
                 vars(module)[key] = _compat.own_buffers(module).pop(key)
 
+    writable = functools.cache(outside_inference_mode)  # Tensors hash by identity, so ties hold.
+
     def stand_in(found: Attribute) -> Any:
-        if found.name in stand_ins.buffers or found.name in stand_ins.aliases:
+        if found.place in stand_ins.buffers or found.place in stand_ins.aliases:
             return torch.empty(0)  # Until `connect`, when the buffer can be traced.
-        return stand_ins.copies.get(id(found.value), found.value)
+        return writable(stand_ins.copies.get(id(found.value), found.value))
 
     substitute(model, stand_in)
     for buffer, tensor in stand_ins.values.items():
         model.register_buffer(buffer, tensor, persistent=False)
 
 
+def outside_inference_mode(tensor: Tensor) -> Tensor:
+    """Export cannot trace a write to a tensor that was made in inference mode. Return an alias."""
+    if not tensors.has_memory(tensor) or not tensor.is_inference():
+        return tensor
+    window = tensor.storage_offset(), tensor.shape, tensor.stride()
+    alias = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *window)
+    return nn.Parameter(alias, requires_grad=False) if isinstance(tensor, nn.Parameter) else alias
+
+
 def connect(model: nn.Module, stand_ins: StandIns) -> None:
-    """During export, put the traced buffers in all the places that they stand for."""
-    traced = {name: model.get_buffer(buffer) for name, buffer in stand_ins.buffers.items()}
+    """During export, put the traced tensors in all the places that they stand for."""
+    traced = {place: model.get_buffer(buffer) for place, buffer in stand_ins.buffers.items()}
     if stand_ins.aliases:
-        now = attributes(model)
-        traced |= {alias: now[name].value for alias, name in stand_ins.aliases.items()}
-    substitute(model, lambda found: traced.get(found.name, found.value))
+        now = {found.place: found.value for found in attributes(model).values()}
+        traced |= {alias: now[home] for alias, home in stand_ins.aliases.items()}
+    if traced:
+        substitute(model, lambda found: traced.get(found.place, found.value))

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import fx
 
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, mutation
 from etbackend.backend.graph import Node
 
 T = TypeVar("T", bound=Hashable)
@@ -50,7 +50,18 @@ def group_graph(graph: fx.Graph, operators: Collection[fx.Node]) -> list[list[fx
         if graphs.is_getitem(node) or node.meta.get(meta.FOLLOWS) == "producer":
             leaders[node] = node.all_input_nodes[0]
     leaders = {node: leader for node, leader in leaders.items() if leader in taken}
-    return group(order, lambda node: node.users, taken, leaders)
+    return group(order, _successors(order).__getitem__, taken, leaders)
+
+
+def _successors(order: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """Return what must follow each node: its readers, and whatever overwrites what it reads."""
+    successors = {node: list(node.users) for node in order}
+    for node in order:
+        for tensor in mutation.overwritten(node):
+            for reader in mutation.readers(tensor):
+                if reader < node:
+                    successors[reader].append(node)
+    return successors
 
 
 def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:

@@ -63,8 +63,8 @@ def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
                 holder.meta[meta.TAG] = owner.tag
             if owner.tag or owner.reason:
                 holder.meta[meta.OWNER] = owner._replace(partitioner=plan.partitioner)
-        if entry.is_state:
-            node.meta[meta.KEEP_INITIAL_VALUE] = True  # Its value is fake here.
+        if entry.is_state and not node.meta.get(meta.KEEP_INITIAL_VALUE):
+            node.meta[meta.KEEP_INITIAL_VALUE] = meta.KEPT_BY_US  # Its value is fake here.
     result = PartitionResult(plan.program, {p.tag: p.spec for p in plan.partitions})
     return hand_over(result, partitioner, plan.partitioner, plan.backend)
 

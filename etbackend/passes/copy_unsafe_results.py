@@ -10,7 +10,7 @@ def copy_unsafe_results(program: ExportedProgram) -> None:
     unsafe = dict(state.unsafe_results(program))
     targets = {spec.target or node.name: node for node, spec in programs.inputs(program).items()}
     for index, (spec, result) in enumerate(programs.outputs(program)):
-        if spec.target or index in unsafe:
+        if spec.target or index in unsafe:  # An optimizer also wants a gradient laid out alike.
             like = targets[spec.target] if spec.target else result
             order = dim_order(like.meta["val"])
             if index in unsafe or order != dim_order(result.meta["val"]):

@@ -1,5 +1,6 @@
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,13 @@ from torch.fx.node import map_arg
 
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, programs, quantization, tensors
+from etbackend.backend.base import Backend
 from etbackend.backend.operators import changes_nothing
 from etbackend.backend.views import Views, obstacle
+from etbackend.passes.runner import Method
+
+_REARRANGING = re.compile(r"aten\.(permute|t|transpose|view|expand|squeeze|unsqueeze)_copy\.")
+_PRODUCTS = re.compile(r"aten\.(addmm|mm|bmm|baddbmm)\.")
 
 
 @dataclass(frozen=True)
@@ -22,17 +28,38 @@ class _Constant:
     sources: frozenset[int]  # The recipes of the stored tensors that it is made from.
 
 
-def fold_constants(methods: dict[str, ExportedProgram]) -> None:
+def fold_constants(methods: Sequence[Method]) -> None:
     """Compute ahead of time what depends on constants alone, where that costs no space.
 
     Expressions that draw on the same stored tensors are folded together, and only if the results
     take no more bytes than the tensors that nothing reads any longer. So a tied weight stays tied.
     """
     folder = _Folder()
-    for program in methods.values():
-        folder.scan(program)
+    for method in methods:
+        if method.fold_constants:
+            foreign = any(map(_is_foreign, method.partitioners))
+            folder.scan(method.program, _idioms(method.program) if foreign else set())
     for results in folder.worthwhile():
         folder.replace(results)
+
+
+def _is_foreign(partitioner: object) -> bool:
+    """Whether it delegates to anything but an `etbackend.Backend`."""
+    inner = getattr(partitioner, "inner", partitioner)
+    return not isinstance(getattr(inner, "backend", None), Backend)
+
+
+def _idioms(program: ExportedProgram) -> set[fx.Node]:
+    """Return the transposes and views that lead into matrix products.
+
+    `to_edge` writes every `linear` and `matmul` so, and other backends count on finding them.
+    """
+    found: set[fx.Node] = set()
+    for node in reversed(graphs.operators(program.graph_module)):
+        leads_in = any(u in found or _PRODUCTS.match(graphs.op_name(u)) for u in node.users)
+        if leads_in and _REARRANGING.match(graphs.op_name(node)):
+            found.add(node)
+    return found
 
 
 class _Folder:
@@ -41,7 +68,7 @@ class _Folder:
         self.stored: dict[int, programs.Stored] = {}
         self.constants: dict[fx.Node, _Constant] = {}
 
-    def scan(self, program: ExportedProgram) -> None:
+    def scan(self, program: ExportedProgram, untouched: set[fx.Node]) -> None:
         stored = programs.stored(program)
         views = Views(stored)
         for node in list(graphs.host_nodes(program.graph_module)):
@@ -49,6 +76,8 @@ class _Folder:
                 recipe = self._recipe(tensors.identity(entry.tensor))
                 self.stored.setdefault(recipe, entry)
                 self.constants[node] = _Constant(recipe, frozenset([recipe]))
+            elif node in untouched:
+                continue
             elif all(arg in self.constants for arg in node.all_input_nodes) and _is_pure(node):
                 self._derive(node, views)
 

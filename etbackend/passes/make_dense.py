@@ -14,10 +14,8 @@ def make_dense(program: ExportedProgram) -> None:
     strided = [entry for entry in lifted if not tensors.is_dense(entry.tensor)]
     for entry in strided:
         dense = entry.tensor.detach().contiguous()
-        if isinstance(entry.tensor, torch.nn.Parameter):
-            dense = torch.nn.Parameter(dense, requires_grad=False)
-        table = program.state_dict if entry.name in program.state_dict else program.constants
-        table[entry.name], entry.node.meta["val"] = dense, exir.fake(dense, program.graph)
+        programs.replace_tensor(program, entry, dense)
+        entry.node.meta["val"] = exir.fake(dense, program.graph)
     for node in graphs.operators(program.graph_module):
         if strided and node.target is torch.ops.aten.view.default:
             node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.

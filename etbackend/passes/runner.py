@@ -24,6 +24,7 @@ class Method:
     partitioners: Sequence[Partitioner] = ()
     preserved_ops: set[OpOverload] = field(default_factory=set)
     """The operators that were kept undecomposed for the partitioners."""
+    fold_constants: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def each_program(function: Callable[[ExportedProgram], object]) -> Pass:
 def each_method(function: Callable[[Method], object], *, calls_author: bool = False) -> Pass:
     """Return a pass that needs a method's partitioners, or replaces its program."""
     return Pass(function.__name__, lambda methods: [function(m) for m in methods], calls_author)
+
+
+def all_methods(function: Callable[[Sequence[Method]], None]) -> Pass:
+    """Return a pass that edits the programs together, and needs their partitioners."""
+    return Pass(function.__name__, function)
 
 
 def all_programs(function: Callable[[dict[str, ExportedProgram]], None]) -> Pass:

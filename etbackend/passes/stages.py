@@ -2,6 +2,7 @@
 
 from etbackend.passes.anchor_as_strided import anchor_as_strided
 from etbackend.passes.attach_quantization import attach_quantization
+from etbackend.passes.avoid_reserved_names import avoid_reserved_names
 from etbackend.passes.convert_to_edge import convert_to_edge
 from etbackend.passes.copy_unsafe_results import copy_unsafe_results
 from etbackend.passes.decompose_left_on_host import decompose_left_on_host
@@ -11,6 +12,7 @@ from etbackend.passes.fix_attribute_shapes import fix_attribute_shapes
 from etbackend.passes.fold_constants import fold_constants
 from etbackend.passes.keep_initial_values import keep_initial_values
 from etbackend.passes.keep_numbers_exact import keep_numbers_exact
+from etbackend.passes.keep_old_values import keep_old_values
 from etbackend.passes.lift_literals import lift_literals
 from etbackend.passes.load_host_kernels import load_host_kernels
 from etbackend.passes.make_dense import make_dense
@@ -18,20 +20,26 @@ from etbackend.passes.mark_shared_state import mark_shared_state
 from etbackend.passes.move_into_branches import move_into_branches
 from etbackend.passes.name_ties import name_ties
 from etbackend.passes.protect_cond_results import protect_cond_results
+from etbackend.passes.protect_old_values import protect_old_values
 from etbackend.passes.refuse_aliased_state import refuse_aliased_state
+from etbackend.passes.refuse_changed_weights import refuse_changed_weights
 from etbackend.passes.refuse_unrunnable import refuse_unrunnable
+from etbackend.passes.refuse_without_data import refuse_without_data
 from etbackend.passes.register_strays import register_strays
 from etbackend.passes.remove_tags import remove_tags
-from etbackend.passes.runner import Stage, all_programs, each_method, each_program
+from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
 from etbackend.passes.unify_names import unify_names
+from etbackend.passes.use_plain_containers import use_plain_containers
 from etbackend.passes.verify import verify
 
 # Folding makes constants to move into branches, where there may be more to fold.
-_FOLD = (all_programs(fold_constants), each_program(move_into_branches))
+_FOLD = (all_methods(fold_constants), each_program(move_into_branches))
 
 AFTER_EXPORT: Stage = [
+    each_program(refuse_without_data),
+    each_program(avoid_reserved_names),
     each_program(name_ties),
     each_program(separate_updates),
     all_programs(unify_names),
@@ -77,9 +85,18 @@ AFTER_LOWERING: Stage = [
     each_program(remove_tags),
     each_method(decompose_left_on_host),
     each_program(protect_cond_results),
+    each_program(protect_old_values),
     each_program(drop_unread_tensors),
     all_programs(mark_shared_state),
     each_program(keep_initial_values),
     each_program(load_host_kernels),
     each_program(fix_attribute_shapes),
+]
+
+LEAVING_LOWER: Stage = [all_programs(keep_old_values)]
+
+# These run on the copy that is serialized, when nothing more can be delegated.
+BEFORE_SAVING: Stage = [
+    each_program(refuse_changed_weights),
+    each_program(use_plain_containers),
 ]

@@ -16,6 +16,7 @@ def unify_names(methods: dict[str, ExportedProgram]) -> None:
         names: dict[str, str] = {}
         claimed: set[object] = set()
         entries = [e for e in programs.stored(program).values() if e.node.op == "placeholder"]
+        entries = [entry for entry in entries if tensors.has_memory(entry.tensor)]
         for entry in sorted(entries, key=lambda entry: not entry.node.users):
             key: object = tensors.identity(entry.tensor)
             if key in claimed:  # A second name for it within one method stays a second name.

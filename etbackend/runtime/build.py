@@ -18,7 +18,9 @@ from etbackend import _progress
 from etbackend._compat import exir
 from etbackend.errors import EtBackendError
 
-_COMPILED = (".cpp", ".cc", ".cxx")
+_CPP = ("-std=c++17",)
+LANGUAGES = {".cpp": _CPP, ".cc": _CPP, ".cxx": _CPP, ".c": ("-x", "c"), ".S": (), ".s": ()}
+"""The suffixes of the files that are compiled, with their options."""
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -76,49 +78,66 @@ def shared_library(
     digest = hashlib.sha256(repr((exir.VERSION, platform.machine(), options)).encode())
     for path in _with_headers(sources, includes):
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    library = cache_folder() / f"{name}-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
+    folder, stem = cache_folder(), f"{name}-{digest.hexdigest()[:16]}-{_compiler_key()}"
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            built = Path(folder) / library.name
-            with _progress.showing("etbackend"):
-                _progress.report(f"compiling the {name}")
-                objects = compile_objects(sources, Path(folder), options, includes)
-                link(objects, built, ["-shared", *options])
-            built.replace(library)
+        # The name ends with the hash of the contents, so one that was cut short is built again.
+        for library in sorted(folder.glob(f"{stem}-*.so")):
+            if library.stem.endswith(_hash(library.read_bytes())):
+                return library
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, _progress.showing("etbackend"):
+            _progress.report(f"compiling the {name}")
+            objects = compile_objects(sources, Path(scratch), options, includes)
+            link(objects, built := Path(scratch, f"{name}.so"), ["-shared", *options])
+            return built.replace(folder / f"{stem}-{_hash(built.read_bytes())}.so")
     except OSError as error:
         raise EtBackendError(
-            f"Cannot build in {str(library.parent)!r}: {error.strerror}. "
+            f"Cannot build in {str(folder)!r}: {error.strerror}. "
             "Set ETBACKEND_CACHE to a writable folder."
         ) from error
-    return library
+
+
+def _compiler_key() -> str:
+    """Return a name for the compiler and its flags. Without one, a pattern that any name fits."""
+    try:
+        command = compiler()
+    except EtBackendError:
+        return "*"
+    path = Path(shutil.which(command[0]) or "").resolve()
+    version = subprocess.run([*command, "--version"], capture_output=True, check=False).stdout
+    return _hash(repr((command, str(path), version)).encode() + path.read_bytes())
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:8]
 
 
 def compile_objects(
     sources: Sequence[Path], folder: Path, options: Sequence[str], includes: Sequence[Path]
 ) -> list[Path]:
     """Compile into `folder`, on every core. A schema `x.fbs` becomes the header `x_generated.h`."""
-    root, command = executorch_root(), compiler()
+    root, driver = executorch_root(), compiler()
     if schemas := [source.resolve() for source in sources if source.suffix == ".fbs"]:
         flatc, headers = flatbuffers()
         _run([flatc, "--cpp", "--scoped-enums", "-o", folder, *schemas], "Running flatc")
         # Only this folder: the system's headers beside it may not suit the target.
         (folder / "flatbuffers").symlink_to(headers / "flatbuffers")
-    command += [
-        *("-std=c++17", "-O2", "-fPIC"),
+    flags = [
+        *("-O2", "-fPIC"),
         *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
         *(f"-I{path.resolve()}" for path in (*includes, folder)),
         *("-isystem", f"{root}/include"),
         *("-isystem", f"{root}/include/executorch/runtime/core/portable_type/c10"),
         *(option for option in options if not option.startswith(("-l", "-L", "-Wl,"))),
     ]
-    units = [source.resolve() for source in sources if source.suffix in _COMPILED]
+    units = [source.resolve() for source in sources if source.suffix in LANGUAGES]
     objects = [folder / f"{number}.o" for number in range(len(units))]
 
     def compile_one(unit: Path, target: Path) -> None:
-        _run([*command, "-c", unit, "-o", target], f"Compiling {unit.name}")
+        _run(
+            [*driver, *LANGUAGES[unit.suffix], *flags, "-c", unit, "-o", target],
+            f"Compiling {unit.name}",
+        )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(compile_one, units, objects))

@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import warnings
 from pathlib import Path
 
 from etbackend.backend.base import Backend
-from etbackend.errors import EtBackendError
+from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.runtime import bridge, build
 from etbackend.serialization import schema_path
 
@@ -17,6 +18,9 @@ SDK = Path(__file__).with_name("native_sdk")
 LOADER = (schema_path(), *sorted(SDK.glob("etbackend/*.cpp")))
 """The sources behind `etbackend/plan.h`, for a backend that uses `etbackend.serialization`."""
 
+_HEADERS = (".h", ".hpp", ".hh", ".inc")
+_INCLUDED = (".fbs", *_HEADERS)
+
 OPTIONS = ("-O3", "-DNDEBUG", "-DET_USE_THREADPOOL", "-lexecutorch_threadpool")
 # Hidden, so that two backends in one process do not share the loader's functions and tables.
 _AS_PLUGIN = ("-DETBACKEND_PYTHON", "-fvisibility=hidden")
@@ -25,7 +29,7 @@ _AS_PLUGIN = ("-DETBACKEND_PYTHON", "-fvisibility=hidden")
 def library(backend: Backend) -> Path:
     """Return the library built from `backend.native_sources`."""
     sources = _sources(backend)
-    includes = [*dict.fromkeys(path.parent for path in sources if path.suffix == ".h"), SDK]
+    includes = [*dict.fromkeys(path.parent for path in sources if path.suffix in _HEADERS), SDK]
     return build.shared_library("runtime", sources, (*OPTIONS, *_AS_PLUGIN), includes)
 
 
@@ -52,7 +56,7 @@ def open_runtime(backend: Backend) -> int:
 def _sources(backend: Backend) -> list[Path]:
     name, given = type(backend).__name__, backend.native_sources
     sources = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
-    if all(source.suffix in (".fbs", ".h") for source in sources):
+    if all(source.suffix in _INCLUDED for source in sources):
         raise EtBackendError(
             f"{name} has no C++ runtime. List its files in native_sources, or register it "
             "without native=True."
@@ -62,5 +66,12 @@ def _sources(backend: Backend) -> list[Path]:
             raise EtBackendError(
                 f"{name}.native_sources names {str(source)!r}, which is not a file. Build each "
                 "path from Path(__file__)."
+            )
+        if source.suffix not in (*build.LANGUAGES, *_INCLUDED):
+            warnings.warn(
+                f"{name}.native_sources names {source.name!r}, which is left out: only "
+                f"{', '.join(build.LANGUAGES)} and .fbs files are built.",
+                EtBackendWarning,
+                stacklevel=2,
             )
     return sources

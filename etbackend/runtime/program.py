@@ -5,34 +5,40 @@ import json
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from etbackend import _text
+from etbackend import _text, constraints
 from etbackend._compat import exir, pytree
 from etbackend._files import StrPath
 from etbackend.errors import EtBackendError, nearest, summary
 from etbackend.runtime import bridge, pte, threads
 
 
-def load(path_or_bytes: StrPath | bytes, *, data_path: StrPath | None = None) -> "Program":
+def load(
+    path_or_bytes: StrPath | bytes | BinaryIO, *, data_path: StrPath | None = None
+) -> "Program":
     """Load a `.pte` into ExecuTorch's runtime. Its backends must be registered first.
+
+    A path is mapped into memory. `save` replaces a file, and so leaves a loaded program as it was.
+    If something writes into the file instead, as `cp` does, the next call is refused.
 
     Args:
         data_path: The `.ptd` that was saved with it, if any.
     """
-    source = path_or_bytes
+    source: Any = path_or_bytes.read() if hasattr(path_or_bytes, "read") else path_or_bytes
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
     if not isinstance(source, bytes | str | os.PathLike):
         raise EtBackendError(
-            f"load() takes a path or bytes, not a {type(source).__name__}. "
+            f"load() takes a path, bytes or a binary file, not a {type(source).__name__}. "
             "Write the program with etbackend.save() first."
         )
-    if data_path is not None and not os.path.isfile(data_path):
-        raise EtBackendError(f"There is no file {os.fspath(data_path)!r}. Check data_path.")
+    is_path = isinstance(data_path, str | os.PathLike)
+    if data_path is not None and not (is_path and os.path.isfile(data_path)):
+        raise EtBackendError(f"There is no file {str(data_path)!r}. Check data_path.")
     return Program(source, data_path)
 
 
@@ -43,6 +49,8 @@ class Program:
         signatures, runtime = pte.signatures(source), exir.load_runtime().Runtime.get()
         for signature in signatures.values():
             _check_available(signature, runtime)
+        paths = [path for path in (source, data_path) if not isinstance(path, bytes | None)]
+        files = {os.path.abspath(path): os.stat(path) for path in paths}
         remedy = "If it was saved with a data_path, pass the .ptd from that same save."
         with _explaining("load the program", remedy):
             data = source if isinstance(source, bytes) else os.fspath(source)
@@ -50,7 +58,7 @@ class Program:
             lock = threading.RLock()  # The methods share their memory, so their calls take turns.
             # Loading a method resets the state that it shares, so all are loaded before any runs.
             self.methods: Mapping[str, Method] = {
-                name: Method(name, signatures[name], program, lock) for name in signatures
+                name: Method(name, signatures[name], program, lock, files) for name in signatures
             }
 
     def __getitem__(self, name: str) -> "Method":
@@ -68,8 +76,15 @@ class Program:
 class Method:
     """One method. It returns what the model does, with a tuple in place of a custom class."""
 
-    def __init__(self, name: str, signature: pte.Signature, program: Any, lock: Any = None) -> None:
-        self.name, self._signature = name, signature
+    def __init__(
+        self,
+        name: str,
+        signature: pte.Signature,
+        program: Any,
+        lock: Any = None,
+        files: Mapping[str, os.stat_result] | None = None,
+    ) -> None:
+        self.name, self._signature, self._files = name, signature, files or {}
         self._program = program  # It owns the bytes that the method reads.
         self._method = program.load_method(name)
         self._lock = lock or threading.RLock()
@@ -81,6 +96,8 @@ class Method:
         if signature.output_tree is None:
             return tuple(outputs)
         extra = len(outputs) - _leaves(signature.output_tree)  # Mutated inputs come first.
+        if signature.is_training:
+            extra = next(n for n, index in enumerate(signature.mutated) if index is None)
         for index, output in zip(signature.mutated[:extra], outputs, strict=False):
             if index is not None:
                 with torch.no_grad():
@@ -88,8 +105,19 @@ class Method:
         return _unflatten(signature.output_tree, iter(outputs[extra:]))
 
     def execute(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Run it on flat inputs, and return the runtime's own flat outputs."""
+        """Run it on flat inputs, and return the runtime's own flat outputs.
+
+        For a training graph, they end with the gradients and then the weights.
+        """
         conformed = [self._conform(index, value) for index, value in enumerate(inputs)]
+        if stated := self._signature.constraints:
+            if problem := constraints.violation(stated, inputs):
+                raise EtBackendError(
+                    f"{problem}: {self.name!r} was exported for that. Lower the model with "
+                    "examples and dynamic_shapes that cover this call."
+                )
+            conformed = [None if isinstance(value, str) else value for value in conformed]
+        _refuse_overwritten(self._files)
         with self._lock, _explaining(f"run {self.name!r}", "The log above has the reason."):
             return self._method.execute(conformed)
 
@@ -107,6 +135,13 @@ class Method:
     def _conform(self, index: int, value: Any) -> Any:
         """Check an input, and give it the layout that the program was exported with."""
         expected = self._signature.inputs[index]
+        if index in (floats := self._signature.floats):
+            if not isinstance(value, int | float) or repr(float(value)) != repr(floats[index]):
+                raise EtBackendError(
+                    f"Input {index} of {self.name!r} must be {floats[index]!r}, not {value!r}: "
+                    "export builds a Python number into the program. To vary it, make it a tensor."
+                )
+            return floats[index]
         if expected is None:
             return value
         fits = isinstance(value, Tensor) and value.dtype == expected.dtype
@@ -126,6 +161,18 @@ class Method:
             f"Input {index} of {self.name!r} must be {'at most ' * expected.is_dynamic}{wanted}, "
             f"not {got}. For other sizes, lower the model with dynamic_shapes that cover them."
         )
+
+
+def _refuse_overwritten(files: Mapping[str, os.stat_result]) -> None:
+    for path, loaded in files.items():
+        with contextlib.suppress(OSError):  # A file that is gone stays mapped.
+            now = os.stat(path)
+            is_same = (now.st_size, now.st_mtime_ns) == (loaded.st_size, loaded.st_mtime_ns)
+            if os.path.samestat(now, loaded) and not is_same:
+                raise EtBackendError(
+                    f"{path!r} was overwritten while it was loaded. Load it again. To update a "
+                    "file that is in use, write a new one and rename it, as save() does."
+                )
 
 
 def _check_available(signature: pte.Signature, runtime: Any) -> None:
@@ -160,6 +207,8 @@ def _explaining(doing: str, remedy: str) -> Iterator[None]:
 
 
 def _keys(tree: Any) -> list[Any] | None:
+    if tree["type"] == "collections.defaultdict":
+        return tree["context"]["dict_context"]
     is_dict = tree["type"] in ("builtins.dict", "collections.OrderedDict")
     return json.loads(tree["context"]) if is_dict else None
 

@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ import torch
 
 from etbackend._compat import exir
 from etbackend._files import StrPath
+from etbackend.constraints import KEY, Constraints
 from etbackend.errors import EtBackendError
 from etbackend.serialization.format import DTYPES
 
-_TENSOR = 5  # In the union of value types.
+_DOUBLE, _TENSOR = 4, 5  # In the union of value types.
+_GRADIENTS = "__et_training_gradients_index_"  # A method that ExecuTorch adds for training.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Signature:
     backends: tuple[str, ...]
     operators: tuple[str, ...]
     """The kernels that the host needs, as `aten::add.out`."""
+    floats: Mapping[int, float]
+    """The inputs that are Python floats, with the values that export built into the program."""
+    constraints: Constraints | None
+    is_training: bool
+    """Whether gradients and weights follow the model's own outputs."""
 
 
 @contextlib.contextmanager
@@ -98,20 +105,38 @@ def operators(plan: Any) -> tuple[str, ...]:
     return tuple(b".".join(filter(None, parts)).decode() for parts in names)
 
 
+def segment(program: Any, data: Any, index: int) -> bytes:
+    entry = program.Segments(index)
+    start = segment_base(data) + entry.Offset()
+    return data[start : start + entry.Size()]
+
+
 def signatures(source: StrPath | bytes) -> dict[str, Signature]:
-    with opened(source) as (program, _):
-        return {plan.Name().decode(): _signature(plan) for plan in items(program, "ExecutionPlan")}
+    with opened(source) as (program, data):
+        plans = {plan.Name().decode(): plan for plan in items(program, "ExecutionPlan")}
+        named = {entry.Key(): entry.SegmentIndex() for entry in items(program, "NamedData")}
+        index = named.get(KEY.encode())
+        stated = {} if index is None else json.loads(segment(program, data, index))
+        return {
+            name: _signature(plan, stated.get(name), f"{_GRADIENTS}{name}" in plans)
+            for name, plan in plans.items()
+        }
 
 
-def _signature(plan: Any) -> Signature:
+def _signature(plan: Any, constraints: Constraints | None, is_training: bool) -> Signature:
     inputs, trees = items(plan, "Inputs"), plan.ContainerMetaType()
     encoded = (trees.EncodedInpStr(), trees.EncodedOutStr()) if trees else (None, None)
     input_tree, output_tree = (json.loads(text)[1] if text else None for text in encoded)
+    values = [plan.Values(index) for index in inputs]
+    doubles = {index: value for index, value in enumerate(values) if value.ValType() == _DOUBLE}
     return Signature(
-        inputs=tuple(tensor_type(plan.Values(index)) for index in inputs),
+        inputs=tuple(map(tensor_type, values)),
         mutated=tuple(inputs.index(i) if i in inputs else None for i in items(plan, "Outputs")),
         input_tree=input_tree,
         output_tree=output_tree,
         backends=tuple(delegate.Id().decode() for delegate in items(plan, "Delegates")),
         operators=operators(plan),
+        floats={i: member(value.Val(), "Double").DoubleVal() for i, value in doubles.items()},
+        constraints=constraints,
+        is_training=is_training,
     )

@@ -53,8 +53,17 @@ int main(int count, char** words) {
     paths.erase(paths.begin());
   }
 
-  Module module(words[1], weights);
-  if (module.load_forward() != executorch::runtime::Error::Ok) quit("the program does not load");
+  // Without this, each method would have its own copy of the state that they are meant to share.
+  const bool share_memory_arenas = true;
+  Module module(words[1], weights, Module::LoadMode::File, nullptr, nullptr, nullptr,
+                share_memory_arenas);
+  // Loading a method resets the state that it shares, so all are loaded before any runs.
+  const auto names = module.method_names();
+  if (!names.ok()) quit("the program does not load");
+  for (const std::string& name : *names) {
+    if (module.load_method(name) != executorch::runtime::Error::Ok) quit(name + " does not load");
+  }
+  if (!names->count("forward")) quit("the program has no method called forward");
   const auto method = module.method_meta("forward");
   if (paths.size() != method->num_inputs()) {
     quit("the program takes " + std::to_string(method->num_inputs()) + " inputs");

@@ -1,0 +1,20 @@
+"""What the host's kernels can run."""
+
+from collections import defaultdict
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import OpOverload, exir
+from etbackend._ir import graphs, mutation
+
+
+def without_kernel(program: ExportedProgram) -> dict[OpOverload, list[fx.Node]]:
+    """Return the host's operators that the installed runtime lacks, each with its nodes."""
+    needed = defaultdict(list)
+    for node in graphs.operators(program.graph_module):
+        op = exir.unwrap(node.args[0] if mutation.overwritten(node) else node.target)
+        if isinstance(op, OpOverload) and exir.needs_kernel(op):
+            needed[op].append(node)
+    kernels = exir.host_kernels() if needed else set()
+    return {op: nodes for op, nodes in needed.items() if exir.kernel_name(op) not in kernels}

@@ -1,0 +1,39 @@
+"""The conditions under which torch can trace."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from etbackend import _compat
+from etbackend._compat import exir
+
+_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Let one thread trace at a time, since tracing patches torch for the whole process.
+
+    It leaves inference mode, in which export cannot see what is mutated.
+    """
+    with_grad = torch.is_grad_enabled()  # Leaving inference mode turns it on.
+    with (
+        _turn,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(with_grad),
+        exir.quiet(),
+        _compat.discarding_generated_code(),
+    ):
+        yield
+
+
+def _renew() -> None:
+    """A forked child lacks the thread that may have had the turn."""
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew)
