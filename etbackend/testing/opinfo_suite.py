@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etbackend import _compat
 from etbackend._compat import OpOverload, exir
 from etbackend.backend.operators import can_stay_whole, is_decomposed, overload, spellings
 from etbackend.numerics import difference
@@ -177,4 +178,5 @@ def _host_operators() -> list[str]:
     packets = {name.partition(".")[0].removeprefix("aten::") for name in kernels}
     known = [getattr(torch.ops.aten, name) for name in packets if hasattr(torch.ops.aten, name)]
     ops = [getattr(packet, variant) for packet in known for variant in packet.overloads()]
+    ops = [op for op in ops if not _compat.schema(op).is_mutable]
     return [*_AS_IN_ATEN, *(str(op) for op in ops if exir.kernel_name(op) in kernels)]
