@@ -9,7 +9,7 @@ WHOLE = _names("aten", "linear matmul scaled_dot_product_attention silu")
 """Kept undecomposed: they run faster in one piece, and fewer nodes lower faster."""
 
 _ELEMENTWISE = """
-    abs acos acosh add.Scalar add.Tensor asin asinh atan atan2 atanh bitwise_and.Scalar
+    abs acos acosh add.Scalar add.Tensor angle asin asinh atan atan2 atanh bitwise_and.Scalar
     bitwise_and.Tensor bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_not
     bitwise_or.Scalar bitwise_or.Tensor bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar
     bitwise_xor.Scalar bitwise_xor.Tensor ceil clamp clamp.Tensor cos cosh div.Scalar

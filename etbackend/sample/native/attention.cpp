@@ -2,25 +2,13 @@
 
 #include <cmath>
 
+#include "lines.h"
 #include "matrix.h"
 
 namespace sample {
 namespace {
 
 constexpr int64_t kQueryBlock = 48;  // The scores of this many queries exist at one time.
-
-bool softmax_row(const Simd& simd, float* row, int64_t count) {
-  return simd.softmax(row, row, count);
-}
-
-bool softmax_row(const Simd&, double* row, int64_t count) {
-  if (std::all_of(row, row + count, [](double score) { return score == -kInfinity; })) return false;
-  const double peak = *std::max_element(row, row + count);
-  double total = 0;
-  for (int64_t i = 0; i < count; ++i) total += row[i] = std::exp(row[i] - peak);
-  for (int64_t i = 0; i < count; ++i) row[i] /= total;
-  return true;
-}
 
 // `step` is 1, or 0 if one element of the mask covers the row.
 template <class T>
@@ -117,7 +105,8 @@ void add_attention(Plan& plan, const Node& node) {
           int64_t count = causal ? std::min(keys, row + 1) : keys;
           if (mask)
             apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
-          if (!softmax_row(simd, line, count)) count = 0;  // A query that sees nothing gets zeros.
+          // A query that sees nothing gets zeros.
+          if (!softmax_row(simd, line, line, count)) count = 0;
           std::fill(line + count, line + keys, T(0));
         }
         multiply(simd, Product<T>{rows, width, keys, scores, keys, values, result + first * width,

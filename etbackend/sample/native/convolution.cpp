@@ -5,36 +5,11 @@
 
 #include <cmath>
 
+#include "filter.h"
 #include "matrix.h"
-#include "window.h"
 
 namespace sample {
 namespace {
-
-// What the weight's shape says. Channels are counted within one group.
-struct Filter {
-  Filter(const Dims& sizes, bool transposed, int64_t groups)
-      : transposed(transposed),
-        groups(groups),
-        taps(sizes.slice(2, sizes.size()).product()),
-        inputs(transposed ? sizes[0] / groups : sizes[1]),
-        outputs(transposed ? sizes[1] : sizes[0] / groups) {
-    require(sizes.product() > 0 && sizes[0] % groups == 0, "the weight ", sizes, " has no ", groups,
-            " groups");
-  }
-
-  int64_t depth() const { return taps * inputs; }
-  int64_t channels() const { return groups * outputs; }
-  bool is_depthwise() const { return inputs == 1 && outputs == 1; }
-  int64_t index(int64_t group, int64_t output, int64_t input, int64_t tap) const {
-    return taps * (transposed ? (group * inputs + input) * outputs + output
-                              : (group * outputs + output) * inputs + input) +
-           tap;
-  }
-
-  bool transposed;
-  int64_t groups, taps, inputs, outputs;
-};
 
 struct Prepared {
   Tensor *packed, *bias;
@@ -82,51 +57,9 @@ Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* wei
   return {packed, shifts};
 }
 
-Window slide(const Node& node, const Tensor& in, const Tensor& weight, bool transposed) {
-  Window window(in.sizes, in.rank() - 2);
-  window.set(&Axis::kernel, weight.sizes);
-  window.set(&Axis::stride, node[3].integers(1));
-  window.set(&Axis::padding, node[4].integers(0));
-  window.set(&Axis::dilation, node[5].integers(1));
-  if (transposed) window.set(&Axis::out, node[7].integers(0));  // The output padding, so far.
-  for (int i = 3 - window.spatial; i < 3; ++i) {
-    Axis& axis = window.axes[i];
-    axis.out = transposed ? axis.out + (axis.in - 1) * axis.stride - 2 * axis.padding + axis.span()
-                          : axis.count_windows(false);
-  }
-  return window;
-}
-
-// The input coordinate that a tap reads for an output coordinate, or -1 for padding.
-int64_t source(const Axis& axis, bool transposed, int64_t out, int64_t tap) {
-  int64_t at = out * axis.stride - axis.padding + tap * axis.dilation;
-  if (transposed) {
-    at = out + axis.padding - tap * axis.dilation;
-    at = at % axis.stride ? -1 : at / axis.stride;
-  }
-  return at >= 0 && at < axis.in ? at : -1;
-}
-
-// Calls `visit` with the input pixel under each tap of an output pixel, or -1 for padding.
-template <class Visit>
-void each_tap(const Window& window, bool transposed, int64_t pixel, Visit visit) {
-  const auto [image, at] = window.locate(pixel);
-  const Axis* axes = window.axes;
-  for (int64_t i = 0; i < axes[0].kernel; ++i) {
-    const int64_t z = source(axes[0], transposed, at[0], i);
-    for (int64_t j = 0; j < axes[1].kernel; ++j) {
-      const int64_t y = source(axes[1], transposed, at[1], j);
-      for (int64_t k = 0; k < axes[2].kernel; ++k) {
-        const int64_t x = source(axes[2], transposed, at[2], k);
-        visit(z < 0 || y < 0 || x < 0 ? -1 : window.input_pixel(image, z, y, x));
-      }
-    }
-  }
-}
-
 // Copies the rows of one block into `rows`.
-void gather(const Window& window, const Filter& filter, const Block& block, const float* in,
-            float* rows) {
+void gather_rows(const Window& window, const Filter& filter, const Block& block, const float* in,
+                 float* rows) {
   const int64_t count = filter.inputs, channels = filter.groups * count;
   in += block.matrix * count;
   for (int64_t pixel = block.row; pixel < block.row + block.rows; ++pixel) {
@@ -162,8 +95,10 @@ void depthwise(const Simd& simd, const Window& window, const Filter& filter, con
 bool convolution(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *weight = node[1].tensor(), *bias = node[2].optional_tensor();
   const int rank = in->rank();
-  if (!all_are(DType::Float32, {in, weight, bias, node.output()})) return false;
-  if (weight->dynamic || (bias && bias->dynamic)) return false;
+  const bool is_dynamic = weight->dynamic || (bias && bias->dynamic);
+  if (is_dynamic || !all_are(DType::Float32, {in, weight, bias, node.output()})) {
+    return plain_convolution(plan, node);
+  }
   require(rank >= 3 && rank <= 5 && weight->rank() == rank, "its ranks are wrong");
   const Filter filter(weight->bound, node[6].flag(), node[8].integer(1));
   require(!bias || bias->bound == Dims{filter.channels()}, "its bias has another length");
@@ -182,7 +117,7 @@ bool convolution(Plan& plan, const Node& node) {
   plan.step({in, prepared.packed, prepared.bias, residual}, {out, scratch}, [=, &simd, &node] {
     const int64_t in_channels = in->sizes[1], channels = filter.channels(), depth = filter.depth();
     require(in_channels == filter.groups * filter.inputs, "its input has other channels");
-    const Window window = slide(node, *in, *weight, filter.transposed);
+    const Window window = convolution_window(node, 3, *in, *weight);
     out->resize(Dims{in->sizes[0], channels} + window.get(&Axis::out));
     require(!residual || residual->sizes == out->sizes, "its residual has another shape");
     const int64_t pixels = out->numel() / channels;
@@ -203,7 +138,7 @@ bool convolution(Plan& plan, const Node& node) {
                    rows =
                        in->data<float>() + block.row * in_channels + block.matrix * filter.inputs;
                  } else {
-                   gather(window, filter, block, in->data<float>(), rows);
+                   gather_rows(window, filter, block, in->data<float>(), rows);
                  }
                  const int64_t channel = block.matrix * filter.outputs;
                  simd.multiply(block.of(Product<float>{

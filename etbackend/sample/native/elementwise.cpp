@@ -1,4 +1,5 @@
-// Activations and arithmetic. They keep their input's layout, so an image stays channels-last.
+// Activations and arithmetic in float32, on the vector loops. pointwise.cpp has the other dtypes.
+// Both keep their input's layout, so an image stays channels-last.
 
 #include <cmath>
 
@@ -6,38 +7,6 @@
 
 namespace sample {
 namespace {
-
-constexpr int64_t kChunk = 16384;  // Elements in one thread's task.
-
-// Calls `run(first, count)` on pieces of a long row.
-template <class Run>
-void each_chunk(const Threads& threads, int64_t count, const Run& run) {
-  threads.each(divide_up(count, kChunk), 4.0 * count, [&](int64_t, int64_t chunk) {
-    run(chunk * kChunk, std::min(kChunk, count - chunk * kChunk));
-  });
-}
-
-void keep_layout(const Tensor* in, Tensor* out) {
-  require(in->rank() == out->rank(), "its result must have rank ", in->rank());
-  out->order = in->order;
-}
-
-// A plain loop, for the few functions that have neither a vector kernel nor one in ExecuTorch.
-template <class Function>
-bool add_map(Plan& plan, const Node& node, Function function) {
-  Tensor *in = node[0].tensor(), *out = node.output();
-  if (!all_are(DType::Float32, {in, out}) && !all_are(DType::Float64, {in, out})) return false;
-  keep_layout(in, out);
-  plan.step({in}, {out}, [=] {
-    out->resize(in->sizes);
-    auto map = [&](auto* from, auto* to) {
-      std::transform(from, from + in->numel(), to, function);
-    };
-    if (in->dtype == DType::Float32) return map(in->data<float>(), out->data<float>());
-    map(in->data<double>(), out->data<double>());
-  });
-  return true;
-}
 
 // A float32 operand, or a constant number of another dtype as one. Null for anything else.
 Tensor* operand(Plan& plan, const Argument& argument) {
@@ -66,16 +35,18 @@ bool activation(Plan& plan, const Node& node) {
   return true;
 }
 
-bool silu(Plan& plan, const Node& node) {
-  return activation(plan, node) ||
-         add_map(plan, node, [](auto x) { return x / (1 + std::exp(-x)); });
-}
-
 bool round_decimals(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
   const int64_t decimals = node[1].integer();
-  return add_map(plan, node, [decimals, power = std::pow(10.0, std::abs(decimals))](auto x) {
-    const decltype(x) scale = power;
-    return decimals < 0 ? std::nearbyint(x / scale) * scale : std::nearbyint(x * scale) / scale;
+  return with_type<float, double>({in, out}, [&](auto zero) {
+    using T = decltype(zero);
+    keep_layout(in, out);
+    plan.step({in}, {out}, [=, scale = T(std::pow(10.0, std::abs(decimals)))] {
+      out->resize(in->sizes);
+      std::transform(in->data<T>(), in->data<T>() + in->numel(), out->data<T>(), [=](T x) {
+        return decimals < 0 ? std::nearbyint(x / scale) * scale : std::nearbyint(x * scale) / scale;
+      });
+    });
   });
 }
 

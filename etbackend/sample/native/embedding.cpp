@@ -1,4 +1,4 @@
-// Table lookups, which name the index that is out of range.
+// Table lookups and their gradient, which name the index that is out of range.
 
 #include <cstring>
 
@@ -18,11 +18,46 @@ int64_t at(const Tensor& numbers, int64_t i) {
 }
 
 template <class T>
-const T* row_of(const Tensor& table, int64_t row) {
+T* row_of(const Tensor& table, int64_t row) {
   const int64_t rows = table.sizes[0];
   require(row >= 0 && row < rows, "the index ", row, " is out of range for the ", rows,
           " rows of '", table.name, "'");
   return table.data<T>() + row * table.sizes[1] * item_size(table.dtype) / sizeof(T);
+}
+
+template <class T>
+void add_embedding_bag(Plan& plan, const Node& node) {
+  enum Mode { kSum, kMean, kMax };
+  Tensor *table = plan.row_major(node[0].tensor()), *scales = node[6].optional_tensor();
+  Tensor *indices = integers(plan, node[1]), *offsets = integers(plan, node[2]);
+  Tensor* out = node.output();
+  require(table->rank() == 2, "its table must be a matrix");
+  const int64_t mode = node[4].integer(kSum, kMax), padding = node[8].integer();
+  plan.step({table, indices, offsets, scales}, {out}, [=, has_last = node[7].flag()] {
+    const int64_t width = table->sizes[1], total = indices->numel(),
+                  bags = offsets->numel() - has_last;
+    require(!scales || scales->numel() == total, "it needs one weight for each index");
+    T* result = cleared<T>(out, {bags, width});
+    // PyTorch's own kernels disagree about any other last offset.
+    require(!has_last || at(*offsets, bags) == total, "its last offset must be ", total);
+    for (int64_t bag = 0; bag < bags; ++bag, result += width) {
+      const int64_t first = at(*offsets, bag);
+      const int64_t end = bag + 1 < offsets->numel() ? at(*offsets, bag + 1) : total;
+      require(0 <= first && first <= end && end <= total, "its offsets are out of range");
+      int64_t count = 0;
+      for (int64_t i = first; i < end; ++i) {
+        const T* row = row_of<T>(*table, at(*indices, i));
+        if (at(*indices, i) == padding) continue;
+        const T scale = scales ? scales->data<T>()[i] : 1;
+        for (int64_t c = 0; c < width; ++c) {
+          result[c] =
+              mode == kMax && count ? std::max(result[c], row[c]) : result[c] + scale * row[c];
+        }
+        count += 1;
+      }
+      for (int64_t c = 0; mode == kMean && count && c < width; ++c) result[c] /= count;
+    }
+  });
 }
 
 }  // namespace
@@ -43,42 +78,36 @@ bool embedding(Plan& plan, const Node& node) {
 
 // The results after the first serve only the gradient, and are not computed.
 bool embedding_bag(Plan& plan, const Node& node) {
-  enum Mode { kSum, kMean, kMax };
-  Tensor* out = node.output();
-  if (!all_are(DType::Float32, {node[0].tensor(), node[6].optional_tensor(), out})) return false;
   if (node.output(1)->readers || node.output(2)->readers || node.output(3)->readers) return false;
-  Tensor *table = plan.row_major(node[0].tensor()), *scales = node[6].optional_tensor();
-  Tensor *indices = integers(plan, node[1]), *offsets = integers(plan, node[2]);
-  require(table->rank() == 2, "its table must be a matrix");
-  const int64_t mode = node[4].integer(kSum, kMax), padding = node[8].integer();
-  plan.step({table, indices, offsets, scales}, {out}, [=, has_last = node[7].flag()] {
-    const int64_t width = table->sizes[1], total = indices->numel(),
-                  bags = offsets->numel() - has_last;
-    require(!scales || scales->numel() == total, "it needs one weight for each index");
-    out->resize({bags, width});
-    // PyTorch's own kernels disagree about any other last offset.
-    require(!has_last || at(*offsets, bags) == total, "its last offset must be ", total);
-    for (int64_t bag = 0; bag < bags; ++bag) {
-      const int64_t first = at(*offsets, bag);
-      const int64_t end = bag + 1 < offsets->numel() ? at(*offsets, bag + 1) : total;
-      require(0 <= first && first <= end && end <= total, "its offsets are out of range");
-      float* result = out->data<float>() + bag * width;
-      std::fill_n(result, width, 0.0f);
-      int64_t count = 0;
-      for (int64_t i = first; i < end; ++i) {
-        const float* row = row_of<float>(*table, at(*indices, i));
+  return with_type<float, double>(
+      {node[0].tensor(), node[6].optional_tensor(), node.output()},
+      [&](auto zero) { add_embedding_bag<decltype(zero)>(plan, node); });
+}
+
+bool embedding_gradient(Plan& plan, const Node& node) {
+  Tensor *gradient = plan.row_major(node[0].tensor()), *indices = integers(plan, node[1]);
+  Tensor* out = node.output();
+  // With scale_grad_by_freq, a row gets the mean of its gradients and not their sum.
+  Tensor* uses = node[4].flag() ? plan.temporary(DType::Int64, {out->bound[0]}) : nullptr;
+  return with_type<float, double>({gradient, out}, [&](auto zero) {
+    using T = decltype(zero);
+    plan.step({gradient, indices}, {out, uses}, [=, &node] {
+      const int64_t rows = node[2].integer(0), padding = node[3].integer();
+      const int64_t width = gradient->sizes[-1], count = indices->numel();
+      require(gradient->numel() == count * width, "it needs one gradient for each index");
+      cleared<T>(out, {rows, width});
+      int64_t* counts = cleared<int64_t>(uses, {rows});
+      for (int64_t i = 0; i < count; ++i) {
         if (at(*indices, i) == padding) continue;
-        const float scale = scales ? scales->data<float>()[i] : 1;
-        for (int64_t c = 0; c < width; ++c) {
-          result[c] =
-              mode == kMax && count ? std::max(result[c], row[c]) : result[c] + scale * row[c];
-        }
-        count += 1;
+        T* row = row_of<T>(*out, at(*indices, i));
+        for (int64_t c = 0; c < width; ++c) row[c] += gradient->data<T>()[i * width + c];
+        if (counts) counts[at(*indices, i)] += 1;
       }
-      for (int64_t c = 0; mode == kMean && count && c < width; ++c) result[c] /= count;
-    }
+      for (int64_t i = 0; counts && i < rows * width; ++i) {
+        out->data<T>()[i] /= std::max<int64_t>(counts[i / width], 1);
+      }
+    });
   });
-  return true;
 }
 
 }  // namespace sample

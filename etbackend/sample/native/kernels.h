@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "dtypes.h"
 #include "etbackend/plan.h"
 #include "etbackend/threads.h"
 #include "simd.h"
@@ -15,27 +16,38 @@ using namespace etbackend;
 
 using Kernel = bool(Plan& plan, const Node& node);
 
-Kernel linear, matmul, addmm;                          // matmul.cpp
-Kernel convolution;                                    // convolution.cpp
-Kernel attention;                                      // attention.cpp
-Kernel activation, silu, round_decimals, arithmetic;   // elementwise.cpp
-Kernel softmax, layer_norm, mean;                      // rows.cpp
-Kernel max_pool, average_pool, adaptive_average_pool;  // pooling.cpp
-Kernel same, view, squeeze, unsqueeze, permute;        // movement.cpp
-Kernel expand, slice, split;                           // movement.cpp
-Kernel embedding, embedding_bag;                       // embedding.cpp
-Kernel sort;                                           // sorting.cpp. It takes medians too.
-Kernel quantize_per_tensor, quantize_per_channel;      // dtypes.cpp. They dequantize too.
-
-// Adds a step that converts between a narrow dtype and `widened` of it, in either direction.
-void convert(Plan& plan, Tensor* from, Tensor* to);
-// Float32 for the 16-bit floats, Int64 for the smaller integers, and otherwise `dtype` itself.
-DType widened(DType dtype);
+Kernel linear, matmul, addmm;                         // matmul.cpp
+Kernel convolution;                                   // convolution.cpp
+Kernel plain_convolution, convolution_gradient;       // plain_convolution.cpp
+Kernel attention;                                     // attention.cpp
+Kernel activation, round_decimals, arithmetic;        // elementwise.cpp
+Kernel pointwise;                                     // pointwise.cpp
+Kernel sum, prod, variance, any, extreme, cumsum;     // reductions.cpp. A mean is a sum.
+Kernel softmax, layer_norm;                           // rows.cpp
+Kernel normalization, normalization_gradient;         // normalization.cpp
+Kernel batch_norm;                                    // normalization.cpp
+Kernel max_pool, max_pool_gradient, average_pool;     // pooling.cpp
+Kernel same, view, squeeze, unsqueeze, permute;       // movement.cpp
+Kernel expand, slice, split, flip, pad;               // movement.cpp
+Kernel resize_bilinear;                               // resizing.cpp
+Kernel cdist, pdist;                                  // distances.cpp
+Kernel arange, randperm;                              // factories.cpp
+Kernel gather, scatter, scatter_reduce, col2im;       // scattering.cpp
+Kernel embedding, embedding_bag, embedding_gradient;  // embedding.cpp
+Kernel sort;                                          // sorting.cpp. It takes medians too.
+Kernel quantize_per_tensor, quantize_per_channel;     // quantization.cpp. They dequantize too.
+Kernel choose_qparams;                                // quantization.cpp
 
 // Whether each one that is not null has this dtype.
 inline bool all_are(DType dtype, std::initializer_list<const Tensor*> tensors) {
   auto fits = [&](const Tensor* tensor) { return !tensor || tensor->dtype == dtype; };
   return std::all_of(tensors.begin(), tensors.end(), fits);
+}
+
+// Calls `visit` with a zero of the one of `Types` that all the tensors have, if there is one.
+template <class... Types, class Visit>
+bool with_type(std::initializer_list<const Tensor*> tensors, Visit visit) {
+  return ((all_are(kDTypeOf<Types>, tensors) && (visit(Types()), true)) || ...);
 }
 
 template <class T>
@@ -44,6 +56,41 @@ T* data_or_null(const Tensor* tensor) {
 }
 
 inline int64_t divide_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit; }
+
+constexpr int64_t kChunk = 16384;  // Elements in one thread's task.
+
+// Calls `run(first, count)` on pieces of a long row.
+template <class Run>
+void each_chunk(const Threads& threads, int64_t count, const Run& run) {
+  threads.each(divide_up(count, kChunk), 4.0 * count, [&](int64_t, int64_t chunk) {
+    run(chunk * kChunk, std::min(kChunk, count - chunk * kChunk));
+  });
+}
+
+inline void keep_layout(const Tensor* in, Tensor* out) {
+  require(in->rank() == out->rank(), "its result must have rank ", in->rank());
+  out->order = in->order;
+}
+
+// Resizes `tensor`, fills it with zeros, and returns its elements. Null stays null.
+template <class T>
+T* cleared(Tensor* tensor, const Dims& shape) {
+  if (!tensor) return nullptr;
+  tensor->resize(shape);
+  std::fill_n(tensor->data<T>(), tensor->numel(), T(0));
+  return tensor->data<T>();
+}
+
+// A gradient's three results, with null for each that its last argument, the mask, leaves out.
+inline std::array<Tensor*, 3> wanted_gradients(const Node& node) {
+  const std::vector<Argument>& mask = node[node.arguments.size() - 1].list();
+  require(mask.size() == 3, "its mask must have three flags");
+  std::array<Tensor*, 3> results = {};
+  for (size_t i = 0, next = 0; i < 3; ++i) {
+    if (mask[i].flag()) results[i] = node.output(node.outputs.size() == 3 ? i : next++);
+  }
+  return results;
+}
 
 // What `node` does, if it is one of the float32 activations.
 std::optional<Activation> activation_of(const Node& node);

@@ -107,8 +107,28 @@ bool matmul(Plan& plan, const Node& node) {
 }
 
 bool addmm(Plan& plan, const Node& node) {
-  if (node[3].real() != 1 || node[4].real() != 1) return false;
-  return product(plan, node[1].tensor(), node[2].tensor(), false, node[0].tensor(), node.output());
+  Tensor *bias = node[0].tensor(), *a = node[1].tensor(), *b = node[2].tensor(),
+         *out = node.output();
+  if (node[3].real() == 1 && node[4].real() == 1) return product(plan, a, b, false, bias, out);
+  return with_type<float, double, int64_t>({bias, a, b, out}, [&](auto zero) {
+    using T = decltype(zero);
+    Tensor *beta = as_dtype(plan, node[3], out->dtype),
+           *alpha = as_dtype(plan, node[4], out->dtype);
+    Tensor* unscaled = plan.temporary_like(out, out->dtype);
+    product(plan, a, b, false, nullptr, unscaled);
+    plan.step({unscaled, bias, beta, alpha}, {out}, [=] {
+      out->resize(unscaled->sizes);
+      copy_strided(*out, out->data(), out->strides(), bias->data(),
+                   broadcast_strides(bias->sizes, bias->strides(), out->sizes));
+      // A factor of zero leaves its term out, even if that is NaN.
+      auto term = [](T factor, T x) { return factor == 0 ? 0 : times(factor, x); };
+      T* results = out->data<T>();
+      for (int64_t i = 0, end = out->numel(); i < end; ++i) {
+        results[i] = plus(term(*beta->data<T>(), results[i]),
+                          term(*alpha->data<T>(), unscaled->data<T>()[i]));
+      }
+    });
+  });
 }
 
 }  // namespace sample

@@ -29,11 +29,11 @@ void extract_range(const Tensor& in, int dim, int64_t first, int64_t count, int6
 
 bool same(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *out = node.output();
-  if (widened(in->dtype) == out->dtype && in->dtype != out->dtype) {
+  if (in->dtype != out->dtype) {
+    if (!is_convertible(in->dtype) || !is_convertible(out->dtype)) return false;
     convert(plan, in, out);
     return true;
   }
-  if (in->dtype != out->dtype) return false;
   require(in->rank() == out->rank(), "its result must have rank ", in->rank());
   out->order = in->order;
   plan.alias(in, out, [=] { return in->sizes; });
@@ -136,6 +136,52 @@ bool split(Plan& plan, const Node& node) {
       extract_range(*in, dim, first, count, 1, *node.outputs[i]);
       first += count;
     }
+  });
+  return true;
+}
+
+bool flip(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  keep_layout(in, out);
+  plan.step({in}, {out}, [=, &node] {
+    Dims strides = in->strides();
+    int64_t last = 0;
+    for (int64_t dim : in->rank() ? node[1].integers() : Dims()) {
+      last += (in->sizes[dim] - 1) * strides[dim];
+      strides[dim] = -strides[dim];
+    }
+    extract(*in, last, in->sizes, strides, *out);
+  });
+  return true;
+}
+
+// The amounts come in pairs, from the last dimension back. A negative one cuts elements off.
+bool pad(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  if (!is_convertible(in->dtype)) return false;
+  Tensor* filler = as_dtype(plan, node[2], out->dtype);
+  const std::vector<Argument>& amounts = node[1].list();
+  require(out->dtype == in->dtype && !filler->rank() && amounts.size() % 2 == 0,
+          "its arguments do not fit its result");
+  keep_layout(in, out);
+  plan.step({in, filler}, {out}, [=, &amounts] {
+    Dims shape = in->sizes;
+    for (size_t i = 0; i < amounts.size(); ++i) shape[-1 - i / 2] += amounts[i].integer();
+    out->resize(shape);
+    const Dims in_strides = in->strides(), out_strides = out->strides();
+    copy_strided(*out, out->data(), out_strides, filler->data(), Dims::filled(out->rank(), 0));
+    Tensor kept = *in;  // The part of the input that is not cut off.
+    int64_t from = 0, to = 0;
+    for (size_t i = 0; i < amounts.size(); i += 2) {
+      const int64_t dim = -1 - i / 2, before = amounts[i].integer();
+      kept.sizes[dim] +=
+          std::min<int64_t>(before, 0) + std::min<int64_t>(amounts[i + 1].integer(), 0);
+      if (kept.sizes[dim] <= 0) return;
+      from += std::max<int64_t>(-before, 0) * in_strides[dim];
+      to += std::max<int64_t>(before, 0) * out_strides[dim];
+    }
+    if (kept.numel())
+      copy_strided(kept, address(*out, to), out_strides, address(*in, from), in_strides);
   });
   return true;
 }

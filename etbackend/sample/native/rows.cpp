@@ -1,47 +1,46 @@
-// Softmax, layer norm and mean, over the last dimensions.
+// Softmax along any dimension, and layer norm in float32, on the vector loops.
 
-#include "kernels.h"
+#include "lines.h"
 
 namespace sample {
 namespace {
 
-// Calls `run(row, length)` for each row, which is the last `dims` dimensions of `in`.
-template <class Run>
-void each_row(const Threads& threads, const Tensor& in, int dims, const Run& run) {
-  constexpr int64_t kRows = 16;
-  const int64_t rows = in.sizes.slice(0, in.rank() - dims).product();
-  const int64_t length = in.sizes.slice(in.rank() - dims, in.rank()).product();
-  threads.each(divide_up(rows, kRows), 8.0 * in.numel(), [&](int64_t, int64_t task) {
-    for (int64_t row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row)
-      run(row, length);
-  });
-}
-
-Dims reduced(const Tensor& in, int dims, bool keep) {
-  return in.sizes.slice(0, in.rank() - dims) + Dims::filled(keep ? dims : 0, 1);
+// The largest probability never underflows, so its logarithm gives all the others.
+template <class T>
+void take_logarithms(const T* in, T* probabilities, int64_t count) {
+  const int64_t top = std::max_element(in, in + count) - in;
+  const T peak = in[top], shift = std::log(probabilities[top]);
+  for (int64_t i = 0; i < count; ++i) probabilities[i] = in[i] - peak + shift;
 }
 
 }  // namespace
 
 bool softmax(Plan& plan, const Node& node) {
-  Tensor *in = node[0].tensor(), *out = node.output();
-  if (!all_are(DType::Float32, {in, out}) || !in->rank()) return false;
-  if (in->bound.position(node[1].integer()) != in->rank() - 1) return false;
-  in = plan.row_major(in);
-  plan.step({in}, {out}, [=, &simd = choose_simd(), threads = Threads()] {
-    out->resize(in->sizes);
-    each_row(threads, *in, 1, [&](int64_t row, int64_t length) {
-      simd.softmax(in->data<float>() + row * length, out->data<float>() + row * length, length);
+  Tensor* out = node.output();
+  const bool is_log = node.op == "aten._log_softmax.default";
+  return with_type<float, double>({node[0].tensor(), out}, [&](auto zero) {
+    using T = decltype(zero);
+    const Lines lines(plan, node[0].tensor(), {node[1].integer()});
+    Tensor* in = lines.tensor();
+    keep_layout(in, out);
+    plan.step({in}, {out}, [=, &simd = choose_simd(), threads = Threads()] {
+      out->resize(in->sizes);
+      const int64_t length = lines.length();
+      each_row(threads, length ? lines.count() : 0, length, [&](int64_t row) {
+        T *scores = in->data<T>() + row * length, *results = out->data<T>() + row * length;
+        softmax_row(simd, scores, results, length);
+        if (is_log) take_logarithms(scores, results, length);
+      });
     });
   });
-  return true;
 }
 
 bool layer_norm(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *weight = node[2].optional_tensor(),
          *bias = node[3].optional_tensor();
   Tensor *out = node.output(0), *means = node.output(1), *scales = node.output(2);
-  if (!all_are(DType::Float32, {in, weight, bias, out, means, scales})) return false;
+  if (!all_are(DType::Float32, {in, weight, bias, out, means, scales}))
+    return normalization(plan, node);
   for (Tensor** tensor : {&in, &weight, &bias}) *tensor = plan.row_major(*tensor);
   plan.step({in, weight, bias}, {out, means, scales},
             [=, &node, &simd = choose_simd(), threads = Threads()] {
@@ -53,34 +52,19 @@ bool layer_norm(Plan& plan, const Node& node) {
               require(in->sizes.slice(in->rank() - shape.size(), in->rank()) == shape, in->sizes,
                       " does not end in ", shape);
               out->resize(in->sizes);
+              const Dims rows = in->sizes.slice(0, in->rank() - shape.size());
               for (Tensor* moment : {means, scales})
-                moment->resize(reduced(*in, shape.size(), true));
+                moment->resize(rows + Dims::filled(shape.size(), 1));
+              const int64_t length = shape.product();
               const float epsilon = node[4].real();
-              each_row(threads, *in, shape.size(), [&](int64_t row, int64_t length) {
+              each_row(threads, rows.product(), length, [&](int64_t row) {
                 const Moments moments = simd.normalize(
                     in->data<float>() + row * length, data_or_null<float>(weight),
                     data_or_null<float>(bias), epsilon, out->data<float>() + row * length, length);
-                means->data<float>()[row] = moments.mean;
+                means->data<float>()[row] = length ? moments.mean : 0;
                 scales->data<float>()[row] = moments.inverse_deviation;
               });
             });
-  return true;
-}
-
-bool mean(Plan& plan, const Node& node) {
-  Tensor *in = node[0].tensor(), *out = node.output();
-  if (!all_are(DType::Float32, {in, out}) || node[1].is_none() || !in->rank()) return false;
-  const Dims dims = node[1].integers();
-  uint32_t chosen = 0;
-  for (int64_t dim : dims) chosen |= 1u << (in->rank() - 1 - in->bound.position(dim));
-  if (!chosen || chosen != (1u << dims.size()) - 1) return false;
-  in = plan.row_major(in);
-  plan.step({in}, {out}, [=, &node, &simd = choose_simd(), threads = Threads()] {
-    out->resize(reduced(*in, dims.size(), node[2].flag()));
-    each_row(threads, *in, dims.size(), [&](int64_t row, int64_t length) {
-      out->data<float>()[row] = simd.sum(in->data<float>() + row * length, length) / length;
-    });
-  });
   return true;
 }
 

@@ -1,5 +1,7 @@
 // The sample backend's C++ runtime: which kernel runs which operator.
 
+#include <sstream>
+
 #include "etbackend/fallback.h"
 #include "kernels.h"
 
@@ -8,121 +10,178 @@ namespace {
 
 enum Option {
   kWidensFloats = 1,    // It computes 16-bit floats in float32.
-  kWidensIntegers = 2,  // It computes the smaller integers in int64.
-  kReadsNumbers = 4,    // Its arguments may be numbers that are known only at run time.
+  kWidensIntegers = 2,  // It computes bools and the smaller integers in int64.
+  kWidens = kWidensFloats | kWidensIntegers,
+  kInFloat64 = 4,           // It computes every float in float64.
+  kMovesBits = 8,           // It only moves elements, so a complex64 can pass for an int64.
+  kNeedsFixedNumbers = 16,  // Its kernel cannot take a number that is known only at run time.
 };
 
+// The operators are named without "aten." and without ".default".
 struct Entry {
-  std::string_view op;
-  Kernel* kernel;
-  int options = 0;
+  Kernel* kernel;  // Null for ExecuTorch's own.
+  int options;
+  const char* operators;
 };
 
+// An operator that is not here, or that its kernel leaves, goes to `pointwise` and then to
+// ExecuTorch.
 constexpr Entry kKernels[] = {
-    {"aten.linear.default", linear, kWidensFloats | kWidensIntegers},
-    {"aten.matmul.default", matmul, kWidensFloats | kWidensIntegers},
-    {"aten.mm.default", matmul, kWidensFloats | kWidensIntegers},
-    {"aten.bmm.default", matmul, kWidensFloats | kWidensIntegers},
-    {"aten.addmm.default", addmm, kWidensFloats},
-    {"aten.convolution.default", convolution, kWidensFloats},
-    {"aten.scaled_dot_product_attention.default", attention, kWidensFloats | kReadsNumbers},
+    {linear, kWidens, "linear"},
+    {matmul, kWidens, "matmul mm bmm"},
+    {addmm, kWidens | kNeedsFixedNumbers, "addmm"},
+    {convolution, kWidens, "convolution"},
+    {attention, kWidensFloats, "scaled_dot_product_attention"},
 
-    {"aten.relu.default", activation},
-    {"aten.hardtanh.default", activation},
-    {"aten.gelu.default", activation, kWidensFloats},
-    {"aten.silu.default", silu, kWidensFloats},
-    {"aten.sigmoid.default", activation, kWidensFloats},
-    {"aten.tanh.default", activation, kWidensFloats},
-    {"aten.pow.Tensor_Scalar", activation},
-    {"aten.round.decimals", round_decimals, kWidensFloats},
-    {"aten.add.Tensor", arithmetic, kReadsNumbers},
-    {"aten.add.Scalar", arithmetic, kReadsNumbers},
-    {"aten.sub.Tensor", arithmetic, kReadsNumbers},
-    {"aten.sub.Scalar", arithmetic, kReadsNumbers},
-    {"aten.mul.Tensor", arithmetic, kReadsNumbers},
-    {"aten.mul.Scalar", arithmetic, kReadsNumbers},
-    {"aten.div.Tensor", arithmetic, kReadsNumbers},
-    {"aten.div.Scalar", arithmetic, kReadsNumbers},
+    {activation, 0, "relu hardtanh pow.Tensor_Scalar"},
+    {activation, kWidensFloats, "gelu silu sigmoid tanh"},
+    {round_decimals, kWidensFloats | kNeedsFixedNumbers, "round.decimals"},
+    {arithmetic, 0,
+     "add.Tensor add.Scalar sub.Tensor sub.Scalar mul.Tensor mul.Scalar div.Tensor div.Scalar"},
+    {nullptr, kWidensFloats,
+     "acos acosh asin asinh atan atanh cos cosh elu erf exp expm1 log log10 log1p log2 sin sinh "
+     "tan"},
 
-    {"aten._softmax.default", softmax, kWidensFloats},
-    {"aten.native_layer_norm.default", layer_norm, kWidensFloats | kReadsNumbers},
-    {"aten.mean.dim", mean, kWidensFloats},
-    {"aten.sort.default", sort, kWidensFloats | kWidensIntegers},
-    {"aten.median.default", sort, kWidensFloats | kWidensIntegers},
-    {"aten.median.dim", sort, kWidensFloats | kWidensIntegers},
-    {"aten.max_pool2d_with_indices.default", max_pool, kWidensFloats},
-    {"aten.max_pool3d_with_indices.default", max_pool, kWidensFloats},
-    {"aten.adaptive_max_pool2d.default", max_pool, kWidensFloats},
-    {"aten.adaptive_max_pool3d.default", max_pool, kWidensFloats},
-    {"aten.avg_pool2d.default", average_pool, kWidensFloats},
-    {"aten.avg_pool3d.default", average_pool, kWidensFloats},
-    {"aten._adaptive_avg_pool2d.default", adaptive_average_pool, kWidensFloats},
-    {"aten._adaptive_avg_pool3d.default", adaptive_average_pool, kWidensFloats},
+    {sum, 0, "sum.dim_IntList mean mean.dim"},
+    {prod, 0, "prod prod.dim_int"},
+    {variance, 0, "var.correction var.dim"},
+    {any, 0, "any any.dim any.dims"},
+    {extreme, 0, "amax amin argmax argmin max max.dim min min.dim"},
+    {cumsum, 0, "cumsum"},
+    {sort, kWidens, "sort median median.dim"},
+    {softmax, kWidensFloats, "_softmax _log_softmax"},
 
-    {"aten.alias_copy.default", same},
-    {"aten.clone.default", same},
-    {"aten.detach_copy.default", same},
-    {"aten.lift_fresh_copy.default", same},
-    {"aten._to_copy.default", same},
-    {"dim_order_ops._clone_dim_order.default", same},
-    {"dim_order_ops._to_dim_order_copy.default", same},
-    {"aten.view_copy.default", view, kReadsNumbers},
-    {"aten.squeeze_copy.dims", squeeze},
-    {"aten.unsqueeze_copy.default", unsqueeze},
-    {"aten.permute_copy.default", permute},
-    {"aten.expand_copy.default", expand, kReadsNumbers},
-    {"aten.slice_copy.Tensor", slice, kReadsNumbers},
-    {"aten.split_with_sizes_copy.default", split, kReadsNumbers},
-    {"aten.embedding.default", embedding},
-    {"aten._embedding_bag.default", embedding_bag, kWidensFloats},
+    {layer_norm, kWidensFloats, "native_layer_norm"},
+    {normalization, kWidensFloats, "native_group_norm _native_batch_norm_legit.no_stats"},
+    {batch_norm, kWidensFloats, "_native_batch_norm_legit_no_training"},
+    {max_pool, kWidens,
+     "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"},
+    {average_pool, kWidens, "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d"},
+    {resize_bilinear, 0, "_upsample_bilinear2d_aa"},
+    {resize_bilinear, kWidensFloats, "upsample_bilinear2d.vec"},
+    {nullptr, kWidensFloats, "grid_sampler_2d"},
+    {cdist, kWidensFloats, "_cdist_forward"},
+    {pdist, kWidensFloats, "_pdist_forward"},
+    {embedding, 0, "embedding"},
+    {embedding_bag, kWidensFloats, "_embedding_bag"},
 
-    {"quantized_decomposed.quantize_per_tensor.default", quantize_per_tensor, kWidensFloats},
-    {"quantized_decomposed.quantize_per_tensor.tensor", quantize_per_tensor, kWidensFloats},
-    {"quantized_decomposed.quantize_per_channel.default", quantize_per_channel, kWidensFloats},
-    {"quantized_decomposed.dequantize_per_tensor.default", quantize_per_tensor, kWidensFloats},
-    {"quantized_decomposed.dequantize_per_tensor.tensor", quantize_per_tensor, kWidensFloats},
-    {"quantized_decomposed.dequantize_per_channel.default", quantize_per_channel, kWidensFloats},
+    {convolution_gradient, kInFloat64, "convolution_backward"},
+    {normalization_gradient, kInFloat64, "native_group_norm_backward native_layer_norm_backward"},
+    {max_pool_gradient, kWidensFloats, "max_pool2d_with_indices_backward"},
+    {average_pool, kWidensFloats, "avg_pool2d_backward _adaptive_avg_pool2d_backward"},
+    {embedding_gradient, kWidensFloats, "embedding_dense_backward"},
+
+    {same, 0,
+     "alias_copy clone detach_copy lift_fresh_copy _to_copy dim_order_ops._clone_dim_order "
+     "dim_order_ops._to_dim_order_copy"},
+    {view, 0, "view_copy"},
+    {squeeze, 0, "squeeze_copy.dims"},
+    {unsqueeze, kNeedsFixedNumbers, "unsqueeze_copy"},
+    {permute, kNeedsFixedNumbers, "permute_copy"},
+    {expand, 0, "expand_copy"},
+    {slice, 0, "slice_copy.Tensor"},
+    {split, 0, "split_with_sizes_copy"},
+    {flip, 0, "flip"},
+    {pad, 0, "constant_pad_nd"},
+    {gather, 0, "gather"},
+    {scatter, 0, "scatter.src scatter.value"},
+    {scatter_reduce, kWidens, "scatter_add scatter_reduce.two"},
+    {col2im, kWidens, "col2im"},
+    {nullptr, kMovesBits,
+     "as_strided_copy diagonal_copy index.Tensor index_select masked_scatter reflection_pad1d "
+     "reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d "
+     "replication_pad3d select_copy.int select_scatter slice_scatter split_copy.Tensor "
+     "unbind_copy.int unfold_copy"},
+    {arange, 0, "arange.start_step"},
+    {randperm, 0, "randperm"},
+
+    {quantize_per_tensor, kWidensFloats,
+     "quantized_decomposed.quantize_per_tensor quantized_decomposed.quantize_per_tensor.tensor "
+     "quantized_decomposed.dequantize_per_tensor "
+     "quantized_decomposed.dequantize_per_tensor.tensor"},
+    {quantize_per_channel, kWidensFloats,
+     "quantized_decomposed.quantize_per_channel quantized_decomposed.dequantize_per_channel"},
+    {choose_qparams, 0, "quantized_decomposed.choose_qparams.tensor"},
 };
 
-bool is_narrow(const Tensor* tensor, int options) {
-  if (!tensor || widened(tensor->dtype) == tensor->dtype) return false;
-  return options & (widened(tensor->dtype) == DType::Float32 ? kWidensFloats : kWidensIntegers);
+Entry find_entry(std::string_view op) {
+  static const auto table = [] {
+    std::map<std::string, Entry, std::less<>> entries;
+    for (const Entry& entry : kKernels) {
+      std::istringstream names(entry.operators);
+      for (std::string name; names >> name;) entries[full_operator_name(name)] = entry;
+    }
+    return entries;
+  }();
+  const auto found = table.find(op);
+  return found == table.end() ? Entry{} : found->second;
 }
 
-// Runs the kernel on wide copies of the node's narrow tensors, and narrows the results again.
-void lower_widened(Plan& plan, const Node& node, const Entry& entry) {
-  Node& wide = plan.variant(node);
-  for (Argument& argument : wide.arguments) {
-    Tensor* narrow = argument.value;
-    if (!is_narrow(narrow, entry.options)) continue;
-    argument.value = plan.derived(narrow, "widened", [&] {
-      Tensor* result = plan.temporary_like(narrow, widened(narrow->dtype));
-      convert(plan, narrow, result);
-      return result;
-    });
+// The dtype in which a kernel with these options gets a tensor.
+DType working_dtype(const Tensor* tensor, int options) {
+  const DType dtype = tensor->dtype;
+  if (tensor->is_scalar) return dtype;
+  if (options & kInFloat64 && is_float(dtype)) return DType::Float64;
+  if (options & kWidensFloats && is_float(dtype)) return widened(dtype);
+  if (options & kWidensIntegers && is_integral(dtype)) return DType::Int64;
+  if (options & kMovesBits && dtype == DType::Complex64) return DType::Int64;
+  return dtype;
+}
+
+// Gives `to` the memory of `from`, whose elements have the same size.
+void reinterpret(Plan& plan, Tensor* from, Tensor* to) {
+  keep_layout(from, to);
+  to->storage = from->storage;
+  plan.step({from}, {to}, [=] { to->resize(from->sizes); });
+}
+
+void add_kernel(Plan& plan, const Node& node, const Entry& entry) {
+  const Plan::Tensors inputs = node.inputs();
+  const bool reads_number =
+      std::any_of(inputs.begin(), inputs.end(), [](Tensor* input) { return input->is_scalar; });
+  const bool can_try = entry.kernel && !(reads_number && entry.options & kNeedsFixedNumbers);
+  if (can_try && entry.kernel(plan, node)) return;
+  if (!pointwise(plan, node)) fall_back(plan, node);
+}
+
+// Runs the kernel on its working dtypes, and gives the results their own dtypes again.
+void add_in_working_dtypes(Plan& plan, const Node& node, const Entry& entry) {
+  const bool moves_bits = entry.options & kMovesBits;
+  Node& working = plan.variant(node);
+  for (Argument& argument : working.arguments) {
+    Tensor* given = argument.value;
+    if (!given || working_dtype(given, entry.options) == given->dtype) continue;
+    const DType dtype = working_dtype(given, entry.options);
+    argument.value = moves_bits ? plan.temporary_like(given, dtype) : as_dtype(plan, given, dtype);
+    if (moves_bits) reinterpret(plan, given, argument.value);
   }
-  for (Tensor*& output : wide.outputs) {
-    if (is_narrow(output, entry.options))
-      output = plan.temporary_like(output, widened(output->dtype));
+  for (Tensor*& output : working.outputs) {
+    const DType dtype = working_dtype(output, entry.options);
+    if (dtype == output->dtype) continue;
+    const int64_t readers = output->readers;
+    output = plan.temporary_like(output, dtype);
+    output->readers = readers;  // A kernel may leave out a result that has none.
   }
-  if (!entry.kernel(plan, wide)) fall_back(plan, wide);
+  add_kernel(plan, working, entry);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
-    if (wide.outputs[i] != node.outputs[i] && node.outputs[i]->readers)
-      convert(plan, wide.outputs[i], node.outputs[i]);
+    if (working.outputs[i] == node.outputs[i] || !node.outputs[i]->readers) continue;
+    (moves_bits ? reinterpret : convert)(plan, working.outputs[i], node.outputs[i]);
   }
 }
 
 void lower(Plan& plan, const Node& node) {
-  const auto* entry = std::find_if(std::begin(kKernels), std::end(kKernels),
-                                   [&](const Entry& known) { return known.op == node.op; });
-  if (entry == std::end(kKernels)) return fall_back(plan, node);
-  bool has_narrow = is_narrow(node.output(), entry->options);
-  for (const Tensor* input : node.inputs()) {
-    if (input->is_scalar && !(entry->options & kReadsNumbers)) return fall_back(plan, node);
-    has_narrow |= is_narrow(input, entry->options);
+  auto is_empty = [](const Tensor* tensor) { return !tensor->dynamic && !tensor->numel(); };
+  if (std::all_of(node.outputs.begin(), node.outputs.end(), is_empty)) {
+    return plan.step({}, node.outputs, [] {});
   }
-  if (has_narrow) return lower_widened(plan, node, *entry);
-  if (!entry->kernel(plan, node)) fall_back(plan, node);
+  const Entry entry = find_entry(node.op);
+  bool changes_dtypes = false;
+  for (const Plan::Tensors& tensors : {node.inputs(), node.outputs}) {
+    for (const Tensor* tensor : tensors) {
+      changes_dtypes |= working_dtype(tensor, entry.options) != tensor->dtype;
+    }
+  }
+  (changes_dtypes ? add_in_working_dtypes : add_kernel)(plan, node, entry);
 }
 
 }  // namespace

@@ -16,6 +16,10 @@ struct Signature {
   int results;                 // Zero for a list of any length.
 };
 
+// For tables of operators: "abs" stands for "aten.abs.default", and "eq.Scalar" for
+// "aten.eq.Scalar".
+std::string full_operator_name(std::string name);
+
 // Null if ExecuTorch has no kernel for the operator.
 const Signature* find_signature(std::string_view op);
 

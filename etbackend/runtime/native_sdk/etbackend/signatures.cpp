@@ -145,15 +145,20 @@ std::map<std::string, Signature, std::less<>> expand_groups() {
       std::string kernel = op + (op.find('.') == op.npos ? ".out" : "_out");
       if (equals != word.npos) kernel = word.substr(equals + 1);
       if (kernel.find("::") == kernel.npos) kernel = "aten::" + kernel;
-      if (op.rfind("dim_order_ops.", 0) && op.rfind("quantized_decomposed.", 0)) op = "aten." + op;
-      if (std::count(op.begin(), op.end(), '.') == 1) op += ".default";
-      table[op] = {kernel, group.arguments, group.results};
+      table[full_operator_name(op)] = {kernel, group.arguments, group.results};
     }
   }
   return table;
 }
 
 }  // namespace
+
+std::string full_operator_name(std::string name) {
+  if (name.rfind("dim_order_ops.", 0) && name.rfind("quantized_decomposed.", 0))
+    name = "aten." + name;
+  if (std::count(name.begin(), name.end(), '.') == 1) name += ".default";
+  return name;
+}
 
 const Signature* find_signature(std::string_view op) {
   static const auto table = expand_groups();

@@ -23,6 +23,8 @@ enum class DType : int8_t {
   Float16 = 5,
   Float32 = 6,
   Float64 = 7,
+  Complex64 = 9,
+  Complex128 = 10,
   Bool = 11,
   BFloat16 = 15,
   UInt16 = 27,
