@@ -62,3 +62,16 @@ CORE = (
     | _names("quantized_decomposed", _QUANTIZATION)
 )
 """What `to_edge` leaves of a model: the core ATen operators, and quantization."""
+
+_ARITHMETIC_ON_SPECTRA = """
+    _fft_c2r _fft_r2c abs add.Scalar add.Tensor angle div.Scalar div.Tensor eq.Scalar eq.Tensor
+    isnan mean mean.dim mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg sub.Scalar sub.Tensor
+    sum.dim_IntList where.self
+"""
+_FILLING = "empty.memory_format empty_strided fill.Scalar full full_like scalar_tensor"
+
+COMPLEX = (
+    _names("aten", f"{_ARITHMETIC_ON_SPECTRA} {_FILLING} {_MOVEMENT}")
+    | {name for name in CORE if name.startswith("dim_order_ops.")}
+) - _names("aten", "scatter_add scatter_reduce.two")
+"""Those that the C++ runtime runs on complex tensors."""

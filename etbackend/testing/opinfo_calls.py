@@ -106,7 +106,8 @@ def from_samples(op: OpOverload, dtype: torch.dtype) -> Iterator[Call]:
 
 def record(op: OpOverload, function: Any, args: Any, kwargs: Any) -> list[Call]:
     """Return the calls of any overload of `op` that a function makes, or that its gradient does."""
-    recorder, is_gradient = _Recorder(op), op.overloadpacket.__name__.endswith("_backward")
+    recorder = _Recorder(op)
+    is_gradient = recorder.name.endswith("_backward") or recorder.name == "col2im"  # Of `unfold`.
 
     def prepared(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(is_gradient and tensor.is_floating_point())
@@ -133,7 +134,8 @@ class _Recorder(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.name in (name := func.overloadpacket.__name__, f"{name}_copy"):
+        name = func.overloadpacket.__name__.removesuffix("_forward_only")
+        if self.name in (name, f"{name}_copy"):
             if all(x.layout == torch.strided for x in Call(func, args, kwargs).tensors):
                 self.calls.append(Call(func, args, kwargs))
             if not _compat.is_composite(func):

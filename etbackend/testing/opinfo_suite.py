@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,11 +81,20 @@ def _case(op: OpOverload, dtype: torch.dtype, variant: str, most: int) -> Case:
 @functools.lru_cache(maxsize=1)  # A case is built several times in a row.
 def _trials(op: OpOverload, dtype: torch.dtype, variant: str, most: int) -> list[_Trial]:
     with seeded(), warnings.catch_warnings(action="ignore"):
-        calls = {}
-        for call in _calls(op, dtype, variant):
-            calls[str(call := replace(call, op=op)), *map(Tensor.stride, call.tensors)] = call
-        chosen = itertools.islice(filter(_has_one_answer, calls.values()), most)
+        calls = _calls(op, dtype, variant)
+        chosen = _first_answerable(op, calls, most)
+        if not variant:  # They have a share of their own, or they would crowd the samples out.
+            chosen += _first_answerable(op, opinfo_variants.with_numbers(calls), _MOST_CALLS)
         return [_trial(call, special=variant != "long") for call in chosen]
+
+
+def _first_answerable(op: OpOverload, calls: Iterable[Call], most: int) -> list[Call]:
+    """Return distinct calls of `op` itself, made from calls of any of its overloads."""
+    distinct = {}
+    for recorded in calls:
+        call = replace(recorded, op=op)
+        distinct[str(call), *map(Tensor.stride, call.tensors)] = call
+    return list(itertools.islice(filter(_has_one_answer, distinct.values()), most))
 
 
 def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
@@ -99,9 +108,9 @@ def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
     calls = [call for call in calls if call not in empty]
     if variant == "empty":
         return empty
-    calls = [*opinfo_variants.with_numbers(calls), *calls]
     if variant == "channels_last":
-        return [each for call in reversed(calls) for each in opinfo_variants.channels_last(call)]
+        calls = [*reversed(calls), *opinfo_variants.with_numbers(calls)]
+        return [each for call in calls for each in opinfo_variants.channels_last(call)]
     return calls
 
 
@@ -110,24 +119,32 @@ def _has_one_answer(call: Call) -> bool:
     if family_of(call.op) == "topk" and (call.args[4:] == (False,)):  # It is not sorted.
         return False
     try:
-        results, again = call.run(), call.run()
+        results = _results(call)
     except Exception:
         return False
     if not results or not all(isinstance(x, Tensor) and x.is_cpu for x in results):
         return False
-    if any(difference(*pair, 0).problem for pair in zip(results, again, strict=True)):
-        return False  # It is random.
+    # A small random result, such as one element's dropout, often repeats by chance.
+    for _ in range(32 if torch.Tag.nondeterministic_seeded in call.op.tags else 1):
+        if any(difference(*pair, 0).problem for pair in zip(results, _results(call), strict=True)):
+            return False
     if opinfo_variants.is_pointwise(call.op):
         return True
     with contextlib.suppress(RuntimeError):  # Some refuse float64 beside their `dtype` argument.
-        exact = call.map(lambda x: x.double() if x.is_floating_point() else x).run()
-        pairs = zip(results, exact, strict=True)
-        return not any(difference(x, y.to(x.dtype)).problem for x, y in pairs)
+        exact = _results(call.map(lambda x: x.double() if x.is_floating_point() else x))
+        pairs = [(x, y.to(x.dtype)) for x, y in zip(results, exact, strict=True)]
+        # Both ways: where the exact answer is zero, PyTorch's rounding noise would set the scale.
+        return not any(difference(x, y).problem or difference(y, x).problem for x, y in pairs)
     return True
 
 
+def _results(call: Call) -> list[Tensor]:
+    """Run the call. A bag's later results are notes for the gradient, which differ by kernel."""
+    return call.run()[:1] if family_of(call.op) == "embedding_bag" else call.run()
+
+
 def _trial(call: Call, special: bool) -> _Trial:
-    results = call.run()
+    results = _results(call)
     other = opinfo_variants.with_special_values(call) if special else call
     casts = family_of(call.op) in ("copy", "to_copy") or call.kwargs.get("dtype")
     # What an infinity becomes as an integer is undefined.

@@ -36,15 +36,24 @@ LONG: dict[str, Callable[[Tensor], Any]] = {
 }
 """For each family of operators that adds elements up, calls that add half a million."""
 
+# Whether an infinity stays one or becomes NaN here depends on the order of the arithmetic.
+_NO_INFINITIES = {"fft_c2c", "fft_r2c", "group_norm", "layer_norm"}
+# PyTorch's kernels differ on whether they multiply a convolution's padding by its weight, and on
+# which pixel is at a coordinate that is not finite.
+_SPECIAL_ONLY_IN_THE_FIRST = {"convolution", "grid_sampler_2d"}
+# Where a quotient overflows, PyTorch's vector loop gives NaN and its scalar loop gives a number.
+_NO_HUGE_QUOTIENTS = {"fmod", "remainder"}
+
 
 def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or family_of(op) == "floor_divide"
 
 
 def with_numbers(calls: Sequence[Call]) -> Iterator[Call]:
-    """Yield a binary call with a Python number in place of either operand."""
+    """Yield a binary call of each rounding mode, with a Python number in place of either operand."""
     binary = [c for c in calls if is_pointwise(c.op) and len(c.args) > 1 and c.tensors]
-    for call in sorted(binary, key=lambda call: -call.tensors[0].numel())[:1]:
+    by_size = sorted(binary, key=lambda call: call.tensors[0].numel())
+    for call in {call.kwargs.get("rounding_mode"): call for call in by_size}.values():
         first, _, *rest = call.args
         tensor = call.tensors[0]
         numbers: list[float] = [3, -2.5]
@@ -90,7 +99,9 @@ def with_special_values(call: Call) -> Call:
     """Return the call with some of its elements replaced by the awkward values of their dtype."""
 
     def sprinkle(tensor: Tensor) -> Tensor:
-        values = _special_values(tensor.dtype, extremes=is_pointwise(call.op))
+        if family_of(call.op) in _SPECIAL_ONLY_IN_THE_FIRST and tensor is not call.tensors[0]:
+            return tensor
+        values = _special_values(call.op, tensor.dtype)
         if not values:
             return tensor
         chosen = torch.tensor(values, dtype=tensor.dtype)[torch.randint(len(values), tensor.shape)]
@@ -100,12 +111,18 @@ def with_special_values(call: Call) -> Call:
     return call.map(sprinkle)
 
 
-def _special_values(dtype: torch.dtype, extremes: bool) -> list[float]:
+def _special_values(op: OpOverload, dtype: torch.dtype) -> list[float]:
     """Only pointwise operators get extremes: an integer may be an index, and a sum may overflow."""
+    extremes = is_pointwise(op)
     if dtype.is_floating_point:
-        limits = torch.finfo(dtype)
-        more = [0.0, 0.5, 1.0, -1.0, -2.5, 100.0, -100.0, limits.tiny, limits.max / 4]
-        return [math.nan, math.inf, -math.inf, -0.0, *(more if extremes else ())]
+        values = [math.nan, -0.0]
+        if family_of(op) not in _NO_INFINITIES:
+            values += [math.inf, -math.inf]
+        if extremes:
+            values += [0.0, 0.5, 1.0, -1.0, -2.5, 100.0, -100.0]
+        if extremes and family_of(op) not in _NO_HUGE_QUOTIENTS:
+            values += [torch.finfo(dtype).tiny, torch.finfo(dtype).max / 4]
+        return values
     if dtype.is_complex or dtype == torch.bool or not extremes:
         return []
     least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max

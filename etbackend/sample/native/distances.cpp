@@ -7,13 +7,14 @@
 namespace sample {
 namespace {
 
-template <class T>
+// With an infinite `p`, PyTorch's cdist passes over a NaN, and its pdist does not.
+template <bool kSkipsNaN, class T>
 double distance_between(const T* x, const T* y, int64_t count, double p) {
   double total = 0;
   for (int64_t i = 0; i < count; ++i) {
     const double gap = std::abs(double(x[i]) - y[i]);
     if (std::isinf(p)) {
-      total = larger(total, gap);
+      total = kSkipsNaN ? std::fmax(total, gap) : larger(total, gap);
     } else if (p == 0) {
       total += gap > 0 ? 1 : gap;  // It counts the differences, and keeps a NaN.
     } else {
@@ -47,7 +48,7 @@ bool cdist(Plan& plan, const Node& node) {
             a->data<T>() + (batch_offset(matrix, batch, a_strides) * rows + row % rows) * width;
         const T* y = b->data<T>() + batch_offset(matrix, batch, b_strides) * columns * width;
         for (int64_t i = 0; i < columns; ++i)
-          *result++ = distance_between(x, y + i * width, width, p);
+          *result++ = distance_between<true>(x, y + i * width, width, p);
       }
     });
   });
@@ -65,7 +66,7 @@ bool pdist(Plan& plan, const Node& node) {
       T *x = in->data<T>(), *result = out->data<T>();
       for (int64_t i = 0; i < rows; ++i) {
         for (int64_t j = i + 1; j < rows; ++j) {
-          *result++ = distance_between(x + i * width, x + j * width, width, p);
+          *result++ = distance_between<false>(x + i * width, x + j * width, width, p);
         }
       }
     });

@@ -27,11 +27,12 @@ Kernel softmax, layer_norm;                           // rows.cpp
 Kernel normalization, normalization_gradient;         // normalization.cpp
 Kernel batch_norm;                                    // normalization.cpp
 Kernel max_pool, max_pool_gradient, average_pool;     // pooling.cpp
-Kernel same, view, squeeze, unsqueeze, permute;       // movement.cpp
-Kernel expand, slice, split, flip, pad;               // movement.cpp
+Kernel same, copy_into, view_as_real;                 // movement.cpp
+Kernel view, squeeze, unsqueeze, permute;             // movement.cpp
+Kernel expand, slice, split, select_one, flip, pad;   // movement.cpp
 Kernel resize_bilinear;                               // resizing.cpp
 Kernel cdist, pdist;                                  // distances.cpp
-Kernel arange, randperm;                              // factories.cpp
+Kernel arange, full, randperm, dropout;               // factories.cpp
 Kernel gather, scatter, scatter_reduce, col2im;       // scattering.cpp
 Kernel embedding, embedding_bag, embedding_gradient;  // embedding.cpp
 Kernel sort;                                          // sorting.cpp. It takes medians too.
@@ -81,13 +82,20 @@ T* cleared(Tensor* tensor, const Dims& shape) {
   return tensor->data<T>();
 }
 
+// Repeats `source` to fill `out`, which has its shape already.
+inline void fill_with(Tensor& out, const Tensor& source) {
+  require(out.dtype == source.dtype, "its result must be ", source.dtype);
+  copy_strided(out, out.data(), out.strides(), source.data(),
+               broadcast_strides(source.sizes, source.strides(), out.sizes));
+}
+
 // A gradient's three results, with null for each that its last argument, the mask, leaves out.
 inline std::array<Tensor*, 3> wanted_gradients(const Node& node) {
   const std::vector<Argument>& mask = node[node.arguments.size() - 1].list();
   require(mask.size() == 3, "its mask must have three flags");
   std::array<Tensor*, 3> results = {};
-  for (size_t i = 0, next = 0; i < 3; ++i) {
-    if (mask[i].flag()) results[i] = node.output(node.outputs.size() == 3 ? i : next++);
+  for (size_t i = 0; i < 3; ++i) {
+    if (mask[i].flag()) results[i] = node.output(i);
   }
   return results;
 }

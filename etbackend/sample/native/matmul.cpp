@@ -64,10 +64,7 @@ void add_product(Plan& plan, Tensor* a, Tensor* b, bool transposed, Tensor* bias
     const T* row_bias = bias_is_row ? data_or_null<T>(bias) : nullptr;
     const T* addend = bias_is_row ? data_or_null<T>(residual) : out->data<T>();
     require(!row_bias || bias->numel() == columns, "its bias has another length");
-    if (!bias_is_row) {
-      copy_strided(*out, out->data(), out->strides(), bias->data(),
-                   broadcast_strides(bias->sizes, bias->strides(), out->sizes));
-    }
+    if (!bias_is_row) fill_with(*out, *bias);
 
     const Dims a_strides = batch_strides(left_batch, batch);
     const Dims b_strides = batch_strides(right.batch, batch);
@@ -118,8 +115,7 @@ bool addmm(Plan& plan, const Node& node) {
     product(plan, a, b, false, nullptr, unscaled);
     plan.step({unscaled, bias, beta, alpha}, {out}, [=] {
       out->resize(unscaled->sizes);
-      copy_strided(*out, out->data(), out->strides(), bias->data(),
-                   broadcast_strides(bias->sizes, bias->strides(), out->sizes));
+      fill_with(*out, *bias);
       // A factor of zero leaves its term out, even if that is NaN.
       auto term = [](T factor, T x) { return factor == 0 ? 0 : times(factor, x); };
       T* results = out->data<T>();

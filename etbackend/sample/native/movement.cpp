@@ -40,6 +40,27 @@ bool same(Plan& plan, const Node& node) {
   return true;
 }
 
+bool copy_into(Plan& plan, const Node& node) {
+  Tensor *target = node[0].tensor(), *out = node.output();
+  if (!is_convertible(out->dtype) || !is_convertible(node[1].tensor()->dtype)) return false;
+  Tensor* source = as_dtype(plan, node[1], out->dtype);
+  plan.step({target, source}, {out}, [=] {
+    out->resize(target->sizes);
+    fill_with(*out, *source);
+  });
+  return true;
+}
+
+bool view_as_real(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  require(2 * item_size(out->dtype) == item_size(in->dtype) && out->rank() == in->rank() + 1,
+          "its result must have two parts for each element");
+  out->order = in->order + Dims{in->rank()};
+  out->storage = in->storage;
+  plan.step({in}, {out}, [=] { out->resize(in->sizes + Dims{2}); });
+  return true;
+}
+
 bool view(Plan& plan, const Node& node) {
   Tensor* in = plan.row_major(node[0].tensor());
   plan.alias(in, node.output(), [=, &node] {
@@ -125,6 +146,21 @@ bool slice(Plan& plan, const Node& node) {
   return true;
 }
 
+bool select_one(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  plan.step({in}, {out}, [=, &node] {
+    const int dim = in->sizes.position(node[1].integer());
+    const int64_t size = in->sizes[dim], index = node[2].integer(-size, size - 1);
+    auto without = [=](const Dims& dims) {
+      return dims.slice(0, dim) + dims.slice(dim + 1, dims.size());
+    };
+    const Dims strides = in->strides();
+    extract(*in, (index < 0 ? index + size : index) * strides[dim], without(in->sizes),
+            without(strides), *out);
+  });
+  return true;
+}
+
 bool split(Plan& plan, const Node& node) {
   Tensor* in = node[0].tensor();
   require(node[1].list().size() == node.outputs.size(), "it needs one size for each result");
@@ -169,7 +205,7 @@ bool pad(Plan& plan, const Node& node) {
     for (size_t i = 0; i < amounts.size(); ++i) shape[-1 - i / 2] += amounts[i].integer();
     out->resize(shape);
     const Dims in_strides = in->strides(), out_strides = out->strides();
-    copy_strided(*out, out->data(), out_strides, filler->data(), Dims::filled(out->rank(), 0));
+    fill_with(*out, *filler);
     Tensor kept = *in;  // The part of the input that is not cut off.
     int64_t from = 0, to = 0;
     for (size_t i = 0; i < amounts.size(); i += 2) {

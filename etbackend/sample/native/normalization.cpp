@@ -106,16 +106,16 @@ bool normalization(Plan& plan, const Node& node) {
   });
 }
 
-// With stored statistics, each channel has one scale and one shift.
+// With stored statistics, each channel has one scale and one shift. The later results are empty.
 bool batch_norm(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *out = node.output();
   Tensor *weight = node[1].optional_tensor(), *bias = node[2].optional_tensor();
   Tensor *means = node[3].tensor(), *variances = node[4].tensor();
-  if (node.output(1)->readers || node.output(2)->readers) return false;
+  if (node.output(1)->numel() || node.output(2)->numel()) return false;
   return with_type<float, double>({in, weight, bias, means, variances, out}, [&](auto zero) {
     using T = decltype(zero);
     in = plan.row_major(in);
-    plan.step({in, weight, bias, means, variances}, {out}, [=, &node] {
+    plan.step({in, weight, bias, means, variances}, node.outputs, [=, &node] {
       const NormRows rows = group_rows(in->sizes, std::max<int64_t>(in->sizes[1], 1));
       for (const Tensor* given : {weight, bias, means, variances}) rows.check_weight(given);
       out->resize(in->sizes);

@@ -74,6 +74,8 @@ constexpr Entry kKernels[] = {
     {same, 0,
      "alias_copy clone detach_copy lift_fresh_copy _to_copy dim_order_ops._clone_dim_order "
      "dim_order_ops._to_dim_order_copy"},
+    {copy_into, 0, "copy"},
+    {view_as_real, 0, "view_as_real_copy"},
     {view, 0, "view_copy"},
     {squeeze, 0, "squeeze_copy.dims"},
     {unsqueeze, kNeedsFixedNumbers, "unsqueeze_copy"},
@@ -81,6 +83,7 @@ constexpr Entry kKernels[] = {
     {expand, 0, "expand_copy"},
     {slice, 0, "slice_copy.Tensor"},
     {split, 0, "split_with_sizes_copy"},
+    {select_one, 0, "select_copy.int"},
     {flip, 0, "flip"},
     {pad, 0, "constant_pad_nd"},
     {gather, 0, "gather"},
@@ -88,12 +91,15 @@ constexpr Entry kKernels[] = {
     {scatter_reduce, kWidens, "scatter_add scatter_reduce.two"},
     {col2im, kWidens, "col2im"},
     {nullptr, kMovesBits,
-     "as_strided_copy diagonal_copy index.Tensor index_select masked_scatter reflection_pad1d "
+     "as_strided_copy diagonal_copy index.Tensor index_put index_select masked_scatter "
+     "reflection_pad1d "
      "reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d "
-     "replication_pad3d select_copy.int select_scatter slice_scatter split_copy.Tensor "
+     "replication_pad3d select_scatter slice_scatter split_copy.Tensor "
      "unbind_copy.int unfold_copy"},
     {arange, 0, "arange.start_step"},
+    {full, 0, "full full_like fill.Scalar scalar_tensor"},
     {randperm, 0, "randperm"},
+    {dropout, kWidensFloats, "native_dropout"},
 
     {quantize_per_tensor, kWidensFloats,
      "quantized_decomposed.quantize_per_tensor quantized_decomposed.quantize_per_tensor.tensor "
@@ -174,7 +180,8 @@ void lower(Plan& plan, const Node& node) {
   if (std::all_of(node.outputs.begin(), node.outputs.end(), is_empty)) {
     return plan.step({}, node.outputs, [] {});
   }
-  const Entry entry = find_entry(node.op);
+  Entry entry = find_entry(node.op);
+  if (node.op == "aten.index_put.default" && node[3].flag()) entry.options = 0;  // It adds.
   bool changes_dtypes = false;
   for (const Plan::Tensors& tensors : {node.inputs(), node.outputs}) {
     for (const Tensor* tensor : tensors) {
