@@ -10,19 +10,12 @@ from etbackend.sample.interpreter import Interpreter
 from etbackend.sample.operators import COMPLEX, CORE, WHOLE
 
 
-def _why_not_complex(node: Node) -> str | None:
-    """Return why the C++ runtime cannot take the node's complex operands, if it has any."""
-    if any(isinstance(argument, complex) for argument in node.args.values()):
-        return "it has a complex number as an argument: pass a tensor instead"
-    dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value.dtype.is_complex}
-    if dtypes and (node.op not in COMPLEX or node.args.get("accumulate")):
-        return "it has no complex kernel: compute on the real and imaginary parts"
-    return None
-
-
 def _can_run(node: Node) -> bool | Unsupported:
-    if reason := serialization.why_not_writable(node) or _why_not_complex(node):
+    if reason := serialization.why_not_writable(node):
         return Unsupported(reason)
+    values = (*node.inputs, *node.outputs)
+    if node.op not in COMPLEX and any(value.dtype.is_complex for value in values):
+        return Unsupported("it has no complex kernel: compute on the real and imaginary parts")
     if node.args.get("dropout_p"):
         return Unsupported("attention with dropout: call eval() on the model")
     if node.op == "aten.as_strided_copy.default":

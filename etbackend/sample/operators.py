@@ -18,13 +18,13 @@ _ELEMENTWISE = """
     isnan le.Scalar le.Tensor leaky_relu log log10 log1p log2 logical_and logical_not logical_or
     logical_xor logit lt.Scalar lt.Tensor maximum minimum mul.Scalar mul.Tensor ne.Scalar ne.Tensor
     neg pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal relu remainder.Scalar
-    remainder.Tensor round round.decimals rsqrt sigmoid sign sin sinh sqrt sub.Scalar sub.Tensor tan
-    tanh trunc where.self
+    remainder.Scalar_Tensor remainder.Tensor round round.decimals rsqrt sigmoid sign sin sinh sqrt
+    sub.Scalar sub.Tensor tan tanh trunc where.self
 """
 _REDUCTIONS = """
     _log_softmax _softmax amax amin any any.dim any.dims argmax argmin cumsum max max.dim mean
     mean.dim median median.dim min min.dim prod prod.dim_int sort sum.dim_IntList topk
-    var.correction var.dim
+    var.correction var.dim var_mean.correction
 """
 _LAYERS = """
     _adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_forward _embedding_bag _fft_c2r _fft_r2c
@@ -64,14 +64,14 @@ CORE = (
 """What `to_edge` leaves of a model: the core ATen operators, and quantization."""
 
 _ARITHMETIC_ON_SPECTRA = """
-    _fft_c2r _fft_r2c abs add.Scalar add.Tensor angle div.Scalar div.Tensor eq.Scalar eq.Tensor
-    isnan mean mean.dim mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg sub.Scalar sub.Tensor
-    sum.dim_IntList where.self
+    _fft_c2r _fft_r2c abs add.Scalar add.Tensor angle col2im cumsum div.Scalar div.Tensor eq.Scalar
+    eq.Tensor isnan mean mean.dim mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg sub.Scalar
+    sub.Tensor sum.dim_IntList where.self
 """
 _FILLING = "empty.memory_format empty_strided fill.Scalar full full_like scalar_tensor"
 
 COMPLEX = (
     _names("aten", f"{_ARITHMETIC_ON_SPECTRA} {_FILLING} {_MOVEMENT}")
     | {name for name in CORE if name.startswith("dim_order_ops.")}
-) - _names("aten", "scatter_add scatter_reduce.two")
+) - {"aten.scatter_reduce.two"}
 """Those that the C++ runtime runs on complex tensors."""

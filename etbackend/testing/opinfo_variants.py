@@ -38,9 +38,6 @@ LONG: dict[str, Callable[[Tensor], Any]] = {
 
 # Whether an infinity stays one or becomes NaN here depends on the order of the arithmetic.
 _NO_INFINITIES = {"fft_c2c", "fft_r2c", "group_norm", "layer_norm"}
-# PyTorch's kernels differ on whether they multiply a convolution's padding by its weight, and on
-# which pixel is at a coordinate that is not finite.
-_SPECIAL_ONLY_IN_THE_FIRST = {"convolution", "grid_sampler_2d"}
 # Where a quotient overflows, PyTorch's vector loop gives NaN and its scalar loop gives a number.
 _NO_HUGE_QUOTIENTS = {"fmod", "remainder"}
 
@@ -99,16 +96,25 @@ def with_special_values(call: Call) -> Call:
     """Return the call with some of its elements replaced by the awkward values of their dtype."""
 
     def sprinkle(tensor: Tensor) -> Tensor:
-        if family_of(call.op) in _SPECIAL_ONLY_IN_THE_FIRST and tensor is not call.tensors[0]:
-            return tensor
         values = _special_values(call.op, tensor.dtype)
-        if not values:
+        if not values or not _may_be_special(call, tensor):
             return tensor
         chosen = torch.tensor(values, dtype=tensor.dtype)[torch.randint(len(values), tensor.shape)]
         share = 0.6 if is_pointwise(call.op) else min(0.3, 3 / max(tensor.numel(), 1))
         return tensor.clone().copy_(torch.where(torch.rand(tensor.shape) < share, chosen, tensor))
 
     return call.map(sprinkle)
+
+
+def _may_be_special(call: Call, tensor: Tensor) -> bool:
+    """Whether PyTorch's own kernels agree on what a NaN or an infinity in this operand does."""
+    # Only some multiply the padding by the weight. No pixel is at a coordinate that is not finite.
+    if family_of(call.op) in ("convolution", "grid_sampler_2d"):
+        return tensor is call.tensors[0]
+    # A causal mask is added to the scores in one kernel, and replaces them in another.
+    if family_of(call.op) == "scaled_dot_product_attention" and call.args[5:6] == (True,):
+        return tensor is call.tensors[2]
+    return True
 
 
 def _special_values(op: OpOverload, dtype: torch.dtype) -> list[float]:

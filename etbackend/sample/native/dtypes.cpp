@@ -68,6 +68,7 @@ int priority(const Argument& operand) {
 
 DType own_dtype(const Argument& operand) {
   if (operand.is_tensor()) return operand.tensor()->dtype;
+  if (operand.is_complex()) return DType::Complex64;
   return operand.number_type() == DType::Float64 ? DType::Float32 : operand.number_type();
 }
 
@@ -150,7 +151,13 @@ Tensor* as_dtype(Plan& plan, Tensor* source, DType dtype) {
 
 Tensor* as_dtype(Plan& plan, const Argument& argument, DType dtype) {
   if (argument.is_tensor()) return as_dtype(plan, argument.tensor(), dtype);
-  return as_dtype(plan, plan.as_tensor(argument, argument.number_type()), dtype);
+  if (!argument.is_complex()) {
+    return as_dtype(plan, plan.as_tensor(argument, argument.number_type()), dtype);
+  }
+  const Complex number(argument.items[0].real(), argument.items[1].real());
+  Tensor* result = plan.temporary(dtype, {});
+  plan.step({}, {result}, [=] { store_element(*result, 0, number); });
+  return result;
 }
 
 }  // namespace sample

@@ -185,9 +185,7 @@ const std::pair<std::string_view, Formula> kFormulas[] = {
     {"sigmoid", SAMPLE_OF_X(kFloats, 1 / (1 + std::exp(-x)))},
     {"silu", SAMPLE_OF_X(kFloats, x / (1 + std::exp(-x)))},
     {"logit", SAMPLE_OF_X(kFloats, log_odds(x))},
-    {"logit:eps", SAMPLE_OF_XY(kFloats, log_odds(x < y       ? y
-                                                 : x > 1 - y ? 1 - y
-                                                             : x))},
+    {"logit:clamped", SAMPLE_OF_XYZ(kFloats, log_odds(x<y ? y : x> z ? z : x))},
 
     {"eq", SAMPLE_OF_XY(kNumbers, x == y)},
     {"ne", SAMPLE_OF_XY(kNumbers, x != y)},

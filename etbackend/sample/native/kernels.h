@@ -31,6 +31,7 @@ Kernel same, copy_into, view_as_real;                 // movement.cpp
 Kernel view, squeeze, unsqueeze, permute;             // movement.cpp
 Kernel expand, slice, split, select_one, flip, pad;   // movement.cpp
 Kernel resize_bilinear;                               // resizing.cpp
+Kernel two_sided_spectrum;                            // spectra.cpp
 Kernel cdist, pdist;                                  // distances.cpp
 Kernel arange, full, randperm, dropout;               // factories.cpp
 Kernel gather, scatter, scatter_reduce, col2im;       // scattering.cpp
@@ -38,6 +39,9 @@ Kernel embedding, embedding_bag, embedding_gradient;  // embedding.cpp
 Kernel sort;                                          // sorting.cpp. It takes medians too.
 Kernel quantize_per_tensor, quantize_per_channel;     // quantization.cpp. They dequantize too.
 Kernel choose_qparams;                                // quantization.cpp
+
+// Lowers a complex node as two real ones, for the real parts and for the imaginary parts.
+void lower_by_parts(Plan& plan, const Node& node, Plan::Lower lower);
 
 // Whether each one that is not null has this dtype.
 inline bool all_are(DType dtype, std::initializer_list<const Tensor*> tensors) {

@@ -74,7 +74,7 @@ void add_formula(Plan& plan, const Formula::Version& version, DType wide,
 // A formula's name, and the arguments that are its operands.
 struct Application {
   std::string_view name;
-  std::vector<const Argument*> operands;
+  std::vector<Argument> operands;
 };
 
 Application choose_formula(const Node& node) {
@@ -83,7 +83,7 @@ Application choose_formula(const Node& node) {
   Application call = {name};
   for (const Argument& argument : node.arguments) {
     if (!argument.is_none() && argument.kind != Argument::kString)
-      call.operands.push_back(&argument);
+      call.operands.push_back(argument);
   }
   if (name == "hardtanh") call.name = "clamp";
   if (name == "clamp" && call.operands.size() == 2) {
@@ -94,7 +94,11 @@ Application choose_formula(const Node& node) {
   }
   if (name == "floor_divide") call.name = "div:floor";
   if (name == "gelu" && node[1].text() == "tanh") call.name = "gelu:tanh";
-  if (name == "logit" && !node[1].is_none() && node[1].real() >= 0) call.name = "logit:eps";
+  if (name == "logit" && !node[1].is_none() && node[1].real() >= 0) {
+    call.name = "logit:clamped";
+    require(node[1].is_fixed(), "its eps must be a constant");
+    call.operands.push_back(Argument{"eps", Argument::kFloat, 0, 1 - node[1].real()});
+  }
   if (name == "bitwise_not" && node.output()->dtype == DType::Bool) call.name = "logical_not";
   // PyTorch takes these powers as roots, which differ at minus infinity. Not in float16, though.
   if (node.op == "aten.pow.Tensor_Scalar" && node[1].is_fixed() &&
@@ -126,20 +130,20 @@ bool pointwise(Plan& plan, const Node& node) {
   // The result has the common dtype, unless it is a truth value or a part of a complex number.
   DType common = out->dtype;
   if (formula->float32.loop && formula->float32.result == DType::Bool) {
-    common = common_dtype(*arguments.front(), *arguments.back());
-  } else if (formula->operands == 1 && is_complex(arguments[0]->tensor()->dtype)) {
-    common = arguments[0]->tensor()->dtype;
+    common = common_dtype(arguments.front(), arguments.back());
+  } else if (formula->operands == 1 && is_complex(arguments[0].tensor()->dtype)) {
+    common = arguments[0].tensor()->dtype;
   }
   const DType wide = widened(common);
   if (!formula->in(wide).loop) return false;
 
   Plan::Tensors operands;
-  for (const Argument* argument : arguments) {
-    const bool is_wide = operands.size() == 1 && is_float(common) && stays_wide(name, *argument);
+  for (const Argument& argument : arguments) {
+    const bool is_wide = operands.size() == 1 && is_float(common) && stays_wide(name, argument);
     // The loop can widen a condition by itself, since it has nothing to round.
-    const bool is_flags = argument->is_tensor() && argument->tensor()->dtype == DType::Bool;
-    operands.push_back(is_flags ? argument->tensor()
-                                : as_dtype(plan, *argument, is_wide ? wide : common));
+    const bool is_flags = argument.is_tensor() && argument.tensor()->dtype == DType::Bool;
+    operands.push_back(is_flags ? argument.tensor()
+                                : as_dtype(plan, argument, is_wide ? wide : common));
   }
   // PyTorch rounds a quotient of 16-bit tensors before it truncates, which can reach an integer.
   if (name == "div:trunc" && wide == DType::Float32 && operands[1]->dtype != wide) {

@@ -52,7 +52,7 @@ Dims reduced_dims(const Node& node) {
 }
 
 bool keeps_dims(const Node& node) {
-  const bool is_variance = node.op.substr(0, 9) == "aten.var.";
+  const bool is_variance = node.op.substr(0, 8) == "aten.var";
   return node.arguments.size() >= 3 && node[is_variance ? 3 : 2].flag();
 }
 
@@ -143,7 +143,8 @@ bool prod(Plan& plan, const Node& node) {
 
 bool variance(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *out = node.output();
-  if (!is_float(in->dtype) || !is_float(out->dtype)) return false;
+  Tensor* means = node.outputs.size() > 1 ? node.output(1) : nullptr;
+  if (!is_float(in->dtype) || !all_are(in->dtype, {out, means})) return false;
   // It is `correction`, or the flag `unbiased`. Reading it now shows that it is a number.
   auto correction = [&node] { return node[2].is_none() ? 1 : node[2].real(); };
   correction();
@@ -152,6 +153,7 @@ bool variance(Plan& plan, const Node& node) {
     const double squares =
         line.fold(0.0, [=](double total, double x) { return total + (x - mean) * (x - mean); });
     store_element(*out, line.number, squares / std::max(line.length - correction(), 0.0));
+    if (means) store_element(*means, line.number, mean);
   });
   return true;
 }

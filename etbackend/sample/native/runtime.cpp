@@ -13,7 +13,7 @@ enum Option {
   kWidensIntegers = 2,  // It computes bools and the smaller integers in int64.
   kWidens = kWidensFloats | kWidensIntegers,
   kInFloat64 = 4,           // It computes every float in float64.
-  kMovesBits = 8,           // It only moves elements, so a complex64 can pass for an int64.
+  kByParts = 8,             // It can take the real and the imaginary parts one after the other.
   kNeedsFixedNumbers = 16,  // Its kernel cannot take a number that is known only at run time.
 };
 
@@ -44,10 +44,10 @@ constexpr Entry kKernels[] = {
 
     {sum, 0, "sum.dim_IntList mean mean.dim"},
     {prod, 0, "prod prod.dim_int"},
-    {variance, 0, "var.correction var.dim"},
+    {variance, 0, "var.correction var.dim var_mean.correction"},
     {any, 0, "any any.dim any.dims"},
     {extreme, 0, "amax amin argmax argmin max max.dim min min.dim"},
-    {cumsum, 0, "cumsum"},
+    {cumsum, kByParts, "cumsum"},
     {sort, kWidens, "sort median median.dim"},
     {softmax, kWidensFloats, "_softmax _log_softmax"},
 
@@ -60,6 +60,7 @@ constexpr Entry kKernels[] = {
     {resize_bilinear, 0, "_upsample_bilinear2d_aa"},
     {resize_bilinear, kWidensFloats, "upsample_bilinear2d.vec"},
     {nullptr, kWidensFloats, "grid_sampler_2d"},
+    {two_sided_spectrum, 0, "_fft_r2c"},
     {cdist, kWidensFloats, "_cdist_forward"},
     {pdist, kWidensFloats, "_pdist_forward"},
     {embedding, 0, "embedding"},
@@ -88,9 +89,10 @@ constexpr Entry kKernels[] = {
     {pad, 0, "constant_pad_nd"},
     {gather, 0, "gather"},
     {scatter, 0, "scatter.src scatter.value"},
-    {scatter_reduce, kWidens, "scatter_add scatter_reduce.two"},
-    {col2im, kWidens, "col2im"},
-    {nullptr, kMovesBits,
+    {scatter_reduce, kWidens | kByParts, "scatter_add"},
+    {scatter_reduce, kWidens, "scatter_reduce.two"},
+    {col2im, kWidens | kByParts, "col2im"},
+    {nullptr, kByParts,
      "as_strided_copy diagonal_copy index.Tensor index_put index_select masked_scatter "
      "reflection_pad1d "
      "reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d "
@@ -130,15 +132,7 @@ DType working_dtype(const Tensor* tensor, int options) {
   if (options & kInFloat64 && is_float(dtype)) return DType::Float64;
   if (options & kWidensFloats && is_float(dtype)) return widened(dtype);
   if (options & kWidensIntegers && is_integral(dtype)) return DType::Int64;
-  if (options & kMovesBits && dtype == DType::Complex64) return DType::Int64;
   return dtype;
-}
-
-// Gives `to` the memory of `from`, whose elements have the same size.
-void reinterpret(Plan& plan, Tensor* from, Tensor* to) {
-  keep_layout(from, to);
-  to->storage = from->storage;
-  plan.step({from}, {to}, [=] { to->resize(from->sizes); });
 }
 
 void add_kernel(Plan& plan, const Node& node, const Entry& entry) {
@@ -152,14 +146,10 @@ void add_kernel(Plan& plan, const Node& node, const Entry& entry) {
 
 // Runs the kernel on its working dtypes, and gives the results their own dtypes again.
 void add_in_working_dtypes(Plan& plan, const Node& node, const Entry& entry) {
-  const bool moves_bits = entry.options & kMovesBits;
   Node& working = plan.variant(node);
   for (Argument& argument : working.arguments) {
     Tensor* given = argument.value;
-    if (!given || working_dtype(given, entry.options) == given->dtype) continue;
-    const DType dtype = working_dtype(given, entry.options);
-    argument.value = moves_bits ? plan.temporary_like(given, dtype) : as_dtype(plan, given, dtype);
-    if (moves_bits) reinterpret(plan, given, argument.value);
+    if (given) argument.value = as_dtype(plan, given, working_dtype(given, entry.options));
   }
   for (Tensor*& output : working.outputs) {
     const DType dtype = working_dtype(output, entry.options);
@@ -171,7 +161,7 @@ void add_in_working_dtypes(Plan& plan, const Node& node, const Entry& entry) {
   add_kernel(plan, working, entry);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (working.outputs[i] == node.outputs[i] || !node.outputs[i]->readers) continue;
-    (moves_bits ? reinterpret : convert)(plan, working.outputs[i], node.outputs[i]);
+    convert(plan, working.outputs[i], node.outputs[i]);
   }
 }
 
@@ -180,8 +170,11 @@ void lower(Plan& plan, const Node& node) {
   if (std::all_of(node.outputs.begin(), node.outputs.end(), is_empty)) {
     return plan.step({}, node.outputs, [] {});
   }
-  Entry entry = find_entry(node.op);
-  if (node.op == "aten.index_put.default" && node[3].flag()) entry.options = 0;  // It adds.
+  const Entry entry = find_entry(node.op);
+  if (entry.options & kByParts && is_complex(node.output()->dtype) &&
+      is_complex(node[0].tensor()->dtype)) {
+    return lower_by_parts(plan, node, lower);
+  }
   bool changes_dtypes = false;
   for (const Plan::Tensors& tensors : {node.inputs(), node.outputs}) {
     for (const Tensor* tensor : tensors) {

@@ -147,7 +147,7 @@ class Reader {
       require(uint64_t(argument.as_int) <= INT8_MAX && item_size(DType(argument.as_int)),
               "an argument has an unknown dtype");
     }
-    if (argument.kind == Argument::kList) {
+    if (argument.kind == Argument::kList || table.kind() == format::Kind::Complex) {
       require(!in_list, "a list contains a list");
       each(table.items(),
            [&](auto* item) { argument.items.push_back(read_argument(*item, node, name, true)); });

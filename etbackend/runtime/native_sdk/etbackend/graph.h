@@ -29,6 +29,8 @@ struct Argument {
   bool is_none() const { return kind == kNone; }
   bool is_tensor() const { return value && !value->is_scalar; }
   bool is_fixed() const { return !value; }
+  // Its `items` are then the real part and the imaginary part.
+  bool is_complex() const { return kind == kOther && items.size() == 2; }
   // Bool, Int64 or Float64.
   DType number_type() const;
 
