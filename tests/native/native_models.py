@@ -219,6 +219,8 @@ def quantization():
         return (
             codes,
             per_channel,
+            *ops.choose_qparams.tensor(x, -128, 127, 1e-7, torch.int8),
+            *ops.choose_qparams.tensor(x / 100, 0, 255, 0.01, torch.uint8),  # Its step is `eps`.
             snapped,
             F.linear(ops.dequantize_per_tensor(codes, *grid), weight),
         )
@@ -237,7 +239,9 @@ def in_dtype(dtype):
             attend(x, x[:, :1], x[:, :1], keep, enable_gqa=True),
             attend(x, x, x, is_causal=True),
         )
-        return *products, *heads, F.silu(x), F.conv2d(x, m.weight.view(3, 2, 1, 2)), x.softmax(-1)
+        layers = F.silu(x), F.gelu(x), x.softmax(-1), x.log_softmax(1), F.layer_norm(x, (4,))
+        images = F.conv2d(x, m.weight.view(3, 2, 1, 2)), F.avg_pool2d(x, 2), F.max_pool3d(x, 2)
+        return *products, *heads, *layers, *images
 
     scale = 1 if dtype.is_floating_point else 9
     x, weight = ((randn(shape) * scale).to(dtype) for shape in ((1, 2, 5, 4), (3, 4)))
@@ -261,6 +265,8 @@ def dynamic_shapes():
             torch.cat([hidden, x], 1).sin(),
             x[:, -1:].expand(-1, length, -1),
             pooled,
+            *(x.var(1), x.cumsum(1), F.group_norm(image, 3), F.pad(x.flip(1), (0, 0, -1, 2))),
+            (torch.arange(length) - 5) % batch,
         )
 
     calls = [(randn(b, n, 8), randn(b, 3, n, 5)) for b, n in ((3, 7), (2, 60), (4, 3))]
@@ -281,6 +287,108 @@ def state():
     buffers = {"cache": torch.zeros(4, 3), "older": randn(3), "recent": randn(3)}
     model = Model(forward, **{name: nn.Buffer(value) for name, value in buffers.items()})
     return Example(model, [(randn(1, 3), torch.tensor([i])) for i in (2, 0, 3, 2)])
+
+
+@example
+def integers():
+    def forward(m, x, y, small, flags):
+        return (
+            *(x % y, x % -3, 7 % y, x.fmod(y), x // y, x.div(y, rounding_mode="trunc"), x**3),
+            *(small % -3, small * small, small > 300, small > 2.5, small.bitwise_left_shift(y)),
+            *(small.sum(dtype=torch.int8), small.cumsum(0), small.prod(), small.clamp(max=0.5)),
+            *(~flags, flags + flags.flip(0), flags.sort().values, flags.amax(), x.argmin()),
+            torch.arange(0.1, -7.9, -4.0, dtype=torch.int8),
+        )
+
+    x, y = torch.tensor([-7, 7, -6, 0, -(2**40) - 1]), torch.tensor([3, -3, -2, 5, 9])
+    return of(forward, x, y, torch.tensor([-128, 127, -1, 45, 100], dtype=torch.int8), x > 0)
+
+
+@example
+def numbers_beside_16_bits():
+    def forward(m, *tensors):
+        return [
+            result
+            for x in tensors
+            for result in (x > 0.8, x == 0.8, x <= m.limit, x.clamp(max=0.8) < 0.8, x / 1e5 * 1e5)
+        ]
+
+    x = torch.tensor([0.8, 0.79, 0.81, 300])
+    return of(forward, x.half(), x.bfloat16(), limit=torch.tensor(0.8))
+
+
+@example
+def scattering():
+    def forward(m, x, index, columns):
+        reductions = [
+            x.scatter_reduce(1, index, x.flip(0), how, include_self=how in ("sum", "amin"))
+            for how in ("sum", "prod", "mean", "amax", "amin")
+        ]
+        return (
+            *reductions,
+            (x * 9).long().scatter_reduce(1, index, index - 9, "mean"),
+            x[0, 0].gather(0, index[0] * 0),
+            F.fold(columns, (4, 5), (2, 3), padding=1, stride=(2, 1)),
+            F.pad(x, (-2, 3, 1, -1), value=7),
+            x.slice_scatter(x[:1].clone().copy_(index[0, 0]), 0, 1, 2),
+        )
+
+    index = torch.tensor([[0, 0, 3], [2, 1, 2]])
+    return of(forward, randn(3, 4), index, randn(2, 12, 15))
+
+
+@example
+def gradients():
+    aten, everything = torch.ops.aten, [True] * 3
+
+    def forward(m, x, dy, ids):
+        window = [2, 2], [1, 2], [0, 1]
+        pooled, where = F.max_pool2d(x, *window, return_indices=True)
+        _, *by_group = aten.native_group_norm(x, m.scale, m.scale, 2, 4, 15, 2, 1e-5)
+        _, *by_row = aten.native_layer_norm(x, [3], m.row, m.row, 1e-5)
+        sliding = [4], [1, 1], [1, 1], [1, 1]
+        return (
+            aten.max_pool2d_with_indices_backward(pooled, x, *window, [1, 1], False, where),
+            aten.avg_pool2d_backward(pooled, x, *window, False, False, None),
+            aten._adaptive_avg_pool2d_backward(pooled, x),
+            *aten.native_group_norm_backward(dy, x, *by_group, m.scale, 2, 4, 15, 2, everything),
+            *aten.native_layer_norm_backward(dy, x, [3], *by_row, m.row, m.row, everything),
+            *aten.convolution_backward(dy, x, m.weight, *sliding, False, [0, 0], 2, everything),
+            *aten.convolution_backward(dy, x, m.weight, *sliding, True, [0, 0], 2, everything),
+            aten.embedding_dense_backward(dy[0, 0], ids, 4, 1, True),
+        )
+
+    weights = {"scale": randn(4), "row": randn(3), "weight": randn(4, 2, 3, 3)}
+    ids = torch.tensor([2, 1, 2, 0, 2])
+    calls = [(randn(2, 4, 5, 3), randn(2, 4, 5, 3), ids) for _ in range(2)]
+    return Example(Model(forward, **weights), calls)
+
+
+@example
+def resizing():
+    def forward(m, *images):
+        sizes = (4, 13), (9, 3)
+        return [
+            *(F.interpolate(x, s, mode="bilinear", antialias=True) for x in images for s in sizes),
+            torch.ops.aten.upsample_bilinear2d.vec(images[0], [4, 13], True, None),
+        ]
+
+    return of(forward, randn(1, 2, 9, 8), torch.randint(256, (1, 2, 9, 8), dtype=torch.uint8))
+
+
+@example
+def spectra():
+    def forward(m, x, mask):
+        z, exact = torch.fft.rfft(x), torch.fft.rfft(x.double())
+        frames = torch.stft(x, 8, 4, window=mask[:8], onesided=False, return_complex=True)
+        moved = torch.cat([z.flip(1), F.pad(z, (1, -1))]).T[2:].masked_fill(mask[2:, None] > 0, 0)
+        return (
+            *(z.abs(), z.angle().cos(), z.real, z.imag, frames.imag, moved.imag, z.mean(0).real),
+            *(torch.fft.irfft(z * mask), torch.fft.irfft(z * (mask > 0), 20)),
+            exact.unfold(1, 3, 2).cumsum(0).abs(),
+        )
+
+    return of(forward, randn(2, 16), randn(9))
 
 
 @example

@@ -83,13 +83,14 @@ def test_both_runtimes_refuse_a_bad_blob_at_load(compile, message, native):
         ({"dim": 1.0}, "'dim' must be an integer"),
         ({"dim": 2}, "'dim' cannot be 2"),
         ({"self": [1]}, "'self' must be"),
-        ({"dtype": 6}, "'dtype' must be a dtype"),
-        ({"extra": 1}, "it takes 3 arguments"),
+        ({"largest": "yes"}, "'largest' must be a real number"),
+        ({"extra": 1}, "it takes 5 arguments"),
     ],
 )
 def test_a_wrong_type_never_reaches_a_kernel_in_the_registry(arguments, message):
-    with pytest.raises(EtBackendError, match=f"cannot load aten.cumsum.default .*{message}"):
-        etbackend.runtime.load(lower_with(with_arguments(**arguments)))
+    pte = lower_with(with_arguments(**arguments), lambda m, x: x.topk(2, 1).values)
+    with pytest.raises(EtBackendError, match=f"cannot load aten.topk.default .*{message}"):
+        etbackend.runtime.load(pte)
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -114,12 +115,43 @@ def test_the_memory_limit_can_be_set(native, monkeypatch):
 
 
 def test_an_operator_with_no_kernel_is_named_at_load():
-    index = torch.zeros(2, 4, dtype=torch.long)
-    pte = lower_with(serialization.write, lambda m, x: x.scatter_reduce(0, index, x, "amax"))
-    with pytest.raises(
-        EtBackendError, match=r"(?s)aten.scatter_reduce.two .*no.* kernel.*exclude="
-    ):
+    def forward(m, x):
+        return x.to(torch.float8_e4m3fn).sort().values.float()
+
+    pte = lower_with(serialization.write, forward)
+    with pytest.raises(EtBackendError, match=r"(?s)aten.sort.default .*no.* kernel.*exclude="):
         etbackend.runtime.load(pte)
+
+
+@pytest.mark.parametrize(
+    ("function", "bad", "message"),
+    [
+        (lambda x, n: x.long() % n, 0, "divides an integer by zero"),
+        (lambda x, n: x.long() // n, 0, "divides an integer by zero"),
+        (lambda x, n: x.gather(1, n), 4, "index 4 is out of range"),
+        (lambda x, n: x.scatter(1, n, x), -1, "index -1 is out of range"),
+        (lambda x, n: x.scatter_reduce(0, n, x, "amax"), 2, "index 2 is out of range"),
+        (
+            lambda x, n: torch.ops.aten.embedding_dense_backward(x, n[:, 0], 3, -1, False),
+            3,
+            "index 3 is out of range",
+        ),
+        (
+            lambda x, n: torch.ops.aten.max_pool2d_with_indices_backward(
+                x[None], x[None], [1, 1], [1, 1], [0, 0], [1, 1], False, n[None]
+            ),
+            8,
+            "index 8 is out of range",
+        ),
+    ],
+)
+def test_a_bad_integer_is_an_error(function, bad, message):
+    good = torch.ones(2, 4, dtype=torch.long)
+    lowered = etbackend.lower(Model(lambda m, *a: function(*a)), (X, good), SamplePartitioner())
+    program = etbackend.runtime.load(lowered.to_executorch().buffer)
+    with pytest.raises(EtBackendError, match=message):
+        program(X, good * bad)
+    torch.testing.assert_close(program(X, good), function(X, good))
 
 
 def test_weights_come_from_a_ptd_and_a_missing_one_is_named(tmp_path):

@@ -4,10 +4,11 @@ import platform
 from pathlib import Path
 
 import pytest
+import torch
 from executorch.extension.pybindings import portable_lib
 from native_models import MODELS
 from native_support import assert_matches
-from support import host_ops
+from support import Model, host_ops
 
 import etbackend
 from etbackend.sample import SampleBackend
@@ -56,3 +57,33 @@ def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setenv("ETBACKEND_SAMPLE_ISA", "mmx")
     with pytest.raises(etbackend.EtBackendError, match=f"'mmx'.* runs:.* {BASELINE}"):
         etbackend.runtime.load(MODELS["attention"]().pte)
+
+
+def run_natively(function, *inputs):
+    partitioner = etbackend.AutoTagPartitioner(SampleBackend())
+    lowered = etbackend.lower(Model(lambda m, *given: function(*given)), inputs, partitioner)
+    assert not host_ops(lowered)
+    return etbackend.runtime.load(lowered.to_executorch().buffer)(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "center", "tolerance"), [(torch.float32, 100, 1e-4), (torch.bfloat16, 0, 1e-2)]
+)
+def test_long_sums_do_not_drift(dtype, center, tolerance):
+    def sums(x):
+        norms = torch.nn.functional.group_norm(x, 2), torch.nn.functional.instance_norm(x)
+        moments = x.mean(), x.mT.mean(1), x.var(), *torch.var_mean(x, 2)
+        return *norms, *moments, x.sum((0, 2)), x.cumsum(2)
+
+    x = (torch.rand(1, 2, 1 << 18) + center).to(dtype)
+    for got, exact in zip(run_natively(sums, x), sums(x.double()), strict=True):
+        torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+def test_random_operators_draw_what_they_should():
+    def draw(x):
+        return torch.randperm(500), *torch.native_dropout(x, 0.2, True)
+
+    order, kept, mask = run_natively(draw, torch.ones(10_000))
+    assert order.sort().values.tolist() == list(range(500)) != order.tolist()
+    assert torch.equal(kept, mask * 1.25) and 7_700 < mask.sum() < 8_300

@@ -43,3 +43,10 @@ def test_attention_with_dynamic_shapes(dtype):
     lowered = etbackend.lower(model, calls[0], SamplePartitioner(), dynamic_shapes=shapes)
     assert set(host_ops(lowered)) <= {"aten.sym_size.int", "mul"}
     assert_runs_like(model, lowered, *calls)
+
+
+def test_a_complex_operator_that_the_cpp_runtime_lacks_is_refused():
+    model = Model(lambda m, x: torch.fft.rfft(x).sin().abs())
+    lowered = etbackend.lower(model, (torch.randn(8),), SamplePartitioner())
+    assert list(host_ops(lowered)) == ["aten.sin.default"]
+    assert "no complex kernel" in str(etbackend.explain(lowered))
