@@ -7,12 +7,15 @@ from etbackend import Backend, Unsupported, op, serialization
 from etbackend.backend import Executor, Graph, Node, Weights
 from etbackend.runtime.native import LOADER
 from etbackend.sample.interpreter import Interpreter
-from etbackend.sample.operators import CORE, WHOLE
+from etbackend.sample.operators import COMPLEX, CORE, WHOLE
 
 
 def _can_run(node: Node) -> bool | Unsupported:
     if reason := serialization.why_not_writable(node):
         return Unsupported(reason)
+    values = (*node.inputs, *node.outputs)
+    if node.op not in COMPLEX and any(value.dtype.is_complex for value in values):
+        return Unsupported("it has no complex kernel: compute on the real and imaginary parts")
     if node.args.get("dropout_p"):
         return Unsupported("attention with dropout: call eval() on the model")
     if node.op == "aten.as_strided_copy.default":
