@@ -99,7 +99,7 @@ def from_samples(op: OpOverload, dtype: torch.dtype) -> Iterator[Call]:
     """Yield the calls of `op`, and of its other overloads, that the samples in `dtype` make."""
     for info in infos(op):
         if info.supports_dtype(dtype, "cpu"):
-            for sample in info.sample_inputs("cpu", dtype):
+            for sample in info.sample_inputs("cpu", dtype, set_seed=False):
                 args = (sample.input, *sample.args)
                 yield from record(op, info.op, args, sample.kwargs)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import random
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -99,12 +100,9 @@ def _first_answerable(op: OpOverload, calls: Iterable[Call], most: int) -> list[
 
 
 def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
-    """Return calls in an order that differs by dtype, so that the first few cover the most."""
     if variant == "long":
         return opinfo_variants.long_reductions(op, dtype)
-    calls = list(opinfo_calls.from_samples(op, dtype))
-    torch.manual_seed(_DTYPES.index(dtype))
-    calls = [calls[index] for index in torch.randperm(len(calls))]
+    calls = _samples(op, dtype)
     empty = [call for call in calls if not all(map(Tensor.numel, call.tensors))]
     calls = [call for call in calls if call not in empty]
     if variant == "empty":
@@ -112,6 +110,15 @@ def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
     if variant == "channels_last":
         calls = [*reversed(calls), *opinfo_variants.with_numbers(calls)]
         return [each for call in calls for each in opinfo_variants.channels_last(call)]
+    return calls
+
+
+@functools.lru_cache(maxsize=1)
+def _samples(op: OpOverload, dtype: torch.dtype) -> list[Call]:
+    """Return calls in an order that differs by dtype, so that the first few cover the most."""
+    with seeded():
+        calls = list(opinfo_calls.from_samples(op, dtype))
+    random.Random(str(dtype)).shuffle(calls)
     return calls
 
 
