@@ -11,18 +11,9 @@ import pytest
 from speed import script
 from support import ROOT, python
 
-LAYERS = [
-    "_ir",
-    "numerics",
-    "constraints",
-    "fx",
-    "backend",
-    "serialization",
-    "validation",
-    "passes",
-]
-LAYERS += ["compiling", "partitioning", "lowering", "saving", "runtime", "targets", "sample"]
-LAYERS += ["diagnostics", "testing", "cli", "__main__", "partitioners"]
+LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
+LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving", "runtime", "targets"]
+LAYERS += ["sample", "diagnostics", "testing", "cli", "__main__", "partitioners"]
 
 
 def imports(path):

@@ -98,7 +98,6 @@ def _package(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=256)
 def _has_data(cls: type) -> bool:
     return _package(cls) not in _MACHINERY or cls.__module__.startswith("torch.distributions")
 
@@ -118,15 +117,16 @@ def _fixed(owner: object, contents: Contents) -> Holder:
 
 
 def _table(table: Contents, owner: object, kind: str, hidden: Collection[str] = ()) -> Holder:
-    base = OrderedDict if isinstance(table, OrderedDict) else dict  # A subclass may be read-only.
+    # A subclass may be read-only.
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
 
     def write(contents: Contents) -> None:
-        if list(map(id, base.keys(table))) != list(map(id, contents)):  # type: ignore[arg-type]
-            base.clear(table)  # type: ignore[arg-type]
+        if list(map(id, base.keys(table))) != list(map(id, contents)):
+            base.clear(table)
         for key, value in contents.items():
-            base.__setitem__(table, key, value)  # type: ignore[arg-type]
+            base.__setitem__(table, key, value)
 
-    return Holder(id(owner), kind, lambda: dict(base.items(table)), write, hidden)  # type: ignore[arg-type]
+    return Holder(id(owner), kind, lambda: dict(base.items(table)), write, hidden)
 
 
 def _globals(function: types.FunctionType) -> Holder:

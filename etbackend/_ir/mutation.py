@@ -30,7 +30,8 @@ def memory_owner(node: fx.Node) -> fx.Node:
 
 def readers(node: fx.Node) -> list[fx.Node]:
     """Return the nodes that read the memory of `node`, through any view of it."""
-    views, found = [memory_owner(node)], []
+    views = [memory_owner(node)]
+    found: list[fx.Node] = []
     for view in views:
         for user in view.users:
             (views if graphs.op_name(user) == _VIEW else found).append(user)

@@ -49,7 +49,7 @@ def same_bytes(one: Tensor, other: Tensor) -> bool:
 
 
 def digest(tensor: Tensor) -> bytes:
-    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     return hashlib.sha256(raw(tensor.permute(in_memory_order))).digest()
 
 

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from etbackend import _compat
 from etbackend._ir import graphs, programs
 
-_ARITHMETIC = {"add", "sub", "mul", "div"}
+_SCALING = {"mul", "div"}  # To add or subtract, PyTorch too rounds the number to 16 bits.
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -23,7 +23,7 @@ def keep_numbers_exact(program: ExportedProgram) -> None:
             continue
         if result.dtype in (torch.float64, torch.complex128):
             _hold_as_doubles(node)
-        elif result.dtype in _HALVES and _name(node) in _ARITHMETIC:
+        elif result.dtype in _HALVES and _name(node) in _SCALING:
             other = constants.get(node.args[1], node.args[1])  # type: ignore[arg-type]
             _pass_as_scalar(node, other, result.dtype)
 

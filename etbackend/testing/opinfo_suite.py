@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -116,6 +117,8 @@ def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:
 @functools.lru_cache(maxsize=1)
 def _samples(op: OpOverload, dtype: torch.dtype) -> list[Call]:
     """Return calls in an order that differs by dtype, so that the first few cover the most."""
+    random.seed(0)  # A few samples are drawn with these.
+    np.random.seed(0)
     with seeded():
         calls = list(opinfo_calls.from_samples(op, dtype))
     random.Random(str(dtype)).shuffle(calls)
