@@ -27,6 +27,8 @@ from executorch.exir.operator.convert import to_out_variant
 from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
 from executorch.exir.passes.replace_aten_with_edge_pass import DISALLOW_LIST
 from executorch.exir.program._program import _transform as transform
+from executorch.exir.sym_util import eval_upper_bound
+from executorch.exir.tensor import dim_order_from_stride
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
@@ -46,6 +48,7 @@ COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
 REDIRECTS_STREAMS = VERSION.startswith("1.5.")
 
 edge_ops = ops.edge
+per_token_qparams = torch.ao.quantization.fx._decomposed.choose_qparams_per_token_asymmetric
 
 
 @contextlib.contextmanager
@@ -260,6 +263,20 @@ def faking(graph: torch.fx.Graph) -> Iterator[None]:
     """Run operators on the metadata of `graph`, leaving its dynamic sizes dynamic."""
     with fake_mode(graph), enable_python_dispatcher():
         yield
+
+
+def dim_order(val: torch.Tensor) -> tuple[int, ...]:
+    """Return the layout that the `.pte` will state, which kernels compare even at a size of 1."""
+    if val.dim() < 2 or any(isinstance(step, int) and step == 0 for step in val.stride()):
+        return tuple(range(val.dim()))
+    return tuple(map(int, dim_order_from_stride(val.stride())))
+
+
+def upper_bound(size: int | torch.SymInt) -> int:
+    try:
+        return eval_upper_bound(size)
+    except RuntimeError:  # ExecuTorch reports a size without a bound when it plans memory.
+        return 2**63 - 1
 
 
 def fake_mode(graph: torch.fx.Graph) -> Any:

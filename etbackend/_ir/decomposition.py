@@ -1,4 +1,4 @@
-"""Decomposing one operator that was kept whole, exactly as `to_edge` would have."""
+"""Decomposing one call, of an operator or of a Python function, as `to_edge` would have."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -74,7 +74,7 @@ def _export(node: fx.Node) -> ExportedProgram:
     except Exception as error:
         raise EtBackendError(
             f"Cannot decompose {graphs.op_name(node)} at {graphs.source_line(node)} "
-            f"({summary(error)}). Leave it out of the partitioner's `preserve`."
+            f"({summary(error)}). Leave it out of the partitioner's `preserve`, or avoid it."
         ) from error
 
 

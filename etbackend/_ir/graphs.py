@@ -51,6 +51,12 @@ def producer(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0] if is_getitem(node) else node
 
 
+def tensor_results(node: fx.Node) -> list[fx.Node]:
+    """Return `node`, or the `getitem` of each of its results that is read."""
+    nodes = list(filter(is_getitem, node.users)) or [node]
+    return [each for each in nodes if isinstance(each.meta.get("val"), Tensor)]
+
+
 def bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """Yield `module` and, at any depth, the bodies of its control flow."""
     yield module
@@ -128,11 +134,32 @@ def drop_unread_buffers(module: fx.GraphModule) -> None:
 
 def add_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Add a node just ahead of `before`, with a description of its result."""
-    fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda arg: arg.meta["val"])
-    with before.graph.inserting_before(before), exir.faking(before.graph):
+    with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-        node.meta["val"] = target(*fake_args, **fake_kwargs)
+    node.meta["val"] = _trace(before.graph, target, args, kwargs)
     return node
+
+
+def pass_through(node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add `target(node, *args, **kwargs)` just after `node`, and give it the readers of that."""
+    readers = list(node.users)
+    added = add_call(node.next, target, node, *args, **kwargs)
+    for reader in readers:
+        reader.replace_input_with(node, added)
+    return added
+
+
+def retrace(node: fx.Node) -> None:
+    """Describe the results of `node` anew, after a change to its arguments."""
+    node.meta["val"] = _trace(node.graph, node.target, node.args, node.kwargs)
+    for item in filter(is_getitem, node.users):
+        item.meta["val"] = node.meta["val"][item.args[1]]
+
+
+def _trace(graph: fx.Graph, target: Any, args: Any, kwargs: Any) -> Any:
+    fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda arg: arg.meta["val"])
+    with exir.faking(graph):
+        return target(*fake_args, **fake_kwargs)
 
 
 def add_copy(before: fx.Node, source: fx.Node, dim_order: tuple[int, ...]) -> fx.Node:

@@ -15,6 +15,7 @@ EXTERNAL = "constant_tag"
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
 FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
 DIGEST = "etbackend_digest"  # On a weight that the model still shares: its identity and its hash.
+CORRECTED = "etbackend_corrected"  # On the parts of a workaround, which need no other.
 NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 
 # Written from a plan.

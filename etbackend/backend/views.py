@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from executorch.exir.sym_util import eval_upper_bound
 from torch import Tensor, fx
 
 from etbackend import _compat
@@ -154,10 +153,7 @@ def describe(name: str, val: Any, **fields: Any) -> Value:
 def _size(size: int | torch.SymInt) -> int | Dim:
     if isinstance(size, int) or str(size).isdigit():
         return int(size)
-    try:
-        return Dim(str(size), eval_upper_bound(size))
-    except RuntimeError:  # ExecuTorch reports a size without a bound when it plans memory.
-        return Dim(str(size), 2**63 - 1)
+    return Dim(str(size), exir.upper_bound(size))
 
 
 def dim_order(val: Tensor) -> tuple[int, ...]:

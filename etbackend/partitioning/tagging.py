@@ -98,7 +98,8 @@ def hand_over(
     def finish(program: ExportedProgram) -> None:
         exir.release_graphs()
         validation.check_own_delegates(program)
-        run(stages.AFTER_LOWERING, [Method(program, preserved_ops=preserved_ops)])
+        method = Method(program, preserved_ops=preserved_ops)
+        run([*stages.AFTER_LOWERING, *stages.FOR_THE_HOST], [method])
 
     exir.watch(program, is_lowered, finish)
     return result

@@ -9,6 +9,7 @@ from etbackend.passes.decompose_left_on_host import decompose_left_on_host
 from etbackend.passes.decompose_refused import decompose_refused
 from etbackend.passes.drop_unread_tensors import drop_unread_tensors
 from etbackend.passes.fix_attribute_shapes import fix_attribute_shapes
+from etbackend.passes.flatten_nonzero import flatten_nonzero
 from etbackend.passes.fold_constants import fold_constants
 from etbackend.passes.keep_initial_values import keep_initial_values
 from etbackend.passes.keep_numbers_exact import keep_numbers_exact
@@ -27,12 +28,16 @@ from etbackend.passes.refuse_unrunnable import refuse_unrunnable
 from etbackend.passes.refuse_without_data import refuse_without_data
 from etbackend.passes.register_strays import register_strays
 from etbackend.passes.remove_tags import remove_tags
+from etbackend.passes.replace_wrong_kernels import replace_wrong_kernels
+from etbackend.passes.round_compared_numbers import round_compared_numbers
 from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
 from etbackend.passes.unify_names import unify_names
 from etbackend.passes.use_plain_containers import use_plain_containers
+from etbackend.passes.use_row_major import use_row_major
 from etbackend.passes.verify import verify
+from etbackend.passes.widen_long_sums import widen_long_sums
 
 # Folding makes constants to move into branches, where there may be more to fold.
 _FOLD = (all_methods(fold_constants), each_program(move_into_branches))
@@ -95,7 +100,16 @@ AFTER_LOWERING: Stage = [
 
 LEAVING_LOWER: Stage = [all_programs(keep_old_values)]
 
-# These run on the copy that is serialized, when nothing more can be delegated.
+# These run once no more will be delegated: at `save`, or at the end of a stock route.
+FOR_THE_HOST: Stage = [
+    each_program(flatten_nonzero),
+    each_program(replace_wrong_kernels),
+    each_program(round_compared_numbers),
+    each_program(widen_long_sums),
+    each_program(use_row_major),
+]
+
+# These run on the copy that is serialized.
 BEFORE_SAVING: Stage = [
     each_program(refuse_changed_weights),
     each_program(use_plain_containers),

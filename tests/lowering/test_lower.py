@@ -113,7 +113,7 @@ def test_folding_counts_every_method():
 
 def test_an_operator_that_nobody_can_run_gets_a_remedy():
     model = Model(lambda m, x: m.norm(x), norm=nn.BatchNorm1d(4)).train()
-    with pytest.raises(EtBackendError, match=r"batch_norm.*delegate or avoid it"):
+    with pytest.raises(EtBackendError, match=r"batch_norm.*Delegate it, avoid it"):
         lower(model).to_executorch()
 
 

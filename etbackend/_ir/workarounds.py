@@ -1,0 +1,141 @@
+"""Plain PyTorch for the calls that ExecuTorch's own kernels get wrong.
+
+`etbackend check host --suite opinfo` finds them. Each function takes its operator's arguments.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from etbackend._compat import exir
+from etbackend._ir import graphs
+
+Operand = Tensor | int | float
+
+
+def for_node(node: fx.Node) -> Callable[..., Any] | None:
+    """Return what the host should compute in place of `node`, if its kernel would be wrong."""
+    name, result = graphs.op_name(node), node.meta.get("val")
+    family = name.rpartition(".")[0].removeprefix("aten.")
+    if name in _ALWAYS:
+        return _ALWAYS[name]
+    if not isinstance(result, Tensor) or result.dtype.is_complex:
+        return None
+    if family == "div" and node.kwargs.get("rounding_mode"):
+        family = f"{node.kwargs['rounding_mode']}_divide"
+    if result.is_floating_point():
+        has_tensor_divisor = family == "floor_divide" and isinstance(node.args[1], fx.Node)
+        return floor_divide if has_tensor_divisor else None
+    if result.dtype == torch.int64 and family in _IN_DOUBLES:
+        return _IN_DOUBLES[family]
+    if "shift" in family and isinstance(node.args[1], int):
+        return None if 0 <= node.args[1] < _bits(result) else _ON_INTEGERS[family]
+    return _ON_INTEGERS.get(family)
+
+
+def remainder(x: Tensor, divisor: Operand) -> Tensor:
+    """The kernel gives the dividend's sign."""
+    return x - x // divisor * divisor
+
+
+def fmod(x: Tensor, divisor: Operand) -> Tensor:
+    return x - trunc_divide(x, divisor) * divisor
+
+
+def trunc_divide(x: Tensor, divisor: Operand, **_: object) -> Tensor:
+    floor = x // divisor
+    return floor + ((floor < 0) & (floor * divisor != x))
+
+
+def floor_divide(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
+    """Where the divisor is zero, the kernel ignores its sign, and never gives NaN."""
+    return torch.where(divisor == 0, x / divisor, x // divisor)
+
+
+def already_whole(x: Tensor) -> Tensor:
+    """The kernels round an integer by way of a float, which loses its low bits."""
+    return x + 0
+
+
+def shift_left(x: Tensor, count: Any) -> Tensor:
+    """The kernels take the count modulo the width, where PyTorch shifts every bit out."""
+    shifted = torch.bitwise_left_shift(x, count)
+    return shifted * ((count >= 0) & (count < _bits(shifted)))
+
+
+def shift_right(x: Tensor, count: Any) -> Tensor:
+    shifted = torch.bitwise_right_shift(x, count)
+    fits = torch.as_tensor((count >= 0) & (count < _bits(shifted)))
+    return torch.where(fits, shifted, -(x < 0).to(shifted.dtype))
+
+
+def group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel subtracts two sums of squares in float32, which cancel far from zero."""
+    grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+    normal, mean, scale = _normalize(grouped, [2], eps)
+    result = _per_channel(normal.reshape(x.shape), weight, bias)
+    return result.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
+
+
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With the batch's own statistics, as in an instance norm, it has the same fault."""
+    normal, mean, scale = _normalize(x, [0, *range(2, x.dim())], eps)
+    result = _per_channel(normal, weight, bias)
+    return result.to(x.dtype), mean.flatten().to(x.dtype), scale.flatten().to(x.dtype)
+
+
+def max_pool_gradient(gradient: Tensor, x: Tensor, *others: Any) -> Tensor:
+    """In 1.5 the kernel adds to whatever its result's memory held before."""
+    zeros, indices = x.new_zeros(x.shape).flatten(-2), others[-1].flatten(-2)
+    return zeros.scatter_add(-1, indices, gradient.flatten(-2)).reshape(x.shape)
+
+
+def choose_qparams(x: Tensor, least: int, most: int, eps: float, _: object) -> tuple[Tensor, ...]:
+    """The kernel has a smallest scale of its own, and ignores `eps`."""
+    low = x.flatten().amin(0, keepdim=True).clamp(max=0)
+    high = x.flatten().amax(0, keepdim=True).clamp(min=0)
+    scale = ((high - low) / (most - least)).float().clamp(min=eps)
+    zero_point = (least - (low / scale).round()).clamp(least, most)
+    return scale.double(), zero_point.long()
+
+
+def _bits(tensor: Tensor) -> int:
+    return 8 * tensor.dtype.itemsize
+
+
+def _normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    scale = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    return centred * scale, mean, scale
+
+
+def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    shape = (x.shape[1], *[1] * (x.dim() - 2))
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+_ALWAYS: dict[str, Callable[..., Any]] = {
+    "aten.native_group_norm.default": group_norm,
+    "aten._native_batch_norm_legit.no_stats": batch_norm,
+    "aten.max_pool2d_with_indices_backward.default": max_pool_gradient,
+    "quantized_decomposed.choose_qparams.tensor": choose_qparams,
+    "quantized_decomposed.choose_qparams_per_token_asymmetric.default": exir.per_token_qparams,
+}
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "remainder": remainder,
+    "bitwise_left_shift": shift_left,
+    "bitwise_right_shift": shift_right,
+    **dict.fromkeys(("ceil", "floor", "round", "trunc"), already_whole),
+}
+# These kernels compute in float64, which holds 53 bits.
+_IN_DOUBLES: dict[str, Callable[..., Any]] = {"fmod": fmod, "trunc_divide": trunc_divide}
