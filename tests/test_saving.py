@@ -1,4 +1,6 @@
 import errno
+import io
+import os
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from support import Model, edge, load, weight
 
 import etbackend
 from etbackend import EtBackendError
+from etbackend.backend import weights
+from etbackend.sample import SampleBackend
 
 X = torch.randn(2, 4)
 
@@ -74,3 +78,69 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(EtBackendError, match="two different paths"):
         etbackend.save(lowered, tmp_path / "m.pte", data_path=tmp_path / "m.pte")
     assert not list(tmp_path.iterdir())
+
+
+def test_streams():
+    model, lowered = lowered_pair()
+    etbackend.save(lowered, stream := io.BytesIO())
+    assert stream.getvalue() == lowered.to_executorch().buffer
+    etbackend.runtime.register(SampleBackend())
+    stream.seek(0)
+    torch.testing.assert_close(etbackend.runtime.load(stream)(X), model(X))
+
+
+def test_a_forked_worker_does_not_move_the_position_that_others_read_from(monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK", 64)
+    monkeypatch.setattr(weights, "_IN_MEMORY", 0)
+    data = os.urandom(1 << 22)
+    window = weights.Spool().snapshot(memoryview(data), b"key")
+
+    def is_whole():
+        window.write_to_file(stream := io.BytesIO())
+        return stream.getvalue() == data
+
+    if not (child := os.fork()):
+        os._exit(0 if is_whole() else 1)
+    assert is_whole() and os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("name", ["m.pte", "m.ptd"])
+def test_any_alignment_holds_in_the_file(tmp_path, name):
+    class Aligned(SampleBackend):
+        def compile(self, graph):
+            graph.store(b"odd" * 7)
+            graph.store(b"page" * 100, alignment=8192)
+            return super().compile(graph)
+
+    lowered = etbackend.lower(torch.nn.ReLU(), (X,), etbackend.AutoTagPartitioner(Aligned()))
+    data_path = tmp_path / name if name == "m.ptd" else None
+    etbackend.save(lowered, tmp_path / "m.pte", data_path=data_path)
+    assert (tmp_path / name).read_bytes().index(b"page" * 100) % 8192 == 0
+
+
+def test_large_zero_state_is_written_only_on_request():
+    model = Model(lambda m, x: m.cache.add_(x).sum(), cache=torch.zeros(4096, 2, 4))
+    lowered = etbackend.lower(model, (X,))
+
+    def holds_the_zeros(**options):
+        etbackend.save(lowered, stream := io.BytesIO(), **options)
+        return stream.tell() > model.cache.nbytes
+
+    assert not holds_the_zeros() and holds_the_zeros(keep_zero_state=True)
+    for node in lowered.exported_program().graph.find_nodes(op="placeholder")[:1]:
+        node.meta["et_init_buffer"] = True
+    assert holds_the_zeros()
+
+
+def test_a_loaded_file_may_be_replaced_but_not_written_into(tmp_path):
+    (model, lowered), (_, other), path = lowered_pair(), lowered_pair(), tmp_path / "m.pte"
+    etbackend.runtime.register(SampleBackend())
+    etbackend.save(lowered, path)
+    program = etbackend.runtime.load(path)
+    etbackend.save(other, path)
+    torch.testing.assert_close(program(X), model(X))
+
+    program = etbackend.runtime.load(path)
+    path.write_bytes(b"shorter")
+    with pytest.raises(EtBackendError, match="overwritten while it was loaded"):
+        program(X)

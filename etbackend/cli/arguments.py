@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
     lower = _lowering(command(commands.lower))
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
+    lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
 
     explain = _lowering(command(commands.explain))
     explain.add_argument("--html", metavar="FILE", help="also write a page with a picture")
@@ -85,6 +86,7 @@ def _lowering(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="OPS",
         help="operators to leave on the host, separated by commas",
     )
+    command.add_argument("--no-fold", action="store_true", help="do not fold constants")
     command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
     return command
 

@@ -58,7 +58,12 @@ def lower(options: Namespace) -> Answer:
     paths = [path for path in (options.output, options.data_path) if path is not None]
     _check_outputs(options, *paths)
     _, lowered = _lower(options)
-    etbackend.save(lowered, options.output, data_path=options.data_path)
+    etbackend.save(
+        lowered,
+        options.output,
+        data_path=options.data_path,
+        keep_zero_state=options.keep_zero_state,
+    )
     modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
     delegates = sum(len(graphs.delegates(module)) for module in modules)
     on_host = sum(len(graphs.operators(module)) for module in modules)
@@ -127,6 +132,8 @@ def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any],
     for target in targets:
         target.backend(native)  # Fails before the work if there is no C++ to run.
     request = models.load(options.model)
+    if options.no_fold:
+        request = {**request, "fold_constants": False}
     # A failed export prints its whole partial graph, so hold what is printed until it succeeds.
     held = io.StringIO()
     stream = sys.stderr if options.verbose else held

@@ -43,7 +43,7 @@ class Compiler:
         self._target, self._route = target, route
 
     def names(self, suite: str, only: Any) -> list[str]:
-        return suites.names(suite, self._target, only)
+        return suites.names(suite, only, self._target)
 
     def require(self, name: str) -> None:
         suites.find(name, self._target)

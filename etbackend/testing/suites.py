@@ -34,7 +34,7 @@ def is_opinfo(name: str) -> bool:
     return bool(re.search(r"/((u?int|b?float|complex)\d+|bool)(-\w+)?$", name))
 
 
-def find(name: str, target: "Target") -> "Builder":
+def find(name: str, target: "Target | None" = None) -> "Builder":
     known: dict[str, Builder] = {}
     for suite in ("opinfo",) if is_opinfo(name) else ("ownership", "operators"):
         if name in (known := known | cases(suite, target)):
@@ -57,7 +57,7 @@ def select(names: Sequence[str], only: str | Iterable[str]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def names(suite: str, target: "Target | None", only: str | Iterable[str] = ()) -> list[str]:
+def names(suite: str, only: str | Iterable[str] = (), target: "Target | None" = None) -> list[str]:
     every = list(cases(suite, target))
     chosen = select(every, only) if only else every
     return [name for name in chosen if suite != "opinfo" or _has_calls(name, target)]

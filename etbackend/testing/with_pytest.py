@@ -26,7 +26,7 @@ def conformance_test(
     import pytest
 
     conformance = Conformance(backend, **options)
-    names = conformance.names(suite, only) if suite == "opinfo" else suites.names(suite, None, only)
+    names = conformance.names(suite, only) if suite == "opinfo" else suites.names(suite, only)
     required = suites.select(names, must_delegate)
 
     @pytest.mark.parametrize("case", names)

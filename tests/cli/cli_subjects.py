@@ -26,6 +26,19 @@ def net():
     return Net().eval(), (torch.randn(2, 4),)
 
 
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache, self.scale = torch.zeros(4096, 4), torch.randn(4)
+
+    def forward(self, x):
+        return self.cache.add_(x) * self.scale.exp()
+
+
+def cached():
+    return Cached(), (torch.randn(4),)
+
+
 def chatty():
     print("from Python")
     os.write(1, b"from C\n")

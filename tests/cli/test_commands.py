@@ -39,6 +39,18 @@ def test_help_imports_no_torch():
     assert "torch" not in done.stderr
 
 
+def test_lower_can_keep_zero_state_and_leave_constants_unfolded(run):
+    def lower(*flags):
+        model = NET.replace(":net", ":cached")
+        return answer(
+            run, "lower", model, "-b", "sample", "--exclude", "exp", "-o", "m.pte", *flags
+        )
+
+    plain, asked = lower(), lower("--keep-zero-state", "--no-fold")
+    assert asked["files"]["m.pte"] > 65536 > plain["files"]["m.pte"]
+    assert asked["host_operators"] == plain["host_operators"] + 1
+
+
 def test_lower_writes_a_program_that_runs_and_inspect_reads_it(run):
     model, args = find(NET)()
     torch.export.save(torch.export.export(model, args), "net.pt2")

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -56,6 +57,20 @@ def compare(model, bug, calls=(X,), **options):
     first = calls if isinstance(calls, tuple) else calls[0]
     lowered = etbackend.lower(model, first, AutoTagPartitioner(Buggy(bug), exclude=["sin"]))
     return etbackend.compare(model, lowered, calls, **options)
+
+
+def test_a_static_model_is_not_blamed_on_dynamic_shapes():
+    class WrongOnlyWhole(SampleBackend):
+        def load(self, blob, weights):
+            graph = serialization.read(blob, weights)
+            error = len(graph.nodes) == 3 and next(loads) == 0
+            return lambda *inputs: [x + error for x in Interpreter(graph)(*inputs)]
+
+    model, loads = Model(lambda m, x: x.sin().cos().exp()), itertools.count()
+    lowered = etbackend.lower(model, (X,), AutoTagPartitioner(WrongOnlyWhole()))
+    comparison = etbackend.compare(model, lowered, (X,))
+    assert not comparison and not comparison.culprit.is_dynamic
+    assert "No smaller program shows it" in str(comparison)
 
 
 def test_a_right_backend_matches():

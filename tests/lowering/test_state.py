@@ -135,7 +135,8 @@ def test_what_cannot_be_state_is_named():
     with pytest.raises(EtBackendError, match=r"rebinds 'seen' from float32\[4\] to float32\[8\]"):
         lower(Model(grow, seen=torch.ones(4)))
     with pytest.raises(EtBackendError, match="Make that tensor a buffer or an attribute"):
-        lower(Model(lambda m, x: outside.add_(x) * 2))
+        program = torch.export.export(Model(lambda m, x: outside.add_(x) * 2), (X,))
+        etbackend.lower(program, None, SamplePartitioner())
     with pytest.warns(EtBackendWarning, match="'calls', a Python number"):
         assert host_tensors(lower(model := Model(count, calls=1, last=torch.ones(4)))) == []
     assert model.calls == 1
@@ -196,6 +197,13 @@ class Memory(nn.Module):
         return (self.layer(x).exp() + 1).sin() * self.total
 
 
+def test_shared_state_comes_with_the_option_that_module_needs():
+    lowered = etbackend.lower(Memory(), {"write": (X,), "read": (X,)})
+    with pytest.warns(EtBackendWarning, match="'total'.*share_memory_arenas=true"):
+        lowered.to_executorch()
+
+
+@pytest.mark.filterwarnings("ignore:The methods share state")
 @pytest.mark.parametrize("how", ["save", "data_path", "to_executorch"])
 def test_methods_share_state_and_weights(how, tmp_path):
     model, args = Memory(), {"write": (X,), "read": (X,)}
@@ -256,6 +264,7 @@ def test_state_that_is_a_view_of_an_unread_buffer():
     assert_runs_like(model, lower(model), *CALLS)
 
 
+@pytest.mark.filterwarnings("ignore:The methods share state")
 def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
     first = Model(accumulate, total=nn.Buffer(torch.ones(4)))
     models = {

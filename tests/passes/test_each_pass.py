@@ -206,7 +206,7 @@ def test_copy_unsafe_results(apply):
 
 def test_verify(apply):
     program = apply(on_edge(lambda m, x: m.layer(x) * x, layer=nn.Linear(4, 4)))
-    graphs.operators(program.graph_module)[-1].target = exir.edge_ops.aten.bitwise_and.Tensor
+    graphs.operators(program.graph_module)[-1].target = torch.ops.aten.mul.Tensor
     with pytest.raises(EtBackendError, match="The pass verify failed"):
         apply(program)
 
@@ -232,10 +232,12 @@ def test_protect_cond_results(apply):
 
 def test_keep_initial_values(apply):
     def forward(m, x):
-        return m.empty.add_(x) * m.full.add_(x)
+        return m.small.add_(x) * m.empty.add_(x) * m.full.add_(x)
 
-    program = apply(on_edge(forward, empty=nn.Buffer(torch.zeros(4)), full=nn.Buffer(X * 1)))
-    assert marked(program, meta.KEEP_INITIAL_VALUE) == {"empty": False, "full": True}
+    state = {"small": torch.zeros(4), "empty": torch.zeros(512, 4), "full": torch.ones(512, 4)}
+    program = apply(on_edge(forward, **{name: nn.Buffer(x) for name, x in state.items()}))
+    kept = {name for name, flag in marked(program, meta.KEEP_INITIAL_VALUE).items() if flag}
+    assert kept == {"small", "full"}
 
 
 def test_load_host_kernels(apply, monkeypatch):
@@ -253,3 +255,93 @@ def test_fix_attribute_shapes(apply):
     node.meta.pop("val", None)
     apply(program)
     assert node.meta["val"].shape == (4,) and node.meta["val"].fake_mode
+
+
+def test_refuse_without_data(apply):
+    program = apply(aten(lambda m, x: x * m.w, w=weight(4)))
+    program.state_dict["w"] = nn.Parameter(torch.empty(4, device="meta"))
+    with pytest.raises(EtBackendError, match="'w' is on the meta device"):
+        apply(program)
+
+
+def test_avoid_reserved_names(apply):
+    program = aten(lambda m, x: m.meta(x), meta=nn.Linear(4, 4, bias=False))
+    assert tensors(apply(program)) == ["meta_.weight"]
+
+
+def test_anchor_as_strided(apply):
+    program = apply(aten(lambda m, x: (x * 2)[1:].as_strided((2, 2), (1, 1))))
+    source, *_, offset = graphs.operators(program.graph_module)[-1].args
+    assert (source.meta["val"].shape, offset) == ((4,), 1)
+
+
+def test_keep_numbers_exact(apply):
+    program = apply(aten(lambda m, x: x.half() * 1e5 * 2.0))
+    assert operators(program)[-2:] == ["aten.mul.Scalar", "aten.mul.Tensor"]
+
+
+@torch.library.custom_op("etbackend_tests::clear", mutates_args=["x"])
+def clear(x: torch.Tensor) -> None:
+    x.zero_()
+
+
+def test_protect_old_values(apply):
+    def forward(m, x):
+        clear(changed := x.sin())
+        return changed, x.cos()
+
+    program = apply(on_edge(forward))
+    assert "_clone_dim_order" not in short(program)
+    sine, *_, cosine = graphs.operators(program.graph_module)
+    cosine.args = (sine,)
+    assert short(apply(program))[:2] == ["sin", "_clone_dim_order"]
+
+
+def test_keep_old_values(apply):
+    program = apply(on_edge(count, total=nn.Buffer(total := torch.ones(4))))
+    total.zero_()
+    assert [entry.tensor.sum() for entry in programs.stored(program).values()] == [4]
+
+
+def test_refuse_changed_weights(apply):
+    program = on_edge(lambda m, x: x * m.w, w=(large := weight(200_000, 4)))
+    runner.run_on(program, stages.LEAVING_LOWER)
+    apply(program)
+    large.data[-1] = 0
+    with pytest.raises(EtBackendError, match="'w' has changed"):
+        apply(program)
+
+
+def test_use_plain_containers(apply):
+    assert apply(on_edge(lambda m, x: x.max(0))).call_spec.out_spec.type is tuple
+
+
+def test_flatten_nonzero(apply):
+    program = apply(on_edge(lambda m, x: x.view(2, 2).nonzero()))
+    (node,) = [n for n in graphs.operators(program.graph_module) if "nonzero" in n.name]
+    assert node.args[0].meta["val"].dim() == 1 and short(program)[-1] == "cat"
+
+
+def test_replace_wrong_kernels(apply):
+    program = on_edge(lambda m, x: (torch.bitwise_left_shift(x.int(), x.int()), x % 3))
+    once = short(apply(program))
+    assert once.count("lt") == once.count("remainder") == 1 and short(apply(program)) == once
+
+
+def test_round_compared_numbers(apply):
+    program = apply(on_edge(lambda m, x: (x.bfloat16() > 0.8, x > 0.8)))
+    assert [n.args[1] for n in graphs.operators(program.graph_module)[1:]] == [0.80078125, 0.8]
+
+
+def test_widen_long_sums(apply):
+    program = apply(on_edge(lambda m, x: (x.repeat(2000).sum(0), x.sum(0))))
+    sums = [node for node in graphs.operators(program.graph_module) if "sum" in node.name]
+    assert [node.meta["val"].dtype for node in sums] == [torch.float64, torch.float32]
+    assert graphs.results(program.graph)[0].meta["val"].dtype == torch.float32
+
+
+def test_use_row_major(apply):
+    image = torch.randn(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
+    program = edge(Model(lambda m, x: x.sin().flip(3)), (image,)).exported_program()
+    for _ in range(2):
+        assert short(apply(program)) == ["sin", "_clone_dim_order", "flip", "_clone_dim_order"]

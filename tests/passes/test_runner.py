@@ -140,4 +140,5 @@ def test_every_route_ends_with_the_same_passes(route, tmp_path):
     with dump_passes(tmp_path):
         lower_by(route, torch.nn.ReLU(), (X,), SamplePartitioner())
     names = [file.stem[4:] for file in sorted(tmp_path.iterdir())]
-    assert names.count("protect_cond_results") == 1 and names[-1] == "fix_attribute_shapes"
+    assert names.count("protect_cond_results") == 1 == names.count("fix_attribute_shapes")
+    assert names[-1] == ("keep_old_values" if route == "lower" else "use_row_major")

@@ -3,8 +3,11 @@
 import os
 import time
 from dataclasses import replace
+from math import inf
 
-from etbackend import AutoTagPartitioner, Backend, op, serialization
+import torch
+
+from etbackend import AutoTagPartitioner, Backend, Unsupported, op, serialization
 from etbackend.sample import SampleBackend
 
 
@@ -64,3 +67,27 @@ class Subtle(SampleBackend):
 
 def ignoring_exclude(exclude=()):
     return AutoTagPartitioner(Subtle())
+
+
+class Careless(Backend):
+    """Right on ordinary floats. It ignores strides, drops NaN, and cuts long sums short."""
+
+    def is_float(self, node):
+        return all(x.dtype.is_floating_point for x in node.inputs) or Unsupported("not a float")
+
+    @op("flip", "maximum", "sum.dim_IntList", check=is_float)
+    def operator(self, node):
+        return node
+
+    def compile(self, graph):
+        return serialization.write(graph)
+
+    def load(self, blob, weights):
+        right = SampleBackend().load(blob, weights)
+
+        def misread(x):
+            x = x.as_strided(x.shape, torch.empty(x.shape).stride()).nan_to_num(0, inf, -inf)
+            x.view(-1)[100_000:] = 0
+            return x
+
+        return lambda *inputs: right(*map(misread, inputs))

@@ -14,7 +14,7 @@ from etbackend.testing import Conformance, operator_suite, suites
 
 
 def test_the_suites_are_whole_and_share_no_name():
-    assert [len(suites.names(suite)) for suite in suites.SUITES] == [100, 937, 1037]
+    assert [len(suites.names(s)) for s in ("ownership", "operators", "all")] == [100, 937, 1037]
 
 
 @pytest.mark.parametrize("name", ["stray/stray_global", "conv2d/conv2d_dtype"])
