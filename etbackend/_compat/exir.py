@@ -272,6 +272,10 @@ def dim_order(val: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(int, dim_order_from_stride(val.stride())))
 
 
+def largest_shape(val: torch.Tensor) -> list[int]:
+    return [upper_bound(size) for size in val.shape]
+
+
 def upper_bound(size: int | torch.SymInt) -> int:
     try:
         return eval_upper_bound(size)

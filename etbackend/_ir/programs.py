@@ -20,6 +20,7 @@ from etbackend import _compat
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta
 
+_ENDS = 32
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -124,12 +125,15 @@ def usable_names(program: ExportedProgram, wanted: Mapping[str, str]) -> dict[st
     """Return new names for stored tensors, as near to `wanted` as they can be.
 
     Export makes modules along a dotted name, so none can be reserved or be another's start.
+    The code that reaches them nests once for each part, so a very long name loses its middle.
     """
     taken = (program.state_dict.keys() | program.constants.keys()) - wanted.keys()
     chosen = {}
     for old, name in wanted.items():
-        path = ""
-        for part in name.split("."):
+        path, parts = "", name.split(".")
+        if len(parts) > 2 * _ENDS:
+            parts[_ENDS:-_ENDS] = ["etc"]
+        for part in parts:
             while not part or is_reserved(path + part) or path + part in taken:
                 part += "_"
             path += f"{part}."

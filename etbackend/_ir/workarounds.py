@@ -14,6 +14,8 @@ from etbackend._compat import exir
 from etbackend._ir import graphs
 
 Operand = Tensor | int | float
+LONG_SUM = 4096
+"""How many terms can be added in float32, one by one, before the rounding shows."""
 
 
 def for_node(node: fx.Node) -> Callable[..., Any] | None:
@@ -24,6 +26,11 @@ def for_node(node: fx.Node) -> Callable[..., Any] | None:
         return _ALWAYS[name]
     if not isinstance(result, Tensor) or result.dtype.is_complex:
         return None
+    if family in ("mm", "bmm") and _shape(node.args[0])[-1] == 0:
+        return empty_product
+    if family == "_adaptive_avg_pool2d":
+        window = math.prod(_shape(node.args[0])) // max(math.prod(_shape(node)), 1)
+        return pool_each_way if window > LONG_SUM else None
     if family == "div" and node.kwargs.get("rounding_mode"):
         family = f"{node.kwargs['rounding_mode']}_divide"
     if result.is_floating_point():
@@ -34,6 +41,19 @@ def for_node(node: fx.Node) -> Callable[..., Any] | None:
     if "shift" in family and isinstance(node.args[1], int):
         return None if 0 <= node.args[1] < _bits(result) else _ON_INTEGERS[family]
     return _ON_INTEGERS.get(family)
+
+
+def why_wrong(node: fx.Node) -> str | None:
+    """Return what the host's kernel gets wrong in `node`, and what to do, if nothing here can."""
+    name, result = graphs.op_name(node), node.meta.get("val")
+    if not isinstance(result, Tensor) or result.is_floating_point():
+        return None
+    if name.startswith("aten._upsample_bilinear2d_aa."):
+        return "rounds integers differently from PyTorch, or loses them. Resize floats instead"
+    fractions = [arg for arg in node.args if isinstance(arg, float) and not arg.is_integer()]
+    if name.startswith("aten.arange.") and fractions:
+        return "rounds a fraction later than PyTorch. Give an integer range whole numbers"
+    return None
 
 
 def remainder(x: Tensor, divisor: Operand) -> Tensor:
@@ -91,6 +111,28 @@ def batch_norm(
     return result.to(x.dtype), mean.flatten().to(x.dtype), scale.flatten().to(x.dtype)
 
 
+def layer_norm(
+    x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It has the same fault, but is common enough to keep its kernel, on centred values."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    weight, bias = (each if each is None else each.to(wide.dtype) for each in (weight, bias))
+    mean = wide.mean(list(range(-len(shape), 0)), keepdim=True)
+    result, _, scale = torch.native_layer_norm(wide - mean, shape, weight, bias, eps)
+    return result.to(x.dtype), mean.to(x.dtype), scale.to(x.dtype)
+
+
+def pool_each_way(x: Tensor, size: list[int]) -> Tensor:
+    """The kernel adds a whole window in float32, whatever the dtype."""
+    pool = torch.ops.aten._adaptive_avg_pool2d
+    return pool(pool(x, [x.shape[-2], size[1]]), size)
+
+
+def empty_product(x: Tensor, other: Tensor) -> Tensor:
+    """With nothing to add up, the kernel writes nothing."""
+    return x.new_zeros([*x.shape[:-1], other.shape[-1]])
+
+
 def max_pool_gradient(gradient: Tensor, x: Tensor, *others: Any) -> Tensor:
     """In 1.5 the kernel adds to whatever its result's memory held before."""
     zeros, indices = x.new_zeros(x.shape).flatten(-2), others[-1].flatten(-2)
@@ -104,6 +146,10 @@ def choose_qparams(x: Tensor, least: int, most: int, eps: float, _: object) -> t
     scale = ((high - low) / (most - least)).float().clamp(min=eps)
     zero_point = (least - (low / scale).round()).clamp(least, most)
     return scale.double(), zero_point.long()
+
+
+def _shape(node: Any) -> list[int]:
+    return exir.largest_shape(node.meta["val"])
 
 
 def _bits(tensor: Tensor) -> int:
@@ -126,6 +172,7 @@ def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten.native_group_norm.default": group_norm,
+    "aten.native_layer_norm.default": layer_norm,
     "aten._native_batch_norm_legit.no_stats": batch_norm,
     "aten.max_pool2d_with_indices_backward.default": max_pool_gradient,
     "quantized_decomposed.choose_qparams.tensor": choose_qparams,

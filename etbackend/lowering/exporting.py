@@ -18,9 +18,9 @@ from torch.export import ExportedProgram, ShapesCollection
 from etbackend import _compat
 from etbackend._compat import pytree
 from etbackend._ir import programs, tensors
-from etbackend._ir.attributes import restoring, restoring_arrays
+from etbackend._ir.attributes import attributes, restoring, restoring_arrays
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
-from etbackend.lowering import advice
+from etbackend.lowering import advice, tracing
 from etbackend.lowering.effects import Effects, trace
 from etbackend.lowering.stand_ins import StandIns, State, choose, install, outside_inference_mode
 
@@ -62,12 +62,14 @@ def _attempt(request: Request, state: State) -> _Attempt:
     """Export one method. Whether or not that succeeds, add what turns out to be state."""
     model, method = request.model, request.method
     stand_ins, effects = choose(model, state), Effects()
+    depth = max(map(len, attributes(model)), default=0)
     try:
         with restoring_arrays(model) as overwritten, restoring(model), torch.no_grad():
             install(model, stand_ins)
             call = model if method == "forward" else getattr(model, method)
             _intercept(model, call, functools.partial(trace, model, stand_ins, state, effects))
-            program = torch.export.export(model, **_examples(request))
+            with tracing.room_for(depth):
+                program = torch.export.export(model, **_examples(request))
     except EtBackendError:
         raise
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -28,6 +29,17 @@ def exclusively() -> Iterator[None]:
         _compat.discarding_generated_code(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def room_for(depth: int) -> Iterator[None]:
+    """Let torch recurse into containers that are nested so deep, at a few frames to a level."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 4 * depth)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def _renew() -> None:

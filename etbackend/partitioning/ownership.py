@@ -32,6 +32,8 @@ def assign_owners(
     def decide(node: fx.Node, entry: programs.Stored) -> Owner:
         if meta.SHARED_STATE in node.meta:
             return Owner(reason="it is state that several methods share")
+        if entry.is_trained:
+            return Owner(reason="an optimizer changes it")
         if entry.mutated and node not in ownable_state:
             return Owner(reason="it is state")
         if entry.mutated:

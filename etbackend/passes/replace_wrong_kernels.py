@@ -1,13 +1,23 @@
+import warnings
+
 from torch.export import ExportedProgram
 
 from etbackend._ir import decomposition, graphs, meta, workarounds
+from etbackend.errors import EtBackendWarning
 
 
 def replace_wrong_kernels(program: ExportedProgram) -> None:
-    """Compute from other operators what the host's kernel would get wrong."""
+    """Compute from other operators what the host's kernel would get wrong, or else warn."""
     replaced = []
     for node in graphs.operators(program.graph_module):
         if meta.CORRECTED not in node.meta and (function := workarounds.for_node(node)):
             node.target, node.meta[meta.CORRECTED] = function, True
             replaced.append(node)
+        elif problem := workarounds.why_wrong(node):
+            warnings.warn(
+                f"{graphs.op_name(node)} at {graphs.source_line(node) or node.name} runs on the "
+                f"host, whose kernel {problem}.",
+                EtBackendWarning,
+                stacklevel=2,
+            )
     decomposition.decompose(replaced)

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -6,51 +7,49 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs
+from etbackend._ir.workarounds import LONG_SUM
 
 _CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 
 # How many terms a sum can have before its rounding shows. Matrix kernels add in blocks.
-_MOST_IN_16_BITS, _MOST_IN_32_BITS, _MOST_IN_A_PRODUCT = 8, 4096, 65536
+_MOST_IN_16_BITS, _MOST_IN_A_PRODUCT = 8, 65536
 
-_REDUCTIONS = {"mean", "sum", "var", "var_mean", "_adaptive_avg_pool2d"}
+_REDUCTIONS = {"mean", "sum", "var", "var_mean"}
 _ALONG_ONE_DIMENSION = {"cumsum", "_softmax", "_log_softmax"}
 _PRODUCTS = {"addmm", "bmm", "mm", "convolution"}
+_SUMS = {*_REDUCTIONS, *_ALONG_ONE_DIMENSION, *_PRODUCTS, "avg_pool2d"}
 
 
 def widen_long_sums(program: ExportedProgram) -> None:
     """Run a long sum in a wider dtype. The host adds in the result's, where small terms vanish."""
     for node in graphs.operators(program.graph_module):
-        namespace, _, name = graphs.op_name(node).rpartition(".")[0].partition(".")
-        if namespace == "aten" and (terms := _terms(node, name)):
-            dtype = wide = pytree.tree_leaves(node.meta["val"])[0].dtype
-            if dtype.itemsize == 2 and terms > _MOST_IN_16_BITS:
-                wide = torch.float32
-            if terms > (_MOST_IN_A_PRODUCT if name in _PRODUCTS else _MOST_IN_32_BITS):
-                wide = torch.float64
-            if dtype.is_floating_point and wide != dtype:
-                _compute_in(node, wide, dtype)
-
-
-def _terms(node: fx.Node, name: str) -> int:
-    """Return the most terms that one element of the result adds up, or 0 if it is no sum."""
-    if name not in {*_REDUCTIONS, *_ALONG_ONE_DIMENSION, *_PRODUCTS, "avg_pool2d"}:
-        return 0
-    args = fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
-    first, second, *_ = [_shape(arg) if isinstance(arg, Tensor) else arg for arg in args] + [None]  # type: ignore[union-attr]
-    if name in _REDUCTIONS:
+        name = graphs.op_name(node).rpartition(".")[0].removeprefix("aten.")
+        if name not in _SUMS:
+            continue
         result = pytree.tree_leaves(node.meta["val"])[0]
-        return math.prod(first) // max(math.prod(_shape(result)), 1)
+        terms, wide = _terms(node, name, result), result.dtype
+        if wide.itemsize == 2 and terms > _MOST_IN_16_BITS:
+            wide = torch.float32
+        if terms > (_MOST_IN_A_PRODUCT if name in _PRODUCTS else LONG_SUM):
+            wide = torch.float64
+        if result.is_floating_point() and wide != result.dtype:
+            _compute_in(node, wide, result.dtype)
+
+
+def _terms(node: fx.Node, name: str, result: Tensor) -> int:
+    """Return the most terms that one element of the result adds up."""
+    args: Any = fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
+    shape = exir.largest_shape(args[1] if name == "addmm" else args[0])
+    if name in _REDUCTIONS:
+        return math.prod(shape) // max(math.prod(exir.largest_shape(result)), 1)
     if name in _ALONG_ONE_DIMENSION:
-        return first[second] if first else 1
+        return shape[args[1]] if shape else 1
     if name == "avg_pool2d":
-        return exir.upper_bound(second[0] * second[-1])
+        return exir.upper_bound(args[1][0] * args[1][-1])
     if name == "convolution":
-        return math.prod(second[2:]) * max(first[1] // args[-1], 1)
-    return (second if name == "addmm" else first)[-1]
-
-
-def _shape(val: Tensor) -> list[int]:
-    return [exir.upper_bound(size) for size in val.shape]
+        kernel, groups = exir.largest_shape(args[1])[2:], args[-1]
+        return math.prod(kernel) * shape[1] // groups
+    return shape[-1]
 
 
 def _compute_in(node: fx.Node, wide: torch.dtype, dtype: torch.dtype) -> None:

@@ -63,7 +63,7 @@ def test_a_static_model_is_not_blamed_on_dynamic_shapes():
     class WrongOnlyWhole(SampleBackend):
         def load(self, blob, weights):
             graph = serialization.read(blob, weights)
-            error = len(graph.nodes) == 3 and next(loads) == 0
+            error = next(loads) < 2  # The program, and the program with its values as outputs.
             return lambda *inputs: [x + error for x in Interpreter(graph)(*inputs)]
 
     model, loads = Model(lambda m, x: x.sin().cos().exp()), itertools.count()

@@ -118,6 +118,20 @@ def test_quantization_parameters_of_small_values():
     on_the_host(forward, (randn(2, 8) / 1000,), (randn(2, 8),))
 
 
+def test_a_short_layer_norm_far_from_zero_and_a_product_of_nothing():
+    def forward(x):
+        return F.layer_norm(x, [64]), x.exp()[:, :0] @ x[:0]
+
+    on_the_host(forward, (randn(3, 64) + 300,))
+
+
+def test_what_has_no_workaround_is_named_with_its_line():
+    model = Model(lambda m, x: F.interpolate(x, (2, 2), mode="bilinear", antialias=True))
+    lowered = etbackend.lower(model, (torch.ones(1, 1, 4, 4, dtype=torch.uint8),))
+    with pytest.warns(EtBackendWarning, match=r"_aa.* at .*\.py:\d+.*Resize floats"):
+        lowered.to_executorch()
+
+
 def test_a_workaround_inside_a_branch():
     def forward(x):
         return torch.cond(x.sum() < 0, lambda v: v % 3, lambda v: v % -2, (x,))

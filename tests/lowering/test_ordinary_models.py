@@ -82,8 +82,8 @@ def test_a_named_result_of_torch_is_a_tuple():
 @pytest.mark.parametrize("length", [Dim("length", max=8), Dim.AUTO])
 def test_a_dynamic_length_for_an_lstm(length):
     model = Model(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(4, 2))
-    with pytest.raises(EtBackendError, match=r"unrolls an LSTM|must be 2"):
-        load(lower(model, X, dynamic_shapes=(({0: length},),)))(torch.randn(3, 4))
+    with pytest.raises(EtBackendError, match=r"unrolls an LSTM|must be 3, not 2"):
+        load(lower(model, torch.randn(3, 4), dynamic_shapes=(({0: length},),)))(X)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A loaded program refuses the inputs that export ruled out, and takes the others."""
 
 import collections
+import io
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ N, M = Dim("n", min=3, max=8), Dim("m", max=4)
 def loaded(function, example, shapes=None, route="lower"):
     model = Model(lambda m, *args: function(*args))
     dynamic = shapes and (shapes,)
-    return load(lower_by(route, model, example, SamplePartitioner(), dynamic_shapes=dynamic))
+    lowered = lower_by(route, model, example, SamplePartitioner(), dynamic_shapes=dynamic)
+    etbackend.save(lowered, stream := io.BytesIO())
+    return load(stream.getvalue())
 
 
 @pytest.mark.parametrize("route", ROUTES)
