@@ -14,32 +14,46 @@ from etbackend._compat import exir
 from etbackend._ir import graphs
 
 Operand = Tensor | int | float
-LONG_SUM = 4096
-"""How many terms can be added in float32, one by one, before the rounding shows."""
+_FLOAT32_OR_LESS = (torch.float32, torch.float16, torch.bfloat16)
+
+# How many terms can be added one by one before the rounding shows.
+MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT32 = 8, 4096
 
 
 def for_node(node: fx.Node) -> Callable[..., Any] | None:
     """Return what the host should compute in place of `node`, if its kernel would be wrong."""
     name, result = graphs.op_name(node), node.meta.get("val")
+    if name in _ALWAYS or not isinstance(result, Tensor) or result.dtype.is_complex:
+        return _ALWAYS.get(name)
     family = name.rpartition(".")[0].removeprefix("aten.")
-    if name in _ALWAYS:
-        return _ALWAYS[name]
-    if not isinstance(result, Tensor) or result.dtype.is_complex:
-        return None
-    if family in ("mm", "bmm") and _shape(node.args[0])[-1] == 0:
-        return empty_product
-    if family == "_adaptive_avg_pool2d":
-        window = math.prod(_shape(node.args[0])) // max(math.prod(_shape(node)), 1)
-        return pool_each_way if window > LONG_SUM else None
     if family == "div" and node.kwargs.get("rounding_mode"):
         family = f"{node.kwargs['rounding_mode']}_divide"
-    if result.is_floating_point():
-        has_tensor_divisor = family == "floor_divide" and isinstance(node.args[1], fx.Node)
-        return floor_divide if has_tensor_divisor else None
+    args: Any = fx.node.map_arg(node.args, lambda arg: arg.meta.get("val"))
+    if family in ("mm", "bmm"):
+        return empty_product if exir.largest_shape(args[0])[-1] == 0 else None
+    if family == "sum" and args[0].dtype == result.dtype and result.dtype not in _FLOAT32_OR_LESS:
+        return sum_exactly if args[0].dim() and args[1:] and len(args[1] or ()) == 1 else None
+    choose = _for_floats if result.is_floating_point() else _for_integers
+    return choose(family, args, result)
+
+
+def _for_floats(family: str, args: Any, result: Tensor) -> Callable[..., Any] | None:
+    if family == "floor_divide" and isinstance(args[1], Tensor):
+        return floor_divide
+    if family == "addmm":
+        most = MOST_TERMS_IN_16_BITS if result.dtype.itemsize == 2 else MOST_TERMS_IN_FLOAT32
+        return addmm if exir.largest_shape(args[1])[-1] > most else None
+    if family == "_adaptive_avg_pool2d":
+        given, made = (math.prod(exir.largest_shape(x)) for x in (args[0], result))
+        return pool_each_way if given > made * MOST_TERMS_IN_FLOAT32 else None
+    return None
+
+
+def _for_integers(family: str, args: Any, result: Tensor) -> Callable[..., Any] | None:
     if result.dtype == torch.int64 and family in _IN_DOUBLES:
         return _IN_DOUBLES[family]
-    if "shift" in family and isinstance(node.args[1], int):
-        return None if 0 <= node.args[1] < _bits(result) else _ON_INTEGERS[family]
+    if "shift" in family and isinstance(args[1], int) and 0 <= args[1] < _bits(result):
+        return None
     return _ON_INTEGERS.get(family)
 
 
@@ -48,7 +62,7 @@ def why_wrong(node: fx.Node) -> str | None:
     name, result = graphs.op_name(node), node.meta.get("val")
     if not isinstance(result, Tensor) or result.is_floating_point():
         return None
-    if name.startswith("aten._upsample_bilinear2d_aa."):
+    if "upsample_bilinear2d" in name:
         return "rounds integers differently from PyTorch, or loses them. Resize floats instead"
     fractions = [arg for arg in node.args if isinstance(arg, float) and not arg.is_integer()]
     if name.startswith("aten.arange.") and fractions:
@@ -128,6 +142,18 @@ def pool_each_way(x: Tensor, size: list[int]) -> Tensor:
     return pool(pool(x, [x.shape[-2], size[1]]), size)
 
 
+def addmm(bias: Tensor, x: Tensor, other: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """Its kernel adds one by one in the result's dtype, and that of `mm` does not."""
+    product = x @ other if alpha == 1 else x @ other * alpha
+    return product if beta == 0 else product.add(bias, alpha=beta)
+
+
+def sum_exactly(x: Tensor, dims: list[int], keepdim: bool = False, **_: object) -> Tensor:
+    """Over one dimension the kernel adds even integers and doubles in float32, so give it two."""
+    total = x.unsqueeze(0).sum([0, dims[0] % x.dim() + 1], keepdim=keepdim, dtype=x.dtype)
+    return total[0] if keepdim else total
+
+
 def empty_product(x: Tensor, other: Tensor) -> Tensor:
     """With nothing to add up, the kernel writes nothing."""
     return x.new_zeros([*x.shape[:-1], other.shape[-1]])
@@ -146,10 +172,6 @@ def choose_qparams(x: Tensor, least: int, most: int, eps: float, _: object) -> t
     scale = ((high - low) / (most - least)).float().clamp(min=eps)
     zero_point = (least - (low / scale).round()).clamp(least, most)
     return scale.double(), zero_point.long()
-
-
-def _shape(node: Any) -> list[int]:
-    return exir.largest_shape(node.meta["val"])
 
 
 def _bits(tensor: Tensor) -> int:

@@ -1,3 +1,6 @@
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -23,9 +26,12 @@ def flatten_nonzero(program: ExportedProgram) -> None:
 
 
 def _unravel(positions: Tensor, source: Tensor) -> Tensor:
-    columns = []
-    for size in reversed(source.shape[1:]):
-        outer = positions // size
-        columns.append(positions - outer * size)
-        positions = outer
-    return torch.cat([positions, *reversed(columns)], dim=1)
+    """It broadcasts, since the host's `cat` gives empty columns the wrong shape."""
+    sizes = _vector(source.shape)
+    steps = _vector([math.prod(source.shape[dim + 1 :]) for dim in range(source.dim())])
+    counts = positions // steps
+    return counts - counts // sizes * sizes
+
+
+def _vector(numbers: Sequence[int]) -> Tensor:
+    return torch.cat([torch.full((1,), number, dtype=torch.int64) for number in numbers])

@@ -7,7 +7,8 @@ from torch.export import ExportedProgram
 from etbackend import _compat
 from etbackend._ir import graphs, programs
 
-_SCALING = {"mul", "div"}  # To add or subtract, PyTorch too rounds the number to 16 bits.
+# To add or subtract, PyTorch too rounds the number to 16 bits.
+_SCALING = {"mul", "div", "floor_divide"}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -29,7 +30,7 @@ def keep_numbers_exact(program: ExportedProgram) -> None:
 
 
 def _name(node: fx.Node) -> str:
-    return graphs.op_name(node).split(".")[1].rstrip("_")
+    return graphs.op_name(node).removeprefix("aten.").rpartition(".")[0].rstrip("_")
 
 
 def _hold_as_doubles(node: fx.Node) -> None:
@@ -48,8 +49,15 @@ def _pass_as_scalar(node: fx.Node, other: object, dtype: torch.dtype) -> None:
     if not isinstance(other, int | float) or not isinstance(node.args[0], fx.Node):
         return
     rounded = torch.tensor(other, dtype=torch.float64).to(dtype).item()
-    survives = math.isnan(other) or math.isclose(rounded, other, rel_tol=torch.finfo(dtype).eps)
-    if not survives and node.args[0].meta["val"].dtype == dtype:
-        variant = graphs.op_name(node).split(".")[2].replace("Tensor", "Scalar")
-        node.target = getattr(node.target.overloadpacket, variant)  # type: ignore[union-attr]
-        node.update_arg(1, other)
+    is_floor = _name(node) == "floor_divide"
+    # Where the quotient is rounded, the smallest error in the divisor can move it by 1.
+    slack = 0 if is_floor or node.kwargs.get("rounding_mode") else torch.finfo(dtype).eps
+    survives = math.isnan(other) or math.isclose(rounded, other, rel_tol=slack)
+    if survives or node.args[0].meta["val"].dtype != dtype:
+        return
+    _, name, variant = graphs.op_name(node).split(".")
+    if is_floor:
+        name, variant = name.replace("floor_divide", "div"), "Scalar_mode"
+        node.update_kwarg("rounding_mode", "floor")
+    node.target = getattr(getattr(torch.ops.aten, name), variant.replace("Tensor", "Scalar"))
+    node.update_arg(1, other)

@@ -95,9 +95,15 @@ def _first_answerable(op: OpOverload, calls: Iterable[Call], most: int) -> list[
     """Return distinct calls of `op` itself, made from calls of any of its overloads."""
     distinct = {}
     for recorded in calls:
-        call = replace(recorded, op=op)
-        distinct[str(call), *map(Tensor.stride, call.tensors)] = call
+        if not _gives_a_tensor_for_a_number(call := replace(recorded, op=op)):
+            distinct[str(call), *map(Tensor.stride, call.tensors)] = call
     return list(itertools.islice(filter(_has_one_answer, distinct.values()), most))
+
+
+def _gives_a_tensor_for_a_number(call: Call) -> bool:
+    """PyTorch takes a tensor of one element there, and export cannot."""
+    pairs = zip(call.args, _compat.schema(call.op).arguments, strict=False)
+    return any(isinstance(arg, Tensor) and "Tensor" not in str(to.type) for arg, to in pairs)
 
 
 def _calls(op: OpOverload, dtype: torch.dtype, variant: str) -> list[Call]:

@@ -36,8 +36,8 @@ LONG: dict[str, Callable[[Tensor], Any]] = {
 }
 """For each family of operators that adds elements up, calls that add half a million."""
 
-# Whether an infinity stays one or becomes NaN here depends on the order of the arithmetic.
-_NO_INFINITIES = {"fft_c2c", "fft_r2c", "group_norm", "layer_norm"}
+# Whether an infinity stays one or becomes NaN here depends on which of its kernels PyTorch picks.
+_NO_INFINITIES = {"fft_c2c", "fft_r2c", "gelu", "group_norm", "layer_norm"}
 # Where a quotient overflows, PyTorch's vector loop gives NaN and its scalar loop gives a number.
 _NO_HUGE_QUOTIENTS = {"fmod", "remainder"}
 

@@ -94,7 +94,8 @@ def test_long_and_off_centre_sums():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_sums_and_comparisons(dtype):
     def forward(x):
-        return x.cumsum(1), x.var(1), x @ x.T, x > 0.8, x == 0.8, x <= 0.8
+        sums = x.cumsum(1), x.var(1), F.linear(x, x, x[:, 0]), F.conv1d(x, x[None])
+        return *sums, x > 0.8, x == 0.8, x <= 0.8
 
     x = torch.cat([torch.rand(2, 3000), torch.full((2, 1), 0.8)], 1)
     on_the_host(forward, (x.to(dtype),), tolerance=2e-2)
@@ -123,6 +124,12 @@ def test_a_short_layer_norm_far_from_zero_and_a_product_of_nothing():
         return F.layer_norm(x, [64]), x.exp()[:, :0] @ x[:0]
 
     on_the_host(forward, (randn(3, 64) + 300,))
+
+
+def test_sums_of_doubles_and_large_integers_keep_their_digits():
+    on_the_host(
+        lambda x: ((x * 2**40 + 1).sum(0), (x.double() + 1e9).sum(0)), (INTEGERS,), tolerance=0
+    )
 
 
 def test_what_has_no_workaround_is_named_with_its_line():
