@@ -29,7 +29,7 @@ from etbackend.passes.refuse_without_data import refuse_without_data
 from etbackend.passes.register_strays import register_strays
 from etbackend.passes.remove_tags import remove_tags
 from etbackend.passes.replace_wrong_kernels import replace_wrong_kernels
-from etbackend.passes.round_compared_numbers import round_compared_numbers
+from etbackend.passes.round_numbers import round_numbers
 from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
@@ -104,7 +104,7 @@ LEAVING_LOWER: Stage = [all_programs(keep_old_values)]
 FOR_THE_HOST: Stage = [
     each_program(flatten_nonzero),
     each_program(replace_wrong_kernels),
-    each_program(round_compared_numbers),
+    each_program(round_numbers),
     each_program(widen_long_sums),
     each_program(use_row_major),
 ]

@@ -95,7 +95,7 @@ def test_long_and_off_centre_sums():
 def test_sixteen_bit_sums_and_comparisons(dtype):
     def forward(x):
         sums = x.cumsum(1), x.var(1), F.linear(x, x, x[:, 0]), F.conv1d(x, x[None])
-        return *sums, x > 0.8, x == 0.8, x <= 0.8
+        return *sums, x > 0.8, x == 0.8, x <= 0.8, x % 0.8
 
     x = torch.cat([torch.rand(2, 3000), torch.full((2, 1), 0.8)], 1)
     on_the_host(forward, (x.to(dtype),), tolerance=2e-2)

@@ -35,7 +35,7 @@ def test_the_larger_of_a_dynamic_size_and_a_number():
 def test_numbers_and_strides_that_to_edge_would_spoil():
     def forward(m, x):
         window = (x * 2)[:, 1:].as_strided((2, 2, 2), (4, 1, 1))
-        steps = (torch.arange(64) + x[0, :1] * 0).half() * 0.3 // 0.3
+        steps = (torch.arange(64) * 0.3 + x[0, :1] * 0).half() // 0.3
         return steps, (x / 1000).half() * 1e5, x.double() * 1e-60 * 1e60, window + 1
 
     assert_runs_like(model := Model(forward), lower(model, X), (X,), tolerance=2e-3)

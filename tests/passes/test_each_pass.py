@@ -329,7 +329,7 @@ def test_replace_wrong_kernels(apply):
     assert once.count("lt") == once.count("remainder") == 1 and short(apply(program)) == once
 
 
-def test_round_compared_numbers(apply):
+def test_round_numbers(apply):
     program = apply(on_edge(lambda m, x: (x.bfloat16() > 0.8, x > 0.8)))
     assert [n.args[1] for n in graphs.operators(program.graph_module)[1:]] == [0.80078125, 0.8]
 
