@@ -116,6 +116,8 @@ def test_any_alignment_holds_in_the_file(tmp_path, name):
     data_path = tmp_path / name if name == "m.ptd" else None
     etbackend.save(lowered, tmp_path / "m.pte", data_path=data_path)
     assert (tmp_path / name).read_bytes().index(b"page" * 100) % 8192 == 0
+    with pytest.warns(etbackend.errors.EtBackendWarning, match="segment_alignment=8192"):
+        edge(torch.nn.ReLU(), (X,)).to_backend(etbackend.AutoTagPartitioner(Aligned()))
 
 
 def test_large_zero_state_is_written_only_on_request():

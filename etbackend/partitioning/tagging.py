@@ -1,5 +1,8 @@
 """The edits around a plan: readying a program for it, and writing it into the nodes' metadata."""
 
+import warnings
+
+from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
@@ -8,7 +11,7 @@ from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.operators import can_stay_whole
-from etbackend.errors import EtBackendError
+from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.partitioning.adapter import CompileJob
 from etbackend.partitioning.plan import Plan
 from etbackend.passes import stages
@@ -98,8 +101,21 @@ def hand_over(
     def finish(program: ExportedProgram) -> None:
         exir.release_graphs()
         validation.check_own_delegates(program)
+        _warn_of_alignment(program)
         method = Method(program, preserved_ops=preserved_ops)
         run([*stages.AFTER_LOWERING, *stages.FOR_THE_HOST], [method])
 
     exir.watch(program, is_lowered, finish)
     return result
+
+
+def _warn_of_alignment(program: ExportedProgram) -> None:
+    delegates = graphs.delegates(program.graph_module).values()
+    wanted = max((each for delegate in delegates for each in exir.alignments(delegate)), default=1)
+    if wanted > ExecutorchBackendConfig().segment_alignment:
+        warnings.warn(
+            f"A backend wants its data aligned to {wanted} bytes, which a plain to_executorch() "
+            f"ignores. Use etbackend.save(), or a config with segment_alignment={wanted}.",
+            EtBackendWarning,
+            stacklevel=2,
+        )
