@@ -204,7 +204,10 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "remainder": remainder,
     "bitwise_left_shift": shift_left,
     "bitwise_right_shift": shift_right,
-    **dict.fromkeys(("ceil", "floor", "round", "trunc"), already_whole),
+    "ceil": already_whole,
+    "floor": already_whole,
+    "round": already_whole,
+    "trunc": already_whole,
 }
 # These kernels compute in float64, which holds 53 bits.
 _IN_DOUBLES: dict[str, Callable[..., Any]] = {"fmod": fmod, "trunc_divide": trunc_divide}

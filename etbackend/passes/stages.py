@@ -33,6 +33,7 @@ from etbackend.passes.round_numbers import round_numbers
 from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
+from etbackend.passes.straighten_nonzero import straighten_nonzero
 from etbackend.passes.unify_names import unify_names
 from etbackend.passes.use_plain_containers import use_plain_containers
 from etbackend.passes.use_row_major import use_row_major
@@ -57,6 +58,7 @@ BEFORE_DECOMPOSITION: Stage = [
     each_program(lift_literals),
     each_program(anchor_as_strided),
     each_program(keep_numbers_exact),
+    each_program(straighten_nonzero),
     each_program(make_dense),
 ]
 

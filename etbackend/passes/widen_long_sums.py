@@ -12,7 +12,7 @@ from etbackend._ir.workarounds import MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT
 _CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 _ADDING_IN_16_BITS = {"avg_pool2d", "convolution", "cumsum", "var", "var_mean"}
 _ADDING_ONE_BY_ONE = {"avg_pool2d", "cumsum", "mean", "sum", "var", "var_mean"}
-_WITH_A_DTYPE_ARGUMENT = {"cumsum", "mean", "sum"}
+_WITH_A_DTYPE_ARGUMENT = {"cumsum", "sum"}  # So has `mean`, whose kernel then logs every call.
 
 
 def widen_long_sums(program: ExportedProgram) -> None:
@@ -46,7 +46,7 @@ def _terms(node: fx.Node, name: str, result: Tensor) -> int:
 
 
 def _compute_in(node: fx.Node, name: str, wide: torch.dtype, dtype: torch.dtype) -> None:
-    if name in _WITH_A_DTYPE_ARGUMENT:
+    if name in _WITH_A_DTYPE_ARGUMENT or node.kwargs.get("dtype"):
         node.update_kwarg("dtype", wide)
     else:
         for operand in node.all_input_nodes:

@@ -60,7 +60,7 @@ def test_kernels_that_take_channels_last_get_no_copies():
 
 def test_nonzero_of_any_rank_and_size():
     def forward(x):
-        return x.nonzero() + 1, *torch.where(x[0] < 1), x.argwhere()
+        return x.nonzero() + 1, *torch.where(x[0] < 1), x.argwhere().float()
 
     calls = [(randn(3, 4, 2).relu(),), (randn(3, 7, 2).relu(),), (torch.zeros(3, 2, 2),)]
     on_the_host(forward, *calls, dynamic_shapes=(({1: Dim("n", max=8)},),))

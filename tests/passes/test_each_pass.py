@@ -317,6 +317,11 @@ def test_use_plain_containers(apply):
     assert pytree.treespec_loads(pytree.treespec_dumps(spec)).num_leaves == 2
 
 
+def test_straighten_nonzero(apply):
+    program = apply(aten(lambda m, x: x.view(2, 2).nonzero()))
+    assert graphs.results(program.graph)[0].meta["val"].stride() == (2, 1)
+
+
 def test_flatten_nonzero(apply):
     program = apply(on_edge(lambda m, x: x.view(2, 2).nonzero()))
     (node,) = [n for n in graphs.operators(program.graph_module) if "nonzero" in n.name]
