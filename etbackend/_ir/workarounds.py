@@ -40,6 +40,8 @@ def for_node(node: fx.Node) -> Callable[..., Any] | None:
 def _for_floats(family: str, args: Any, result: Tensor) -> Callable[..., Any] | None:
     if family == "floor_divide" and isinstance(args[1], Tensor):
         return floor_divide
+    if family == "trunc_divide" and result.dtype.itemsize == 2 and isinstance(args[1], Tensor):
+        return trunc_divide_halves if math.prod(exir.largest_shape(args[1])) > 1 else None
     if family == "addmm":
         most = MOST_TERMS_IN_16_BITS if result.dtype.itemsize == 2 else MOST_TERMS_IN_FLOAT32
         return addmm if exir.largest_shape(args[1])[-1] > most else None
@@ -82,6 +84,11 @@ def fmod(x: Tensor, divisor: Operand) -> Tensor:
 def trunc_divide(x: Tensor, divisor: Operand, **_: object) -> Tensor:
     floor = x // divisor
     return floor + ((floor < 0) & (floor * divisor != x))
+
+
+def trunc_divide_halves(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
+    """PyTorch rounds the quotient to 16 bits first, which can reach an integer."""
+    return (x / divisor).trunc()
 
 
 def floor_divide(x: Tensor, divisor: Tensor, **_: object) -> Tensor:

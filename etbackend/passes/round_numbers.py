@@ -3,7 +3,7 @@ from torch.export import ExportedProgram
 
 from etbackend._ir import graphs
 
-_NAMES = ("eq", "ne", "lt", "le", "gt", "ge", "fmod", "remainder")
+_NAMES = ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "fmod", "remainder")
 _SENSITIVE = {f"aten.{name}.Scalar" for name in _NAMES}
 
 

@@ -148,11 +148,18 @@ def _has_one_answer(call: Call) -> bool:
     if opinfo_variants.is_pointwise(call.op):
         return True
     with contextlib.suppress(RuntimeError):  # Some refuse float64 beside their `dtype` argument.
-        exact = _results(call.map(lambda x: x.double() if x.is_floating_point() else x))
+        exact = _results(call.map(_for_a_second_opinion))
         pairs = [(x, y.to(x.dtype)) for x, y in zip(results, exact, strict=True)]
         # Both ways: where the exact answer is zero, PyTorch's rounding noise would set the scale.
         return not any(difference(x, y).problem or difference(y, x).problem for x, y in pairs)
     return True
+
+
+def _for_a_second_opinion(x: Tensor) -> Tensor:
+    """A float64 cannot be widened, but moving its last digits moves the rounding noise too."""
+    if x.dtype == torch.float64:
+        return x * (1 + 1e-10 / 3)
+    return x.double() if x.is_floating_point() else x
 
 
 def _results(call: Call) -> list[Tensor]:

@@ -109,7 +109,8 @@ def with_special_values(call: Call) -> Call:
 def _may_be_special(call: Call, tensor: Tensor) -> bool:
     """Whether PyTorch's own kernels agree on what a NaN or an infinity in this operand does."""
     # Only some multiply the padding by the weight. No pixel is at a coordinate that is not finite.
-    if family_of(call.op) in ("convolution", "grid_sampler_2d"):
+    # Boundaries must stay sorted.
+    if family_of(call.op) in ("bucketize", "convolution", "grid_sampler_2d"):
         return tensor is call.tensors[0]
     # A causal mask is added to the scores in one kernel, and replaces them in another.
     if family_of(call.op) == "scaled_dot_product_attention" and call.args[5:6] == (True,):

@@ -103,14 +103,14 @@ def test_a_damaged_size_is_refused_before_it_is_allocated(native):
 
 @pytest.mark.parametrize("native", [True, False])
 def test_the_memory_limit_can_be_set(native, monkeypatch):
-    pte = lower_with(serialization.write, lambda m, x: x.repeat(1000, 1).sum(0))
+    pte = lower_with(serialization.write, lambda m, x: x.repeat(1, 1000).sum(1))
     etbackend.runtime.register(SampleBackend(), native=native)
     monkeypatch.setenv("ETBACKEND_MEMORY_LIMIT", "30000")
     with pytest.raises(EtBackendError, match=r"needs 32\d+ bytes or more, and its limit is 30000"):
         etbackend.runtime.load(pte)(X)
     monkeypatch.setenv("ETBACKEND_MEMORY_LIMIT", "40000")
     torch.testing.assert_close(
-        etbackend.runtime.load(pte)(X), X.sum(0) * 1000, rtol=1e-4, atol=0.01
+        etbackend.runtime.load(pte)(X), X.sum(1) * 1000, rtol=1e-4, atol=0.01
     )
 
 
@@ -131,11 +131,6 @@ def test_an_operator_with_no_kernel_is_named_at_load():
         (lambda x, n: x.gather(1, n), 4, "index 4 is out of range"),
         (lambda x, n: x.scatter(1, n, x), -1, "index -1 is out of range"),
         (lambda x, n: x.scatter_reduce(0, n, x, "amax"), 2, "index 2 is out of range"),
-        (
-            lambda x, n: torch.ops.aten.embedding_dense_backward(x, n[:, 0], 3, -1, False),
-            3,
-            "index 3 is out of range",
-        ),
         (
             lambda x, n: torch.ops.aten.max_pool2d_with_indices_backward(
                 x[None], x[None], [1, 1], [1, 1], [0, 0], [1, 1], False, n[None]

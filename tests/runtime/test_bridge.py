@@ -128,6 +128,7 @@ def test_calls_to_one_program_take_turns(sine):
     torch.testing.assert_close(results, [x.sin() for x in inputs])
 
 
+@pytest.mark.filterwarnings("ignore:The host has no kernel")
 def test_bad_programs_are_named(sine, tmp_path):
     unknown = type("NeverRegistered", (Scripted,), {})()
     lowered = etbackend.lower(Model(lambda m, x: x.sin()), (X,), AutoTagPartitioner(unknown))
