@@ -19,7 +19,13 @@ MEMORY_LIMIT = 8 << 30
 @functools.cache
 def _kernels() -> Mapping[str, Callable[..., Any]]:
     kernels = {name: functools.reduce(getattr, name.split("."), torch.ops) for name in CORE | WHOLE}
-    return {**kernels, "aten.as_strided_copy.default": _as_strided}  # type: ignore[dict-item]
+    own = {"aten.as_strided_copy.default": _as_strided, "aten.view_copy.default": _view}
+    return {**kernels, **own}  # type: ignore[dict-item]
+
+
+def _view(self: Tensor, size: list[int]) -> Tensor:
+    """PyTorch's meta kernel refuses a layout that has no such view."""
+    return self.reshape(size)
 
 
 def _as_strided(self: Tensor, **window: Any) -> Tensor:

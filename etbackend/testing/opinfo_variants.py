@@ -37,7 +37,7 @@ LONG: dict[str, Callable[[Tensor], Any]] = {
 """For each family of operators that adds elements up, calls that add half a million."""
 
 # Whether an infinity stays one or becomes NaN here depends on which of its kernels PyTorch picks.
-_NO_INFINITIES = {"fft_c2c", "fft_r2c", "gelu", "group_norm", "layer_norm"}
+_NO_INFINITIES = {"fft_c2c", "fft_r2c", "gelu", "group_norm", "layer_norm", "var_mean"}
 # Where a quotient overflows, PyTorch's vector loop gives NaN and its scalar loop gives a number.
 _NO_HUGE_QUOTIENTS = {"fmod", "remainder"}
 
@@ -112,8 +112,8 @@ def _may_be_special(call: Call, tensor: Tensor) -> bool:
     # Boundaries must stay sorted.
     if family_of(call.op) in ("bucketize", "convolution", "grid_sampler_2d"):
         return tensor is call.tensors[0]
-    # A causal mask is added to the scores in one kernel, and replaces them in another.
-    if family_of(call.op) == "scaled_dot_product_attention" and call.args[5:6] == (True,):
+    # A row of scores with a NaN gives zeros in its fused kernel, and NaNs in its plain one.
+    if family_of(call.op) == "scaled_dot_product_attention":
         return tensor is call.tensors[2]
     return True
 

@@ -86,7 +86,9 @@ class Careless(Backend):
         right = SampleBackend().load(blob, weights)
 
         def misread(x):
-            x = x.as_strided(x.shape, torch.empty(x.shape).stride()).nan_to_num(0, inf, -inf)
+            x = x.as_strided(x.shape, torch.empty(x.shape).stride()).clone()
+            if b"maximum" in blob:
+                x = x.nan_to_num(0, inf, -inf)
             x.view(-1)[100_000:] = 0
             return x
 

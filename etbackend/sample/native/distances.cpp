@@ -14,7 +14,7 @@ double distance_between(const T* x, const T* y, int64_t count, double p) {
   for (int64_t i = 0; i < count; ++i) {
     const double gap = std::abs(double(x[i]) - y[i]);
     if (std::isinf(p)) {
-      total = kSkipsNaN ? std::fmax(total, gap) : larger(total, gap);
+      if (!kSkipsNaN || !std::isnan(gap)) total = larger(total, gap);
     } else if (p == 0) {
       total += gap > 0 ? 1 : gap;  // It counts the differences, and keeps a NaN.
     } else {

@@ -30,6 +30,7 @@ Kernel max_pool, max_pool_gradient, average_pool;     // pooling.cpp
 Kernel same, copy_into, view_as_real;                 // movement.cpp
 Kernel view, squeeze, unsqueeze, permute;             // movement.cpp
 Kernel expand, slice, split, select_one, flip, pad;   // movement.cpp
+Kernel unfold;                                        // movement.cpp
 Kernel resize_bilinear;                               // resizing.cpp
 Kernel two_sided_spectrum;                            // spectra.cpp
 Kernel cdist, pdist;                                  // distances.cpp

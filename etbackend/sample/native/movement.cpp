@@ -176,6 +176,21 @@ bool split(Plan& plan, const Node& node) {
   return true;
 }
 
+bool unfold(Plan& plan, const Node& node) {
+  Tensor *in = node[0].tensor(), *out = node.output();
+  plan.step({in}, {out}, [=, &node] {
+    if (!in->rank()) return extract(*in, 0, {node[2].integer(0, 1)}, {1}, *out);
+    Dims sizes = in->sizes, strides = in->strides();
+    const int dim = sizes.position(node[1].integer());
+    const int64_t window = node[2].integer(0, sizes[dim]), stride = strides[dim];
+    const int64_t step = std::min(node[3].integer(1, INT64_MAX), sizes[dim] + 1);
+    sizes[dim] = (sizes[dim] - window) / step + 1;
+    strides[dim] *= step;
+    extract(*in, 0, sizes + Dims{window}, strides + Dims{stride}, *out);
+  });
+  return true;
+}
+
 bool flip(Plan& plan, const Node& node) {
   Tensor *in = node[0].tensor(), *out = node.output();
   keep_layout(in, out);

@@ -85,6 +85,7 @@ constexpr Entry kKernels[] = {
     {slice, 0, "slice_copy.Tensor"},
     {split, 0, "split_with_sizes_copy"},
     {select_one, 0, "select_copy.int"},
+    {unfold, 0, "unfold_copy"},
     {flip, 0, "flip"},
     {pad, 0, "constant_pad_nd"},
     {gather, 0, "gather"},
@@ -94,10 +95,9 @@ constexpr Entry kKernels[] = {
     {col2im, kWidens | kByParts, "col2im"},
     {nullptr, kByParts,
      "as_strided_copy diagonal_copy index.Tensor index_put index_select masked_scatter "
-     "reflection_pad1d "
-     "reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d "
-     "replication_pad3d select_scatter slice_scatter split_copy.Tensor "
-     "unbind_copy.int unfold_copy"},
+     "reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d "
+     "replication_pad2d replication_pad3d select_scatter slice_scatter split_copy.Tensor "
+     "unbind_copy.int"},
     {arange, 0, "arange.start_step"},
     {full, 0, "full full_like fill.Scalar scalar_tensor"},
     {randperm, 0, "randperm"},
