@@ -38,6 +38,7 @@ LONG: dict[str, Callable[[Tensor], Any]] = {
 
 # Whether an infinity stays one or becomes NaN here depends on which of its kernels PyTorch picks.
 _NO_INFINITIES = {"fft_c2c", "fft_r2c", "gelu", "group_norm", "layer_norm", "var_mean"}
+_NO_INFINITIES |= {"scaled_dot_product_attention"}  # On whether a tiny weight becomes zero.
 # Where a quotient overflows, PyTorch's vector loop gives NaN and its scalar loop gives a number.
 _NO_HUGE_QUOTIENTS = {"fmod", "remainder"}
 
