@@ -50,6 +50,7 @@ def is_pointwise(op: OpOverload) -> bool:
 def with_numbers(calls: Sequence[Call]) -> Iterator[Call]:
     """Yield a binary call of each rounding mode, with a Python number as either operand."""
     binary = [c for c in calls if is_pointwise(c.op) and len(c.args) > 1 and c.tensors]
+    binary = [c for c in binary if family_of(c.op) != "logit"]  # Its `eps` is no operand.
     by_size = sorted(binary, key=lambda call: call.tensors[0].numel())
     for call in {call.kwargs.get("rounding_mode"): call for call in by_size}.values():
         first, _, *rest = call.args

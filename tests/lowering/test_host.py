@@ -11,6 +11,8 @@ from torch.export import Dim
 import etbackend
 from etbackend.errors import EtBackendWarning
 
+pytestmark = pytest.mark.slow
+
 aten, Q = torch.ops.aten, torch.ops.quantized_decomposed
 INTEGERS = torch.tensor([-7, -4, -1, 0, 3, 5])
 

@@ -139,7 +139,10 @@ bool pointwise(Plan& plan, const Node& node) {
 
   Plan::Tensors operands;
   for (const Argument& argument : arguments) {
-    const bool is_wide = operands.size() == 1 && is_float(common) && stays_wide(name, argument);
+    // A bound that the integers cannot hold, such as -1 for unsigned ones, bounds nothing.
+    const bool is_bound = node.op == "aten.hardtanh.default" && !argument.is_tensor();
+    const bool is_wide =
+        is_float(common) ? operands.size() == 1 && stays_wide(name, argument) : is_bound;
     // The loop can widen a condition by itself, since it has nothing to round.
     const bool is_flags = argument.is_tensor() && argument.tensor()->dtype == DType::Bool;
     operands.push_back(is_flags ? argument.tensor()
