@@ -18,6 +18,8 @@ import etbackend
 from etbackend import EtBackendError
 from etbackend.errors import EtBackendWarning
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2)
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -11,6 +11,8 @@ from torch.export.experimental import _export_forward_backward
 import etbackend
 from etbackend import EtBackendError
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 4)
 
 
@@ -101,7 +103,6 @@ def test_tensors_without_dense_values(model, x, remedy):
         lower(model, x)
 
 
-@pytest.mark.slow
 @pytest.mark.once
 def test_transformers_defaults_get_the_option_that_works(tmp_path):
     import transformers
