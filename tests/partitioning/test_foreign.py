@@ -1,5 +1,6 @@
 """A backend that is not an `etbackend.Backend` gets the idioms that `to_edge` makes."""
 
+import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
@@ -9,6 +10,8 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import etbackend
 from etbackend import AutoTagPartitioner
+
+pytestmark = pytest.mark.slow
 
 X = torch.randn(2, 8)
 

@@ -14,6 +14,8 @@ from torch.export import Dim
 import etbackend
 from etbackend import EtBackendError
 
+pytestmark = pytest.mark.slow
+
 N, M = Dim("n", min=3, max=8), Dim("m", max=4)
 
 
