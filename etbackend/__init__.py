@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from etbackend.backend import Backend, Unsupported, op, pattern
     from etbackend.diagnostics import compare, explain
     from etbackend.fx import register_stray_tensors
-    from etbackend.lowering import lower
+    from etbackend.lowering import lower, prepare
     from etbackend.partitioning import AutoTagPartitioner, validate
+    from etbackend.rewrites import rewrite
     from etbackend.saving import save
 
 __all__ = [
@@ -28,7 +29,9 @@ __all__ = [
     "lower",
     "op",
     "pattern",
+    "prepare",
     "register_stray_tensors",
+    "rewrite",
     "save",
     "validate",
 ]
@@ -37,8 +40,9 @@ _HOMES = {
     "backend": ("Backend", "Unsupported", "op", "pattern"),
     "diagnostics": ("compare", "explain"),
     "fx": ("register_stray_tensors",),
-    "lowering": ("lower",),
+    "lowering": ("lower", "prepare"),
     "partitioning": ("AutoTagPartitioner", "validate"),
+    "rewrites": ("rewrite",),
     "saving": ("save",),
     **dict.fromkeys(("partitioners", "runtime", "sample", "serialization", "testing"), ()),
 }

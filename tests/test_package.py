@@ -12,8 +12,9 @@ from speed import script
 from support import ROOT, python
 
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
-LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving", "runtime", "targets"]
-LAYERS += ["sample", "diagnostics", "testing", "cli", "__main__", "partitioners"]
+LAYERS += ["rewrites", "legalization", "passes", "compiling", "partitioning", "lowering", "saving"]
+LAYERS += ["runtime", "targets", "sample", "diagnostics", "testing", "cli", "__main__"]
+LAYERS += ["partitioners"]
 
 
 def imports(path):

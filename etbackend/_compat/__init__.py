@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
 
@@ -25,6 +25,20 @@ _INTERNAL = frozenset(vars(nn.Module()))
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def below_autograd() -> Any:
+    """Return a context in which a dispatch mode sees composite operators and views whole."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def untraced() -> Any:
+    """Return a context in which operators run without any dispatch mode."""
+    return _disable_current_modes()
 
 
 def dispatcher_names() -> list[str]:

@@ -34,6 +34,7 @@ from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, _ShapeEnvGuardError
 
 from etbackend._compat import FakeTensorMode, OpOverload
 
@@ -46,6 +47,8 @@ COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
 
 # 1.5 points C++'s standard streams at Python for the length of each call, which threads trip over.
 REDIRECTS_STREAMS = VERSION.startswith("1.5.")
+
+GUARD_ERRORS = (_ShapeEnvGuardError, GuardOnDataDependentSymNode)
 
 edge_ops = ops.edge
 per_token_qparams = torch.ao.quantization.fx._decomposed.choose_qparams_per_token_asymmetric
@@ -112,6 +115,13 @@ def unwrap(target: Any) -> Any:
     if isinstance(target, EdgeOpOverloadPacket):
         return target._parent_overload_packet
     return target
+
+
+@functools.cache
+def edge(op: OpOverload) -> Any:
+    """Return the edge operator for a torch one."""
+    namespace, packet, variant = str(op).split(".")
+    return getattr(getattr(getattr(edge_ops, namespace), packet), variant)
 
 
 @functools.cache
@@ -215,6 +225,21 @@ def release_graphs() -> None:
 _StructureOnly = EXIREdgeDialectVerifier(unchecked(), class_only=True)
 
 
+def check_structure_only(program: ExportedProgram) -> None:
+    """Let an edge program have operators and dtypes that the host lacks."""
+    program._verifiers = [_StructureOnly]
+
+
+def to_aten(program: ExportedProgram, like: ExportedProgram) -> None:
+    """Give an edge program the ATen operators and the dialect of the one that it came from."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.target = unwrap(node.target)
+            module.recompile()
+    program._verifiers = like.verifiers
+
+
 class _Watched(ExportedProgram):
     """A tagged program that calls back when `to_backend` has finished with it.
 
@@ -263,6 +288,27 @@ def faking(graph: torch.fx.Graph) -> Iterator[None]:
     """Run operators on the metadata of `graph`, leaving its dynamic sizes dynamic."""
     with fake_mode(graph), enable_python_dispatcher():
         yield
+
+
+@contextlib.contextmanager
+def forbidding_guards(mode: Any) -> Iterator[None]:
+    """Raise one of `GUARD_ERRORS` where code would go on as if a dynamic size had one value."""
+    shapes = mode.shape_env
+    with shapes.error_on_new_guards() if shapes else contextlib.nullcontext():
+        with enable_python_dispatcher():
+            yield
+
+
+def simplified(size: Any) -> Any:
+    """Return a symbolic size that can have only one value as that value."""
+    return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_Integer else size
+
+
+def bounds(size: torch.SymInt) -> tuple[float, float]:
+    """A size is traced as at least 2, and may still be 0 or 1, which the margin allows for."""
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    most = max(abs(float(found.lower)), abs(float(found.upper)))
+    return -most, most
 
 
 def dim_order(val: torch.Tensor) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from etbackend.errors import EtBackendError, summary
 def parts(node: fx.Node) -> set[OpOverload]:
     """Return the operators that `node` decomposes into."""
     with _compat.FakeTensorMode():
-        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: _example(arg.meta["val"]))
+        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: example(arg.meta["val"]))
         with _Decomposing() as recorder:
             exir.unwrap(node.target)(*args, **kwargs)
     return recorder.ops
@@ -67,7 +67,7 @@ def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
 
 def _export(node: fx.Node) -> ExportedProgram:
     vals = [arg.meta["val"] for arg in node.all_input_nodes]
-    examples, dynamic = tuple(map(_example, vals)), tuple(map(_dynamic, vals))
+    examples, dynamic = tuple(map(example, vals)), tuple(map(_dynamic, vals))
     try:
         program = torch.export.export(_Call(node), (examples,), dynamic_shapes=(dynamic,))
         return to_edge(program, compile_config=exir.unchecked()).exported_program()
@@ -105,9 +105,10 @@ def call_key(node: fx.Node) -> str:
     return repr((graphs.op_name(node), map_arg((node.args, node.kwargs), describe)))
 
 
-def _example(val: Any) -> Any:
+def example(val: Any) -> Any:
+    """Return an empty tensor, or a number, at the sizes that `val` was traced with."""
     if isinstance(val, Tensor):
-        shape, strides = pytree.tree_map(_example, (list(val.shape), list(val.stride())))
+        shape, strides = pytree.tree_map(example, (list(val.shape), list(val.stride())))
         return torch.empty_strided(shape, strides, dtype=val.dtype)
     if isinstance(val, torch.SymInt):
         return 2 if val.node.hint is None else int(val.node.hint)

@@ -16,6 +16,7 @@ from etbackend._ir import meta
 
 CLONE = exir.edge_ops.dim_order_ops._clone_dim_order.default
 _TORCH = str(Path(torch.__file__).parent)
+_OVERLOAD = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n {2,}(?!\s*File ")([^\n]*))?')
 
 
@@ -31,6 +32,12 @@ def op_name(node: fx.Node) -> str:
     """Return the name of a node's target, as `aten.add.Tensor` in ATen and edge graphs alike."""
     op = exir.unwrap(node.target)
     return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
+
+
+def family(node: fx.Node) -> str:
+    """Return an operator's name without its namespace and its overload, or "" for another node."""
+    op = exir.unwrap(node.target)
+    return op.overloadpacket.__name__ if isinstance(op, OpOverload) else ""
 
 
 def is_getitem(node: fx.Node) -> bool:
@@ -184,6 +191,20 @@ def origins(node: fx.Node) -> Iterator[str]:
         source = sources.pop()
         yield str(source.target)
         sources += source.from_node
+
+
+def users_call(node: fx.Node) -> tuple[str, str]:
+    """Return the operator that the model called, of which `node` may be a part, and its name."""
+    found, sources = (op_name(node), node.name), node.meta.get("from_node")
+    while sources:
+        if _OVERLOAD.fullmatch(target := str(sources[0].target)):
+            found = target, sources[0].name
+        sources = sources[0].from_node
+    return found
+
+
+def rewrite_of(node: fx.Node, note: str) -> meta.Rewrite:
+    return meta.Rewrite(*users_call(node), source_line(node), note)
 
 
 def source_line(node: fx.Node) -> str | None:

@@ -1,5 +1,6 @@
 """Every key that etbackend uses in `node.meta`, and the records that a plan leaves under them."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ TAG = "delegation_tag"
 KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
+RESULT = frozenset({"val", "tensor_meta"})  # These describe a node's value, and not its origin.
 
 # Written by passes.
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
@@ -17,6 +19,15 @@ FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay w
 DIGEST = "etbackend_digest"  # On a weight that the model still shares: its identity and its hash.
 CORRECTED = "etbackend_corrected"  # On the parts of a workaround, which need no other.
 NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
+
+# Written by legalization.
+TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
+_REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
+_BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
+
+# On a graph module, since they outlive the nodes.
+_REWRITES = "etbackend_rewrites"  # For each partitioner that has legalized it, the `Rewrite`s.
+TARGET = "etbackend_target"  # The last partitioner, so that `explain` can try legalizing for it.
 
 # Written from a plan.
 UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
@@ -64,6 +75,16 @@ class Refusal(NamedTuple):
     node: str
 
 
+class Rewrite(NamedTuple):
+    """What became of a node, under the user's own name for its operator."""
+
+    operator: str
+    node: str
+    source: str | None
+    note: str = ""
+    into: tuple[str, ...] = ()
+
+
 def owner(node: fx.Node) -> Owner:
     return node.meta.get(OWNER, Owner())
 
@@ -73,6 +94,34 @@ def refusals(node: fx.Node) -> list[Refusal]:
 
 
 def add_refusal(node: fx.Node, refusal: Refusal) -> None:
+    _set_custom(node, _REFUSALS, tuple(dict.fromkeys([*refusals(node), refusal])))
+
+
+def is_rewritten(node: fx.Node) -> bool:
+    return _REWRITTEN in node.meta.get("custom", {})
+
+
+def mark_rewritten(node: fx.Node) -> None:
+    _set_custom(node, _REWRITTEN, True)
+
+
+def blocked(node: fx.Node) -> str | None:
+    return node.meta.get("custom", {}).get(_BLOCKED)
+
+
+def mark_blocked(node: fx.Node, reason: str) -> None:
+    _set_custom(node, _BLOCKED, reason)
+
+
+def rewrites(module: fx.GraphModule) -> dict[str, tuple[Rewrite, ...]]:
+    return module.meta.get(_REWRITES, {})
+
+
+def add_rewrites(module: fx.GraphModule, partitioner: str, new: Iterable[Rewrite]) -> None:
+    earlier = rewrites(module)
+    module.meta[_REWRITES] = earlier | {partitioner: (*earlier.get(partitioner, ()), *new)}
+
+
+def _set_custom(node: fx.Node, key: str, value: object) -> None:
     """Copies of a node share its "custom" dict, so this replaces the dict."""
-    entries = tuple(dict.fromkeys([*refusals(node), refusal]))
-    node.meta["custom"] = {**node.meta.get("custom", {}), _REFUSALS: entries}
+    node.meta["custom"] = {**node.meta.get("custom", {}), key: value}

@@ -183,6 +183,22 @@ def why_uncopyable(node: fx.Node, names: Collection[str]) -> str | None:
     return None
 
 
+def drop_unread(program: ExportedProgram) -> None:
+    """Remove the read-only tensors that nothing reads."""
+    specs = inputs(program)
+    for node, entry in stored(program).items():
+        if not entry.is_used:
+            node.graph.erase_node(node)
+            specs.pop(node, None)
+    program.graph_signature.input_specs = list(specs.values())
+    read = {spec.target for spec in specs.values()}
+    for table in (program.state_dict, program.constants):
+        for name in table.keys() - read:
+            del table[name]
+    for body in graphs.bodies(program.graph_module):
+        graphs.drop_unread_buffers(body)
+
+
 def restore_invariants(program: ExportedProgram) -> None:
     """Make the signature and the generated code agree with graphs that were edited."""
     _lift_attributes(program)

@@ -25,7 +25,7 @@ def for_node(node: fx.Node) -> Callable[..., Any] | None:
     name, result = graphs.op_name(node), node.meta.get("val")
     if name in _ALWAYS or not isinstance(result, Tensor) or result.dtype.is_complex:
         return _ALWAYS.get(name)
-    family = name.rpartition(".")[0].removeprefix("aten.")
+    family = graphs.family(node) if name.startswith("aten.") else ""
     if family == "div" and node.kwargs.get("rounding_mode"):
         family = f"{node.kwargs['rounding_mode']}_divide"
     args: Any = fx.node.map_arg(node.args, lambda arg: arg.meta.get("val"))
@@ -118,8 +118,8 @@ def group_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel subtracts two sums of squares in float32, which cancel far from zero."""
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    normal, mean, scale = _normalize(grouped, [2], eps)
-    result = _per_channel(normal.reshape(x.shape), weight, bias)
+    normal, mean, scale = normalize(grouped, [2], eps)
+    result = per_channel(normal.reshape(x.shape), weight, bias)
     return result.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
 
 
@@ -127,8 +127,8 @@ def batch_norm(
     x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With the batch's own statistics, as in an instance norm, it has the same fault."""
-    normal, mean, scale = _normalize(x, [0, *range(2, x.dim())], eps)
-    result = _per_channel(normal, weight, bias)
+    normal, mean, scale = normalize(x, [0, *range(2, x.dim())], eps)
+    result = per_channel(normal, weight, bias)
     return result.to(x.dtype), mean.flatten().to(x.dtype), scale.flatten().to(x.dtype)
 
 
@@ -185,7 +185,7 @@ def _bits(tensor: Tensor) -> int:
     return 8 * tensor.dtype.itemsize
 
 
-def _normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     mean = x.mean(dims, keepdim=True)
     centred = x - mean
@@ -193,7 +193,7 @@ def _normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, 
     return centred * scale, mean, scale
 
 
-def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     shape = (x.shape[1], *[1] * (x.dim() - 2))
     x = x if weight is None else x * weight.reshape(shape)
     return x if bias is None else x + bias.reshape(shape)

@@ -24,6 +24,8 @@ class Backend:
 
     id: str = "Backend"
     """The name under which the runtime finds it. Defaults to the class name."""
+    legalize: bool = False
+    """Whether the operators that it refuses are rewritten into ones that it accepts."""
     owns_state: bool = False
     """Whether a delegate keeps the mutated buffers that only it uses. See `Graph.state`."""
     passes: Sequence[Callable[..., Any]] = ()

@@ -1,7 +1,7 @@
 """Operators: every accepted spelling, the one name that hooks see, and what each does."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,34 @@ def can_stay_whole(op: OpOverload) -> bool:
     schema = _compat.schema(op)
     aliases = any(value.alias_info for value in (*schema.arguments, *schema.returns))
     return is_decomposed(op) and not aliases and torch.Tag.maybe_aliasing_or_mutating not in op.tags
+
+
+def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every argument of the operator's schema, by name and with defaults filled in."""
+    bound = {}
+    for position, parameter in enumerate(_compat.schema(op).arguments):
+        if position < len(args):
+            given = args[position]
+        elif parameter.name in kwargs:
+            given = kwargs[parameter.name]
+        else:
+            given = _typed_default(parameter, parameter.default_value)
+        if parameter.N and isinstance(given, int):  # `int[2] stride` may be given as one int.
+            given = [given] * parameter.N
+        elif parameter.N and isinstance(given, list | tuple) and len(given) == 1:
+            given = list(given) * (1 if parameter.name == "dim" else parameter.N)
+        bound[parameter.name] = given
+    return bound
+
+
+def _typed_default(parameter: Any, default: Any) -> Any:
+    """Schemas give an enum's default as a number. Return what a call would pass."""
+    kind = str(parameter.real_type)
+    if isinstance(default, int) and "ScalarType" in kind:
+        return {4: torch.int64, 6: torch.float32}.get(default, default)
+    if isinstance(default, int) and "MemoryFormat" in kind:
+        return {0: torch.contiguous_format, 1: torch.preserve_format}.get(default, default)
+    return default
 
 
 def changes_nothing(node: Node) -> bool:

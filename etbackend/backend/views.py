@@ -9,9 +9,10 @@ from torch import Tensor, fx
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs
+from etbackend._ir import graphs, quantization
 from etbackend._ir.programs import Stored
 from etbackend.backend.graph import Dim, Graph, Node, Value
+from etbackend.backend.operators import bind
 
 _SCALAR_DTYPES: dict[Any, torch.dtype] = {
     bool | torch.SymBool: torch.bool,
@@ -38,6 +39,21 @@ def obstacle(node: fx.Node) -> str | None:
         if not any(isinstance(_val(arg), kind) for kind in (Tensor, *_SCALAR_DTYPES)):
             return "it has an argument that is neither a tensor nor a number"
     return None
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether a stored tensor can take its place, if all that it reads is constant."""
+    if graphs.is_getitem(node):
+        return True
+    if not graphs.is_operator(node) or obstacle(node):
+        return False
+    op, results = exir.unwrap(node.target), _results(node)
+    if op.namespace not in ("aten", "dim_order_ops"):
+        return quantization.is_quantize(node)  # A dequantize would undo the quantization.
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    # Stored tensors are contiguous, so a change of layout has to stay in the graph.
+    return all(isinstance(val.numel(), int) and val.is_contiguous() for val in results)
 
 
 class Views:
@@ -116,20 +132,8 @@ class Views:
         return describe(entry.name, _val(entry.node), is_constant=not entry.is_state, data=data)
 
     def _bind(self, node: fx.Node) -> dict[str, Any]:
-        bound = {}
-        for position, parameter in enumerate(_compat.schema(exir.unwrap(node.target)).arguments):
-            if position < len(node.args):
-                given = node.args[position]
-            else:
-                given = node.kwargs.get(parameter.name, parameter.default_value)
-                if parameter.name not in node.kwargs:
-                    given = _typed_default(parameter, given)
-            if parameter.N and isinstance(given, int):  # `int[2] stride` may be given as one int.
-                given = [given] * parameter.N
-            elif parameter.N and isinstance(given, list | tuple) and len(given) == 1:
-                given = list(given) * (1 if parameter.name == "dim" else parameter.N)
-            bound[parameter.name] = self._argument(given)
-        return bound
+        bound = bind(exir.unwrap(node.target), node.args, node.kwargs)
+        return {name: self._argument(given) for name, given in bound.items()}
 
     def _argument(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
@@ -166,16 +170,6 @@ def dim_order(val: Tensor) -> tuple[int, ...]:
     if moving == sorted(moving, reverse=True):
         return tuple(range(val.dim()))
     return tuple(sorted(range(val.dim()), key=lambda dim: -strides[dim]))
-
-
-def _typed_default(parameter: Any, default: Any) -> Any:
-    """Schemas give an enum's default as a number. Return what a call would pass."""
-    kind = str(parameter.real_type)
-    if isinstance(default, int) and "ScalarType" in kind:
-        return {4: torch.int64, 6: torch.float32}.get(default, default)
-    if isinstance(default, int) and "MemoryFormat" in kind:
-        return {0: torch.contiguous_format, 1: torch.preserve_format}.get(default, default)
-    return default
 
 
 def _results(node: fx.Node) -> list[object]:

@@ -75,7 +75,9 @@ class Comparison(Report):
             where = "the host" if culprit.delegate is None else place
             yield f"It starts in {where}, on call {culprit.call}."
             for suspect in culprit.operators[:8]:
-                yield f"  {suspect.op}" + (f" in {suspect.module}" if suspect.module else "")
+                module = f" in {suspect.module}" if suspect.module else ""
+                part = f", rewritten with {suspect.part}" if suspect.part else ""
+                yield f"  {suspect.op}{module}{part}"
                 yield f"    {suspect.source or 'no source line'}"
             if culprit.state:
                 yield f"They keep the state {', '.join(map(repr, culprit.state))}."

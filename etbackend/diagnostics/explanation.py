@@ -1,8 +1,9 @@
 """`explain()`: where every node and tensor of a lowered program went, and why."""
 
 import html
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,17 @@ from torch.export import ExportedProgram
 from etbackend import _files, _text
 from etbackend._ir import graphs, host, meta, programs
 from etbackend.diagnostics import page
+from etbackend.diagnostics.advice import advise
 from etbackend.diagnostics.flow import Flow, Step, nbytes
+from etbackend.diagnostics.forecast import forecast
 from etbackend.diagnostics.placements import (
-    Advice,
     Block,
     Cut,
     Delegate,
     Method,
     Operation,
     Refusal,
+    Rewrite,
     StoredTensor,
 )
 from etbackend.diagnostics.reasons import why_on_host
@@ -67,7 +70,7 @@ def _method(name: str, program: ExportedProgram) -> Method:
     blocks, cuts = _blocks(flows)
     missing = host.without_kernel(program)
     urgent = {why_on_host(node).operator for nodes in missing.values() for node in nodes}
-    advice = _advice(flows, [delegate.backend_id for delegate in delegates.values()])
+    advice = advise(flows, [delegate.backend_id for delegate in delegates.values()], urgent)
     return Method(
         name=name,
         delegates=tuple(_delegate(numbers[call], call, d) for call, d in delegates.items()),
@@ -75,8 +78,10 @@ def _method(name: str, program: ExportedProgram) -> Method:
         cuts=cuts,
         tensors=_tensors(program, list(delegates.values()), numbers),
         refusals=tuple(sorted(_refusals(flows), key=lambda each: urgent.isdisjoint(each.ops))),
-        advice=tuple(sorted(advice, key=lambda each: each.op not in urgent)),
+        advice=advice,
         unrunnable=tuple(_unrunnable(str(op), nodes) for op, nodes in missing.items()),
+        rewrites=_rewrites(program),
+        with_legalize=forecast(program),
     )
 
 
@@ -88,7 +93,8 @@ def _unrunnable(op: str, nodes: Sequence[fx.Node]) -> Refusal:
 def _operation(step: Step) -> Operation:
     node, why = step.node, step.why
     source, module = graphs.source_line(node), graphs.module_path(node)
-    return Operation(node.name, graphs.op_name(node), module, source, why.reason if why else None)
+    reason, origin = why.reason if why else None, graphs.users_call(node)[0]
+    return Operation(node.name, graphs.op_name(node), module, source, reason, origin)
 
 
 def _blocks(flows: Sequence[Flow]) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
@@ -122,6 +128,7 @@ def _delegate(number: int, call: fx.Node, delegate: Any) -> Delegate:
         output_bytes=sum(map(nbytes, call.users)),
         weight_bytes=sum(weights.values()),
         blob_bytes=len(delegate.processed_bytes),
+        modules=_modules(graphs.operators(inner.graph_module)),
     )
 
 
@@ -165,27 +172,26 @@ def _refusals(flows: Sequence[Flow]) -> tuple[Refusal, ...]:
     return tuple(sorted(refusals, key=lambda refusal: -refusal.count))
 
 
-def _advice(flows: Sequence[Flow], backends: Sequence[str]) -> tuple[Advice, ...]:
-    """Regroup the graph once for each refused operator, as if the main backend took it."""
-    steps = [step for flow in flows for step in flow.steps]
-    sizes = Counter(backends[step.delegate] for step in steps if step.delegate is not None)
-    main = max(sizes, key=sizes.__getitem__, default=None)
-    taken = {s for s in steps if s.delegate is not None and backends[s.delegate] == main}
-    willing, wanted = set(), defaultdict[str, dict[Step, object]](dict)
-    for step in steps:
-        if step.why and meta.Kind.COMPANY in step.why.kinds:
-            willing.add(step)
-        elif step.why and meta.Kind.HOST_ONLY not in step.why.kinds:
-            wanted[step.why.operator][step] = step.why.call
+def _rewrites(program: ExportedProgram) -> tuple[Rewrite, ...]:
+    by_operator = defaultdict(list)
+    for records in meta.rewrites(program.graph_module).values():
+        for record in records:
+            by_operator[record.operator].append(record)
+    rewrites = []
+    for op, records in by_operator.items():
+        into = dict.fromkeys(part for record in records for part in record.into)
+        # That a copy inside it was removed is no news beside what it became.
+        notes = dict.fromkeys(r.note for r in records if r.note and (r.into or not into))
+        sources = dict.fromkeys(record.source for record in records if record.source)
+        count, said = len({record.node for record in records}), notes or into or ["a view"]
+        rewrites.append(Rewrite(op, count, tuple(into), tuple(notes if into else said), tuple(sources)))
+    return tuple(sorted(rewrites, key=lambda rewrite: (not rewrite.into, -rewrite.count)))
 
-    def cost(extra: set[Step]) -> Iterator[int]:
-        return map(sum, zip(*(flow.cost(taken | extra, willing) for flow in flows), strict=True))
 
-    delegates, crossing = cost(set())
-    advice = []
-    for op, calls in wanted.items():
-        fewer, smaller = cost(set(calls))
-        advice.append(Advice(op, len(set(calls.values())), delegates - fewer, crossing - smaller))
-    if not taken:
-        return tuple(sorted(advice, key=lambda a: -a.nodes))
-    return tuple(sorted(advice, key=lambda a: (-a.delegates_saved, -a.bytes_saved, -a.nodes)))
+def _modules(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
+    """Name the children of the innermost module that has all the nodes, or else that module."""
+    paths = [path.split(".") for path in dict.fromkeys(map(graphs.module_path, nodes)) if path]
+    depth = len(os.path.commonprefix(paths))
+    ends = [path[: depth + 1 + "".join(path[depth + 1 : depth + 2]).isdigit()] for path in paths]
+    children = [end for end in ends if len(end) > depth] or ends
+    return tuple(dict.fromkeys(map(".".join, children)))

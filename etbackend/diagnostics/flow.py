@@ -69,6 +69,11 @@ class Flow:
         why = why_on_host(node) if delegate is None and node.op != "output" else None
         return Step(node, delegate, [self._same.get(value, value) for value in values], why)
 
+    def gaps(self, taken: Collection[Step]) -> list[list[Step]]:
+        """Return the other operators, in the groups that run between the partitions of `taken`."""
+        others = {step for step in self.steps if step.why and step not in taken}
+        return group(self.steps, lambda step: self._readers[step], others, {})
+
     def cost(self, taken: Collection[Step], optional: Collection[Step]) -> tuple[int, int]:
         """Return the delegates, and the bytes that cross their edges, if `taken` were delegated.
 

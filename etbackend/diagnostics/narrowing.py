@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
 from etbackend import constraints, runtime
 from etbackend._compat import exir
-from etbackend._ir import graphs, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import repro
@@ -25,8 +25,11 @@ from etbackend.saving import to_executorch
 @dataclass(frozen=True)
 class Suspect:
     op: str
+    """For the part of a rewrite, the operator that the model called."""
     module: str
     source: str | None
+    part: str | None = None
+    """The operator that ran, if it is the part of a rewrite."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,10 @@ def _blame(
 
 
 def _suspect(node: fx.Node) -> Suspect:
-    return Suspect(graphs.op_name(node), graphs.module_path(node), graphs.source_line(node))
+    op, place = graphs.op_name(node), (graphs.module_path(node), graphs.source_line(node))
+    if meta.is_rewritten(node):
+        return Suspect(graphs.users_call(node)[0], *place, part=op)
+    return Suspect(op, *place)
 
 
 def _shrink(

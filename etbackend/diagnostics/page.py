@@ -1,15 +1,17 @@
 """An explanation as one HTML page. Every name in it is the user's text, and is escaped."""
 
 import math
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
 from etbackend import _text
-from etbackend.diagnostics.placements import DELEGATE_COLUMNS, TENSOR_COLUMNS, Block, Method
+from etbackend.diagnostics.placements import (DELEGATE_COLUMNS, TENSOR_COLUMNS, Block, Method, Operation, short_name, short_source)
 
 _HEIGHT, _GAP = 44, 26  # Of a block, and between two of them.
+_SOURCES, _LETTERS = 2, 28  # Source lines in a row of a table, and letters of a module's name.
 _LANES = {True: 46, False: 150}  # The top of the delegates' lane, and of the host's.
 
 
@@ -23,27 +25,56 @@ def _method(number: int, method: Method) -> Iterator[str]:
     yield f"<h1>{escape(method.name)}</h1><p>{escape(method.summary())}.</p>"
     if method.unrunnable:
         yield "<h2>It will not load: the host has no kernel for these</h2>"
-        missing = [(r.operators(), r.reason, "\n".join(r.sources)) for r in method.unrunnable]
+        missing = [(r.operators(), r.reason, _sources(r.sources)) for r in method.unrunnable]
         yield _table(("operator", "why it is on the host", "source"), missing)
     yield from _strip(number, method)
     yield from _picture(number, method)
+    if gain := method.gain():
+        yield f'<p class="gain">{escape(gain)}</p>'
     if method.advice:
         yield "<h2>Add next</h2><ol>"
         yield from (f"<li>{escape(str(advice))}</li>" for advice in method.advice[:5])
         yield "</ol>"
     if method.refusals:
         yield "<h2>Why operators stayed on the host</h2>"
-        rows = [
-            (r.reason, str(r.count), r.operators(), "\n".join(r.sources)) for r in method.refusals
-        ]
-        yield _table(("reason", "nodes", "operators", "source"), rows)
+        yield _table(("operator", "nodes", "part of", "reason", "source"), _on_host(method))
+    if method.rewrites:
+        yield "<h2>What was rewritten</h2>"
+        rewrites = [(r.op, r.count, r.result(), _sources(r.sources)) for r in method.rewrites]
+        yield _table(("operator", "calls", "into", "source"), rewrites)
     yield '<h2>Everything</h2><input type="search" placeholder="Filter by any text">'
-    yield _details("Delegates", _table(DELEGATE_COLUMNS, (d.row() for d in method.delegates)))
+    delegates = ([*d.row(), ", ".join(d.modules)] for d in method.delegates)
+    yield _details("Delegates", _table((*DELEGATE_COLUMNS, "modules"), delegates))
     yield _details("Tensors", _table(TENSOR_COLUMNS, (tensor.row() for tensor in method.tensors)))
     for index, block in enumerate(method.blocks):
-        rows = [(o.op, o.module, o.reason or "", o.source or "") for o in block.operations]
-        table = _table(("operator", "module", "reason", "source"), rows)
+        rows = [
+            (o.op, _wholes([o]), o.module, o.reason or "", _sources([o.source]))
+            for o in block.operations
+        ]
+        table = _table(("operator", "part of", "module", "reason", "source"), rows)
         yield _details(_title(method, block), table, f' id="block-{number}-{index}"')
+
+
+def _on_host(method: Method) -> Iterator[tuple[object, ...]]:
+    """Yield a row for each operator and reason, the most frequent first."""
+    found = defaultdict(list)
+    for operation in (each for block in method.blocks for each in block.operations if each.reason):
+        found[operation.op, operation.reason].append(operation)
+    for (op, reason), operations in sorted(found.items(), key=lambda item: -len(item[1])):
+        sources = _sources([operation.source for operation in operations])
+        yield op, len(operations), _wholes(operations), reason, sources
+
+
+def _wholes(operations: Iterable[Operation]) -> str:
+    """Return the model's own operators, where they are not simply these."""
+    pairs = ((short_name(each.origin), short_name(each.op)) for each in operations)
+    return ", ".join(dict.fromkeys(whole for whole, part in pairs if whole != part))
+
+
+def _sources(sources: Iterable[str | None]) -> str:
+    lines = list(dict.fromkeys(map(short_source, filter(None, sources))))
+    more = [f"and {len(lines) - _SOURCES:,} more"] if lines[_SOURCES:] else []
+    return "\n".join([*lines[:_SOURCES], *more])
 
 
 def _title(method: Method, block: Block) -> str:
@@ -51,7 +82,8 @@ def _title(method: Method, block: Block) -> str:
     if block.delegate is not None:
         place = f"Delegate {block.delegate} ({method.delegates[block.delegate].backend})"
     inside = f", in control-flow body {block.body}" if block.body else ""
-    return f"{place}: {_text.count(len(block.operations), 'operator')}{inside}"
+    held = "" if block.delegate is None else ", ".join(method.delegates[block.delegate].modules)
+    return f"{place}: {_text.count(len(block.operations), 'operator')}{inside}{held and ' of '}{held}"
 
 
 def _style(method: Method, block: Block) -> str:
@@ -74,7 +106,7 @@ def _strip(number: int, method: Method) -> Iterator[str]:
 
 def _picture(number: int, method: Method) -> Iterator[str]:
     """The blocks from left to right in two lanes, joined by what crosses between them."""
-    labels = [_labels(block) for block in method.blocks]
+    labels = [_labels(method, block) for block in method.blocks]
     widths = [20 + 7 * max(map(len, lines)) for lines in labels]
     lefts = [8]
     for width in widths:
@@ -113,12 +145,22 @@ def _picture(number: int, method: Method) -> Iterator[str]:
     yield '<p class="hint">Delegates are above and the host below. Click a block for its nodes.</p>'
 
 
-def _labels(block: Block) -> tuple[str, str]:
+def _labels(method: Method, block: Block) -> tuple[str, str]:
     if block.delegate is not None:
-        return f"delegate {block.delegate}", _text.count(len(block.operations), "operator")
+        size = _text.count(len(block.operations), "operator")
+        return f"delegate {block.delegate}: {size}", _span(method.delegates[block.delegate].modules)
     op, _ = Counter(operation.op for operation in block.operations).most_common(1)[0]
     more = f" +{len(block.operations) - 1}" if block.operations[1:] else ""
-    return "host", (op.split(".")[1] if "." in op else op) + more
+    return "host", short_name(op) + more
+
+
+def _span(modules: Sequence[str]) -> str:
+    """Name the first and the last module, by the ends of their names."""
+    ends = [name if len(name) <= _LETTERS else "…" + name[-_LETTERS:] for name in modules[:1]]
+    if modules[1:]:
+        shared = len(os.path.commonprefix([name.split(".") for name in modules]))
+        ends.append(".".join(modules[-1].split(".")[shared:]))
+    return (" to " if modules[2:] else ", ").join(ends)
 
 
 def _details(title: str, body: str, attributes: str = "") -> str:

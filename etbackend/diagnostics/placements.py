@@ -1,11 +1,13 @@
 """The data in an `Explanation`, and its text form."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from etbackend import _text
 
 _SHOWN = 8  # Rows of each table in the text. The data and the page have them all.
+_FOLDERS = re.compile(r"^[^:]*/(?=[^/:]*/[^/:]*:\d)")
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Operation:
     source: str | None
     reason: str | None
     """Why it is on the host, or None if it was delegated."""
+    origin: str = ""
+    """The operator that the model called, of which `op` may be a part or a rewrite."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Delegate:
     output_bytes: int
     weight_bytes: int
     blob_bytes: int
+    modules: tuple[str, ...] = ()
+    """The outermost submodules that it holds, wholly or in part."""
 
     def row(self) -> list[object]:
         sizes = (self.input_bytes, self.output_bytes, self.weight_bytes, self.blob_bytes)
@@ -87,17 +93,45 @@ class Refusal:
     sources: tuple[str, ...]
 
     def operators(self) -> str:
-        return ", ".join(f"{op} x{count}" if count > 1 else op for op, count in self.ops.items())
+        return ", ".join(_times(op, count) for op, count in self.ops.items())
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What legalization made of one of the model's operators."""
+
+    op: str
+    count: int
+    into: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What became of it if not operators, and the limits of a rule that was the last resort."""
+    sources: tuple[str, ...]
+
+    def result(self) -> str:
+        return "; ".join(filter(None, [", ".join(map(short_name, self.into)), *self.notes]))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `legalize = True` would give, from trying it."""
+
+    delegates: int
+    host_operators: int
 
 
 @dataclass(frozen=True)
 class Advice:
-    """What delegating one more operator would gain. A negative gain is a cost."""
+    """What delegating one more operator would gain, or several that pay only together."""
 
     op: str
+    """Several are joined by a plus sign."""
     nodes: int
     delegates_saved: int
     bytes_saved: int
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(self.op.split(" + "))
 
     def __str__(self) -> str:
         delegates = _text.count(abs(self.delegates_saved), "delegate")
@@ -122,6 +156,20 @@ class Method:
     """What the host cannot run, and then the greatest gain."""
     unrunnable: tuple[Refusal, ...] = ()
     """The host's operators that have no kernel in the installed runtime, one to an entry."""
+    rewrites: tuple[Rewrite, ...] = ()
+    with_legalize: Forecast | None = None
+    """For a backend that has it off, if turning it on would change anything."""
+
+    def gain(self) -> str | None:
+        """Return what `with_legalize` says, beside what there is now."""
+        if not (then := self.with_legalize):
+            return None
+        now = sum(len(block.operations) for block in self.blocks if block.delegate is None)
+        return (
+            f"With legalize = True: {_text.count(then.delegates, 'delegate')} in place of "
+            f"{len(self.delegates):,}, and {_text.count(then.host_operators, 'operator')} on the "
+            f"host in place of {now:,}."
+        )
 
     def summary(self) -> str:
         total = sum(len(block.operations) for block in self.blocks)
@@ -141,19 +189,38 @@ class Method:
         for entry in self.unrunnable:
             yield f"{self.name} will not load: the host has no kernel for {entry.operators()}."
             yield f"  It is there because {entry.reason}."
-            yield from (f"    {source}" for source in entry.sources[:3])
+            yield from (f"    {short_source(source)}" for source in entry.sources[:3])
         yield f"{self.name}: {self.summary()}"
         yield from _table(DELEGATE_COLUMNS, [delegate.row() for delegate in self.delegates])
         yield from _table(
             TENSOR_COLUMNS, [t.row() for t in self.tensors if t.on_host or t.is_state]
         )
+        if self.rewrites:
+            yield "Rewritten:"
+            yield from (f"  {_times(r.op, r.count)}: {r.result()}" for r in self.rewrites)
         for refusal in self.refusals:
             yield f"On the host, because {refusal.reason}:"
             yield f"  {refusal.operators()}"
-            yield from (f"    {source}" for source in refusal.sources[:3])
+            yield from (f"    {short_source(source)}" for source in refusal.sources[:3])
+        if gain := self.gain():
+            yield gain
         if self.advice:
             yield "Add next:"
             yield from (f"  {advice}" for advice in self.advice[:3])
+
+
+def short_name(op: str) -> str:
+    """Return `view` for `aten.view_copy.default`."""
+    return op.split(".")[1].removesuffix("_copy") if "." in op else op
+
+
+def short_source(source: str) -> str:
+    """Return `file:line: code` with the file's name and its folder's in place of its path."""
+    return _FOLDERS.sub("", source)
+
+
+def _times(op: str, count: int) -> str:
+    return f"{op} x{count}" if count > 1 else op
 
 
 def _table(columns: tuple[str, ...], rows: list[list[object]]) -> Iterator[str]:

@@ -33,6 +33,8 @@ def why_on_host(node: fx.Node) -> Why:
         who = f"{refusal.partitioner}: " if several else ""
         form = "" if refusal.operator == subject.operator else f"as {refusal.operator}, "
         texts.append(who + form + refusal.reason)
+    if blocked := meta.blocked(node):
+        texts.append(blocked)
     call = node.graph, subject.operator, subject.node if subject.operator != name else node.name
     kinds = frozenset(refusal.kind for refusal in refusals)
     return Why(subject.operator, call, "; ".join(dict.fromkeys(texts)), kinds)

@@ -89,17 +89,18 @@ def _delegate(methods: Sequence[Method]) -> EdgeProgramManager:
     """Apply each method's partitioners in turn. The methods end with the manager's programs."""
     programs = {method.name: method.program for method in methods}
     manager = EdgeProgramManager(programs, compile_config=exir.unchecked())
-    for turn in range(max(len(method.partitioners) for method in methods)):
-        active = [method for method in methods if turn < len(method.partitioners)]
-        run(stages.BEFORE_EACH_PARTITIONER, active)
+    while active := [method for method in methods if method.partitioners]:
+        run(stages.BEFORE_EACH_PARTITIONER, methods)
         _progress.report("partitioning")
-        taggers = {m.name: functools.partial(_tag_only, m.partitioners[turn]) for m in active}
+        manager = exir.with_methods(manager, {method.name: method.program for method in methods})
+        taggers = {m.name: functools.partial(_tag_only, m.partitioners[0]) for m in active}
         try:
             manager = manager.to_backend(taggers)
         finally:
             exir.release_graphs()
         for method in methods:
             method.program = manager.exported_program(method.name)
+            method.partitioners = method.partitioners[1:]
     return manager
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -9,6 +10,7 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
+from etbackend import legalization
 from etbackend._compat import OpOverload
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, instance, rules
@@ -17,11 +19,12 @@ from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import Operator, can_stay_whole, overload, resolve
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest
-from etbackend.partitioning import tagging
+from etbackend.partitioning import legalizing, tagging
 from etbackend.partitioning.adapter import adapter
 from etbackend.partitioning.decomposed import warn_of_decomposed
 from etbackend.partitioning.plan import make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
+from etbackend.rewrites import authors
 
 
 class AutoTagPartitioner(Partitioner):
@@ -39,6 +42,8 @@ class AutoTagPartitioner(Partitioner):
         keep_shared_on_host: Pass a tensor with readers in several places in at run time, for a
             backend that would otherwise embed a copy in each of its blobs.
         own_state: Whether a delegate keeps mutated buffers. By default, `Backend.owns_state`.
+        legalize: Rewrite refused operators into accepted ones. By default, `Backend.legalize`.
+        rewrites: Functions decorated with `@rewrite`, to try before the backend's and our own.
     """
 
     def __init__(
@@ -52,6 +57,8 @@ class AutoTagPartitioner(Partitioner):
         min_nodes: int = 1,
         keep_shared_on_host: bool = False,
         own_state: bool | None = None,
+        legalize: bool | None = None,
+        rewrites: Iterable[Callable[..., Any]] = (),
     ) -> None:
         super().__init__()
         self.backend, self.backend_id = _identify(backend)
@@ -59,9 +66,15 @@ class AutoTagPartitioner(Partitioner):
         if self.backend and named is None and not rules(self.backend).operators:
             raise EtBackendError(f"{self.backend_id} declares no operator. Use @op, or pass `ops`.")
         preserved = _preserved(self.backend, named) if preserve is None else resolve(preserve)
+        if legalize is None:  # A backend may have a method of its own by this name.
+            legalize = getattr(self.backend, "legalize", False) is True
+        own = (*authors.rules_in(rewrites), *authors.rules_of(self), *authors.rules_of(self.backend))
+        if legalize:
+            preserved = preserved.union(*(rule.operators for rule in own))
         whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
         label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
-        self._policy = Policy(type(self).__name__ + label, self.backend, named, excluded, whole)
+        name = type(self).__name__ + label
+        self._policy = Policy(name, self.backend, named, excluded, whole, bool(legalize), own)
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -75,6 +88,10 @@ class AutoTagPartitioner(Partitioner):
         default = bool(self.backend and self.backend.owns_state)
         self.own_state = default if own_state is None else own_state
 
+    @property
+    def _legalization_target(self) -> legalization.Target:
+        return legalizing.target(self._policy, self)
+
     def supports(self, node: Node) -> bool | Unsupported:
         """Say whether to take an operator that `ops`, `exclude` and the backend all admit."""
         return True
@@ -87,6 +104,8 @@ class AutoTagPartitioner(Partitioner):
         """Tag the operators and the tensors that each delegate owns."""
         plan = make_plan(tagging.before_planning(exported_program), self._policy, self)
         warn_of_decomposed(self._policy, plan.refusals)
+        legalizing.warn_if_unprepared(self._policy, plan)
+        plan.program.graph_module.meta[meta.TARGET] = self._legalization_target
         return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -102,7 +121,7 @@ class AutoTagPartitioner(Partitioner):
             if name in policy.exclude:
                 refusal = policy.refuse(node, meta.Kind.EXCLUDED, "it is excluded")
                 meta.add_refusal(node, refusal._replace(operator=name))
-        return program
+        return legalizing.on_aten(program, self) if policy.legalize else program
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -115,11 +134,15 @@ class AutoTagPartitioner(Partitioner):
             views = Views(programs.stored(ep))
             return SupportChecker(self._policy, self.supports, views).check(graph, names)
 
+        has_a_way = legalization.has_authors_rule(ep, self._legalization_target)
+
         def is_taken(node: fx.Node) -> bool:
             if graphs.op_name(node) not in names:
                 return False
             verdict = verdicts(node.graph).get(node)
             if isinstance(verdict, meta.Refusal):
+                if legalizing.is_to_come(self._policy, ep, verdict) and has_a_way(node):
+                    return True
                 meta.add_refusal(node, verdict)  # Its parts will inherit this.
             return isinstance(verdict, Node)
 

@@ -9,7 +9,7 @@ from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import ahead, graphs, meta, programs
 from etbackend._ir.meta import Kind, Owner, Refusal
 from etbackend.backend.base import Backend
 from etbackend.backend.declarations import reason_in
@@ -64,9 +64,11 @@ def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartiti
         passed_in = kept_back
 
     state = {n: updates[e.name] for n, e in stored.items() if e.mutated and owners[n].tag}
+    preludes = _preludes(program, candidates) if policy.legalize else {}
     partitions = []
     for candidate in candidates:
-        if reason := _objection(_graph(candidate, views, state), policy, options):
+        graph = _graph(candidate, views, state)
+        if reason := preludes.get(candidate.tag) or _objection(graph, policy, options):
             operators = filter(graphs.is_operator, candidate.nodes)
             refusals |= {node: policy.refuse(node, Kind.COMPANY, reason) for node in operators}
         else:
@@ -119,6 +121,14 @@ def _candidates(
             spec = DelegationSpec(options.backend_id, list(options.compile_specs))
             partitions.append(Partition(tag, spec, tuple(nodes), tuple(in_order(nodes, units))))
     return partitions, refusals
+
+
+def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict[str, str]:
+    """Return the partitions that only work on masks and positions, if another does the real work."""
+    early = ahead.nodes(program)
+    tags = [partition.tag for partition in partitions if early.issuperset(partition.nodes)]
+    reason = "it only prepares a mask or a table, which the host does ahead of the first delegate"
+    return dict.fromkeys(tags, reason) if len(tags) < len(partitions) else {}
 
 
 def _owners(

@@ -14,6 +14,7 @@ from etbackend.backend.declarations import Check, reason_in
 from etbackend.backend.graph import Node
 from etbackend.backend.operators import is_decomposed, overload, spellings
 from etbackend.backend.views import Views, obstacle
+from etbackend.rewrites.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Policy:
     ops: frozenset[str] | None
     exclude: frozenset[str]
     preserved_ops: tuple[OpOverload, ...]
+    legalize: bool = False
+    rewrites: tuple[Rule, ...] = ()
+
+    def names(self, op: str) -> bool:
+        """Whether the operator is among those that it was told to take."""
+        if self.ops is not None:
+            return op in self.ops
+        return self.backend is None or op in rules(self.backend).operators
 
     def refuse(self, node: fx.Node, kind: Kind, reason: str) -> Refusal:
         return Refusal(self.name, kind, reason, graphs.op_name(node), node.name)

@@ -1,3 +1,5 @@
+import contextvars
+
 from executorch.exir import to_edge
 
 from etbackend._compat import exir
@@ -5,12 +7,20 @@ from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
 from etbackend.passes.runner import Method
 
+# ExecuTorch fixes the arguments of the hook, so a partitioner has to ask who is calling it.
+_converting = contextvars.ContextVar("converting", default=False)
+is_converting = _converting.get
+
 
 def convert_to_edge(method: Method) -> None:
     """Run `to_edge`, keeping whole every operator that one of the partitioners may take."""
     program = method.program
-    for partitioner in method.partitioners:
-        program = partitioner.transform_for_pre_decomposition(program)
+    token = _converting.set(True)
+    try:
+        for partitioner in method.partitioners:
+            program = partitioner.transform_for_pre_decomposition(program)
+    finally:
+        _converting.reset(token)
     for partitioner in method.partitioners:
         wanted, _ = partitioner.ops_to_not_decompose(program)
         method.preserved_ops.update(filter(can_stay_whole, wanted))

@@ -9,11 +9,11 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
-from etbackend._compat import exir, pytree
-from etbackend._ir import graphs, programs, quantization, tensors
+from etbackend._compat import pytree
+from etbackend._ir import graphs, programs, tensors
 from etbackend.backend.base import Backend
 from etbackend.backend.operators import changes_nothing
-from etbackend.backend.views import Views, obstacle
+from etbackend.backend.views import Views, is_pure
 from etbackend.passes.runner import Method
 
 _REARRANGING = re.compile(r"aten\.(permute|t|transpose|view|expand|squeeze|unsqueeze)_copy\.")
@@ -78,7 +78,7 @@ class _Folder:
                 self.constants[node] = _Constant(recipe, frozenset([recipe]))
             elif node in untouched:
                 continue
-            elif all(arg in self.constants for arg in node.all_input_nodes) and _is_pure(node):
+            elif all(arg in self.constants for arg in node.all_input_nodes) and is_pure(node):
                 self._derive(node, views)
 
     def _recipe(self, key: object) -> int:
@@ -145,20 +145,6 @@ class _Folder:
         """Name a result after its largest source."""
         source = max(sorted(constant.sources), key=lambda source: self._size([source]))
         return f"{self.stored[source].name}_folded"
-
-
-def _is_pure(node: fx.Node) -> bool:
-    if graphs.is_getitem(node):
-        return True
-    if not graphs.is_operator(node) or obstacle(node):
-        return False
-    op, results = exir.unwrap(node.target), pytree.tree_leaves(node.meta["val"])
-    if op.namespace not in ("aten", "dim_order_ops"):
-        return quantization.is_quantize(node)  # A dequantize would undo the quantization.
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        return False
-    # Stored tensors are contiguous, so a change of layout has to stay in the graph.
-    return all(isinstance(val.numel(), int) and val.is_contiguous() for val in results)
 
 
 def _is_needless_copy(node: fx.Node, views: Views) -> bool:

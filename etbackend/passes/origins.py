@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from torch import fx
 
 from etbackend import _compat
-from etbackend._ir import graphs
+from etbackend._ir import graphs, meta
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "debug_handle")
-_RESULT = ("val", "tensor_meta")
 
 Replaced = Mapping[tuple[fx.Graph, str], fx.Node]
 """For a graph and the name of a node in it, the operator whose readers that node took over."""
@@ -45,5 +44,5 @@ def inherit(added: Sequence[fx.Node], present: Collection[fx.Node], replaced: Re
         ]
         if source := next(filter(None, candidates), None):
             sources[node] = source
-            keys = _ORIGIN if source in present else source.meta.keys() - _RESULT
+            keys = _ORIGIN if source in present else source.meta.keys() - meta.RESULT
             node.meta = {key: source.meta[key] for key in keys if key in source.meta} | node.meta

@@ -22,6 +22,7 @@ class Method:
     program: ExportedProgram
     name: str = "forward"
     partitioners: Sequence[Partitioner] = ()
+    """Those that have yet to run, in order."""
     preserved_ops: set[OpOverload] = field(default_factory=set)
     """The operators that were kept undecomposed for the partitioners."""
     fold_constants: bool = True
@@ -45,9 +46,9 @@ def each_method(function: Callable[[Method], object], *, calls_author: bool = Fa
     return Pass(function.__name__, lambda methods: [function(m) for m in methods], calls_author)
 
 
-def all_methods(function: Callable[[Sequence[Method]], None]) -> Pass:
+def all_methods(function: Callable[[Sequence[Method]], None], *, calls_author: bool = False) -> Pass:
     """Return a pass that edits the programs together, and needs their partitioners."""
-    return Pass(function.__name__, function)
+    return Pass(function.__name__, function, calls_author)
 
 
 def all_programs(function: Callable[[dict[str, ExportedProgram]], None]) -> Pass:

@@ -14,6 +14,7 @@ from etbackend.passes.fold_constants import fold_constants
 from etbackend.passes.keep_initial_values import keep_initial_values
 from etbackend.passes.keep_numbers_exact import keep_numbers_exact
 from etbackend.passes.keep_old_values import keep_old_values
+from etbackend.passes.legalize import legalize
 from etbackend.passes.lift_literals import lift_literals
 from etbackend.passes.load_host_kernels import load_host_kernels
 from etbackend.passes.make_dense import make_dense
@@ -77,6 +78,8 @@ ON_EDGE: Stage = [
 
 BEFORE_EACH_PARTITIONER: Stage = [
     each_program(remove_tags),
+    all_methods(legalize, calls_author=True),
+    each_program(copy_unsafe_results),
     each_program(drop_unread_tensors),
     each_program(split_uncopyable),
 ]

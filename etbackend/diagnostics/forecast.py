@@ -1,0 +1,52 @@
+"""What `legalize` would gain a backend that has it off, from trying it on a copy of the program."""
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend import legalization
+from etbackend._ir import graphs, meta, programs
+from etbackend.diagnostics.placements import Forecast
+from etbackend.errors import EtBackendError
+from etbackend.legalization.editing import sweep
+from etbackend.legalization.target import is_open
+from etbackend.lowering import tracing
+
+
+@tracing.exclusively()
+def forecast(lowered: ExportedProgram) -> Forecast | None:
+    target, on_host = lowered.graph_module.meta.get(meta.TARGET), graphs.operators(lowered.graph_module)
+    refusals = (refusal for node in on_host for refusal in meta.refusals(node))
+    if not target or target.is_on or not any(map(is_open, refusals)):
+        return None
+    program = programs.copy_program(lowered)
+    for call, delegate in graphs.delegates(program.graph_module).items():
+        inner = delegate.original_module
+        units = {node.meta.get(meta.UNIT, meta.Unit("")) for node in inner.graph.nodes}
+        if target.name in {unit.partitioner for unit in units} and not programs.updates(inner):
+            _inline(call, inner)
+    sweep(program.graph_module)
+    programs.restore_invariants(program)
+    try:
+        (program,) = legalization.legalize([program], [target])
+        partitions, refused = target.plan(program)
+    except EtBackendError:  # Such as a wrong rule of the author's, which `lower` would name.
+        return None
+    then = Forecast(len(partitions) + len(graphs.delegates(program.graph_module)), len(refused))
+    now = Forecast(len(graphs.delegates(lowered.graph_module)), len(on_host))
+    return None if then == now else then
+
+
+def _inline(call: fx.Node, inner: ExportedProgram) -> None:
+    """Put a delegate's operators back in the place of its call."""
+    copies = dict(zip(programs.user_inputs(inner), call.args[1:], strict=True))
+    for node, entry in programs.stored(inner).items():
+        copies[node] = graphs.add_attribute(call, entry.name, entry.tensor)
+    with call.graph.inserting_before(call):
+        for node in inner.graph.nodes:
+            if node.op == "call_function":
+                copies[node] = call.graph.node_copy(node, copies.__getitem__)
+    results = programs.user_outputs(inner)
+    for item in list(call.users):
+        item.replace_all_uses_with(copies[results[item.args[1]]])  # type: ignore[index,arg-type]
+        call.graph.erase_node(item)
+    call.graph.erase_node(call)

@@ -1,0 +1,99 @@
+"""Decides which nodes of a program to rewrite, and how. It changes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._ir import ahead, graphs, meta, quantization
+from etbackend.legalization import matching, ranges
+from etbackend.legalization.calls import Call, Fact, Role
+from etbackend.legalization.constants import Constants
+from etbackend.legalization.search import Blocked, Search, Solution
+from etbackend.legalization.target import Refusals, is_open
+from etbackend.legalization.tracing import GROWS
+from etbackend.rewrites import idioms
+
+
+@dataclass(frozen=True)
+class Choice:
+    call: Call
+    solution: Solution
+
+
+class Chooser:
+    def __init__(
+        self, program: ExportedProgram, refusals: Refusals, search: Search, constants: Constants
+    ) -> None:
+        self._nodes = list(graphs.host_nodes(program.graph_module))
+        self._refusals, self._search, self._constants = refusals, search, constants
+        self._narrow = ranges.fitting_int32(program)
+        self._ahead = ahead.nodes(program)
+        if self._ahead.issuperset(graphs.operators(program.graph_module)):
+            self._ahead = set()  # There is no other work for them to be ahead of.
+        self._quantized = _reading_integers(self._nodes, refusals)
+
+    def choose(
+        self, facts: Mapping[fx.Node, Fact], given_up: Mapping[fx.Node, str]
+    ) -> tuple[dict[fx.Node, Choice], dict[fx.Node, str]]:
+        """Return the rewrites, in the order of the graph, and what blocked the others."""
+        chosen: dict[fx.Node, Choice] = {}
+        blocked = self._quantized | dict(given_up)
+        staying: set[fx.Node] = set()
+        inside_idioms: set[fx.Node] = set()
+        for node in reversed(self._nodes):
+            if node in self._ahead and not staying.isdisjoint(node.users):
+                staying.add(node)  # A part of a mask would only be a delegate of its own.
+                continue
+            if node in inside_idioms and inside_idioms.issuperset(node.users):
+                continue
+            inside_idioms.discard(node)
+            if graphs.is_operator(node) and node not in blocked:
+                answer, covered = self._answer(node, facts)
+                if isinstance(answer, Choice):
+                    chosen[node] = answer
+                    inside_idioms.update(covered)
+                elif answer:
+                    blocked[node] = answer
+            if node in self._refusals and node not in chosen:
+                staying.add(node)
+        return dict(reversed(chosen.items())), blocked
+
+    def _answer(
+        self, node: fx.Node, facts: Mapping[fx.Node, Fact]
+    ) -> tuple[Choice | str | None, list[fx.Node]]:
+        for match in matching.matches(node, idioms.RECOVERED):
+            refused = [self._refusals[each] for each in match.nodes if each in self._refusals]
+            is_free = self._quantized.keys().isdisjoint(match.nodes)
+            if refused and all(map(is_open, refused)) and is_free:
+                call = Call.of(node, facts, match.arguments)
+                if isinstance(answer := self._solve(call, node, match.idiom), Choice):
+                    return answer, match.nodes
+        if not is_open(self._refusals.get(node)):
+            return None, []
+        return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
+
+    def _solve(self, call: Call, node: fx.Node, idiom: idioms.Idiom | None = None) -> Choice | str:
+        rule = idiom.rule if idiom else None
+        answer = self._search.solve(call, node, rule)
+        shared = [each for each, fact in call.operands.items() if fact.role is Role.SHARED]
+        if isinstance(answer, Blocked) and shared:
+            # Named data holds the same bytes once, but a backend may keep them in its blob.
+            operands = {**call.operands, **dict.fromkeys(shared, Fact(Role.RESHAPABLE))}
+            answer = self._search.solve(call := replace(call, operands=operands), node, rule)
+        if isinstance(answer, Blocked):
+            return str(answer)
+        return Choice(call, answer) if self._constants.afford(answer.constants) else GROWS
+
+
+def _reading_integers(nodes: list[fx.Node], refusals: Refusals) -> dict[fx.Node, str]:
+    """Return the readers of a refused dequantize. The chip would get floats for its integers."""
+    sources, found = set(), {}
+    for node in nodes:
+        if not sources.isdisjoint(node.all_input_nodes) and graphs.is_operator(node):
+            found[node] = "a rewrite would undo its quantization"
+        is_moved_weight = node in found and meta.FOLLOWS in node.meta
+        if (quantization.is_dequantize(node) and node in refusals) or is_moved_weight:
+            sources.add(node)
+    return {node: reason for node, reason in found.items() if not quantization.is_quantize(node)}

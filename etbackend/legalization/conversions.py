@@ -1,0 +1,70 @@
+"""Conversions between the forms of a value, and cancelling those of neighbours against each other.
+
+A rule of `rewrites.forms` wraps one operator in conversions. Where two such operators meet, the
+way out of the first and the way into the second cancel, so the value keeps the chip's form.
+"""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+import torch
+from torch import fx
+
+from etbackend._compat import exir
+from etbackend._ir import graphs
+from etbackend.backend.operators import bind
+from etbackend.legalization import editing
+
+VIEW = exir.edge_ops.aten.view_copy.default
+_PERMUTE = exir.edge_ops.aten.permute_copy.default
+_CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
+
+
+def is_view(node: fx.Node) -> bool:
+    return node.target is VIEW
+
+
+def changes_width(node: fx.Node) -> bool:
+    """Whether it casts between int64 and int32."""
+    ends = (node, *node.all_input_nodes) if node.target is _CAST else ()
+    return {end.meta["val"].dtype for end in ends} == {torch.int64, torch.int32}
+
+
+def _two_views(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
+    return first.args[0], second.args[1]
+
+
+def _two_permutes(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
+    inner, outer = (list(node.args[1]) for node in (first, second))  # type: ignore[arg-type]
+    return first.args[0], [inner[dim] for dim in outer]
+
+
+def _two_casts(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
+    widens = changes_width(first) and first.meta["val"].dtype == torch.int64
+    return (first.args[0],) if widens and changes_width(second) else None
+
+
+# For each form: given two conversions in a row, the arguments of one that does the work of both.
+_MERGE: dict[Any, Callable[[fx.Node, fx.Node], tuple[Any, ...] | None]] = {
+    VIEW: _two_views,
+    _PERMUTE: _two_permutes,
+    _CAST: _two_casts,
+}
+
+
+def cancel(module: fx.GraphModule, wanted: Set[fx.Node], excluded: Set[fx.Node]) -> None:
+    """Merge two conversions of one form in a row, if either is `wanted` and neither `excluded`."""
+    editor = editing.Editor(module)
+    for second in graphs.operators(module):
+        if second.target not in _MERGE:
+            continue
+        first = second.all_input_nodes[0]
+        is_open = not wanted.isdisjoint((first, second)) and excluded.isdisjoint((first, second))
+        if not is_open or first.target is not second.target:
+            continue
+        if args := _MERGE[second.target](first, second):
+            second.args = args
+            op = exir.unwrap(second.target)
+            if editing.is_idle(op, bind(op, args, second.kwargs), second.meta["val"]):
+                editor.swap(second, args[0])
+    editor.finish()

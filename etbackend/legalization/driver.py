@@ -1,0 +1,137 @@
+"""Legalizes the methods of a file: simplify, then rewrite and plan until nothing is regretted."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs
+from etbackend.legalization import conversions, simplifying
+from etbackend.legalization.calls import Call
+from etbackend.legalization.choosing import Chooser
+from etbackend.legalization.constants import Constants, Weight, facts_of, untied
+from etbackend.legalization.editing import sweep
+from etbackend.legalization.regrets import Outcome
+from etbackend.legalization.search import Search, Solution
+from etbackend.legalization.tables import fold_tables
+from etbackend.legalization.target import Target, is_open
+from etbackend.legalization.writing import Writer, Written
+from etbackend.rewrites.rule import Declined
+
+
+def legalize(
+    methods: Sequence[ExportedProgram], targets: Sequence[Target | None], fold_weights: bool = True
+) -> list[ExportedProgram]:
+    """Return the programs, each rewritten for its target if it has one. The given ones change too.
+
+    Args:
+        fold_weights: Whether a weight may be replaced by what is computed from it.
+    """
+    constants = Constants(methods)
+    pairs = enumerate(zip(methods, targets, strict=True))
+    jobs = {n: _Job(program, target, constants) for n, (program, target) in pairs if target}
+    for job in jobs.values():
+        job.simplify(constants.replaceable(by_one_reader=True) if fold_weights else ())
+    own, spent = constants.replaceable() if fold_weights else set(), constants.spent
+    while True:
+        constants.spent = dict(spent)
+        attempts = {n: job.attempt(own) for n, job in jobs.items()}
+        results = [attempts[n].program if n in jobs else p for n, p in enumerate(methods)]
+        uses = (each.constants for attempt in attempts.values() for each in attempt.rewrites)
+        if lost := untied(results, uses):
+            own -= lost
+        elif not any([job.reconsider(attempts[n]) for n, job in jobs.items()]):  # noqa: C419
+            return results
+
+
+def has_authors_rule(program: ExportedProgram, target: Target) -> Callable[[fx.Node], bool]:
+    """Return a test for whether a refused operator is worth keeping whole for an author's rule."""
+    names = {name for rule in target.rules for name in rule.operators}
+
+    @functools.cache
+    def tools() -> tuple[Search, dict[fx.Node, object]]:
+        constants = Constants([program])
+        facts = facts_of(program, constants.replaceable(), constants.allowance)
+        return Search(target, exir.fake_mode(program.graph), constants.allowance), facts  # type: ignore[return-value]
+
+    def test(node: fx.Node) -> bool:
+        if graphs.op_name(node) not in names:
+            return False
+        search, facts = tools()
+        return isinstance(search.solve(Call.of(node, facts), node), Solution)  # type: ignore[arg-type]
+
+    return test
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    program: ExportedProgram
+    rewrites: dict[Written, fx.Node]
+    """Each with the node of the job's own program that it stands for."""
+
+
+class _Job:
+    """One method. Each attempt rewrites a copy of it, so that none has to be undone."""
+
+    def __init__(self, program: ExportedProgram, target: Target, constants: Constants) -> None:
+        self._program, self._target, self._constants = program, target, constants
+        self._search = Search(target, exir.fake_mode(program.graph), constants.allowance)
+        self._records: list[meta.Rewrite] = []
+        self._given_up: dict[fx.Node, str] = {}
+
+    def simplify(self, own: Collection[Weight]) -> None:
+        program, constants = self._program, self._constants
+        refusals = self._target.refusals(program)
+        self._records += simplifying.drop_idle(program, refusals)
+        self._records += fold_tables(program, refusals, constants)
+        sweep(program.graph_module)
+        self._records += simplifying.absorb(program, refusals, self._search, constants, own)
+        _tidy(program)
+        self._refusals = self._target.refusals(program)
+        self._chooser = Chooser(program, self._refusals, self._search, constants)
+
+    def attempt(self, own: Collection[Weight]) -> _Attempt:
+        facts = facts_of(self._program, own, self._constants.allowance)
+        chosen, blocked = self._chooser.choose(facts, self._given_up)
+        program = programs.copy_program(self._program)
+        both = (graphs.host_nodes(each.graph_module) for each in (self._program, program))
+        copies = dict(zip(*both, strict=True))
+        writer, rewrites = Writer(program, self._constants), {}
+        for node, choice in chosen.items():
+            operands = {copies[operand]: fact for operand, fact in choice.call.operands.items()}
+            try:
+                rewrites[writer.replace(copies[node], operands, choice.solution)] = node
+            except Declined as declined:
+                blocked[node] = str(declined)
+        writer.finish()
+        for node, reason in blocked.items():
+            if is_open(self._refusals.get(node)):
+                meta.mark_blocked(copies[node], reason)
+        refused = {copies[node] for node, refusal in self._refusals.items() if is_open(refusal)}
+        excluded = {copies[node] for node in self._refusals} - refused
+        made = {part for rewrite in rewrites for part in rewrite.parts}
+        conversions.cancel(program.graph_module, made | refused, excluded)
+        _tidy(program)
+        left = set(graphs.host_nodes(program.graph_module))
+        for rewrite in rewrites:
+            rewrite.parts = [part for part in rewrite.parts if part in left]
+        records = [r.record._replace(into=tuple(map(graphs.op_name, r.parts))) for r in rewrites]
+        meta.add_rewrites(program.graph_module, self._target.name, [*self._records, *records])
+        return _Attempt(program, rewrites)
+
+    def reconsider(self, attempt: _Attempt) -> bool:
+        """Give up the rewrites that did not pay. Return whether there were any."""
+        if not attempt.rewrites:
+            return False
+        plan = self._target.plan(attempt.program)
+        regrets = Outcome(attempt.program, list(attempt.rewrites), *plan).regrets()
+        self._given_up |= {attempt.rewrites[rewrite]: why for rewrite, why in regrets.items()}
+        return bool(regrets)
+
+
+def _tidy(program: ExportedProgram) -> None:
+    programs.drop_unread(program)
+    programs.restore_invariants(program)

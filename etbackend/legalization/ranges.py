@@ -1,0 +1,136 @@
+"""Proves that int64 values fit in int32, by following the range of each through the graph."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import OpOverload, exir, pytree
+from etbackend._ir import graphs, programs
+from etbackend.backend.operators import bind
+
+Range = tuple[float, float]
+_ANY: Range = (-math.inf, math.inf)
+_MOST = 2**30  # With room for a rule to negate a value.
+_KEEPING_ALL = """view_copy unsqueeze_copy squeeze_copy permute_copy expand_copy repeat cat flip
+    alias_copy _clone_dim_order _to_dim_order_copy""".split()  # noqa: SIM905
+_CHOOSING = """slice_copy select_copy split_with_sizes_copy index_select index gather embedding where
+    maximum minimum amax amin constant_pad_nd full scalar_tensor arange relu""".split()  # noqa: SIM905
+_NOT_VALUES = {"index", "indices", "condition", "size", "dim", "dims", "pad", "repeats", "step"}
+_PLACES = {"argmax": 0, "argmin": 0, "max": 1, "min": 1, "topk": 1, "sort": 1, "nonzero": 0}
+_LOOKUPS = {"embedding": "indices", "index_select": "index", "gather": "index"}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "clamp", "remainder", "fmod", "sum", "cumsum")
+
+
+def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
+    """Return the operators on int64 that would give the same results in int32."""
+    nodes = list(graphs.host_nodes(program.graph_module))
+    stored, as_indices = programs.stored(program), _as_indices(nodes)
+    ranges: dict[fx.Node, Range] = {}
+    found = set()
+    for node in nodes:
+        if (entry := stored.get(node)) and _is_long(node) and not entry.is_state:
+            ends = entry.tensor.aminmax() if entry.tensor.numel() else (0, 0)
+            ranges[node] = int(ends[0]), int(ends[1])
+        elif _is_long(node):
+            ranges[node] = _range(node, ranges)
+        if node in as_indices and not _fits(ranges[node]):
+            ranges[node] = 0, as_indices[node]
+        family = graphs.family(node)
+        if family in (*_KEEPING_ALL, *_CHOOSING, *_COMPARISONS, *_ARITHMETIC, "argmax", "argmin"):
+            wide = [ranges[each] for each in (node, *node.all_input_nodes) if each in ranges]
+            numbers = [(n, n) for n in node.args[1:] if family in _COMPARISONS and type(n) is int]
+            if wide and all(map(_fits, wide + numbers)):
+                found.add(node)
+    return found
+
+
+def _as_indices(nodes: list[fx.Node]) -> dict[fx.Node, int]:
+    """Return a bound for each tensor that is wholly used as an index. PyTorch takes no other."""
+    bounds: dict[fx.Node, int] = {}
+    for node in reversed(nodes):
+        family = graphs.family(node)
+        if family in _LOOKUPS:
+            table, index = node.args[0], _arguments(node)[_LOOKUPS[family]]
+            bounds[index] = max(exir.largest_shape(table.meta["val"]), default=1)  # type: ignore[union-attr]
+        elif node in bounds and family in _KEEPING_ALL:
+            bounds |= dict.fromkeys(node.all_input_nodes, bounds[node])
+    return {node: bound for node, bound in bounds.items() if _is_long(node)}
+
+
+def _range(node: fx.Node, ranges: Mapping[fx.Node, Range]) -> Range:
+    def of(value: Any) -> Range:
+        if not isinstance(value, fx.Node):
+            return value, value
+        return ranges.get(value) or _by_type(value.meta["val"])
+
+    producer = graphs.producer(node)
+    if not isinstance(exir.unwrap(producer.target), OpOverload):
+        return _ANY
+    family, args = graphs.family(producer), _arguments(producer)
+    if _PLACES.get(family) == (node.args[1] if graphs.is_getitem(node) else 0):
+        return 0, _count(args["self"])
+    if graphs.is_getitem(node):
+        return ranges.get(producer, _ANY)
+    if family in _KEEPING_ALL or family in _CHOOSING:
+        given = [value for name, value in args.items() if name not in _NOT_VALUES]
+        values = [x for x in pytree.tree_leaves(given) if isinstance(x, fx.Node | int | float)]
+        # A slice's ends are no values, but a range's are.
+        values = values[:1] if family in ("slice_copy", "embedding") else values
+        return _hull([0, *(end for value in values for end in of(value))])
+    return _of_arithmetic(family, args, of) if family in _ARITHMETIC else _ANY
+
+
+def _of_arithmetic(family: str, args: Mapping[str, Any], of: Any) -> Range:
+    low, high = of(args["self"])
+    if family == "clamp":
+        least = (-math.inf,) * 2 if args["min"] is None else of(args["min"])
+        most = (math.inf,) * 2 if args["max"] is None else of(args["max"])
+        return min(max(low, least[0]), most[0]), min(max(high, least[1]), most[1])
+    if family in ("remainder", "fmod"):
+        return _hull(sign * end for sign in (1, -1) for end in of(args["other"]))
+    if family in ("neg", "abs"):
+        return _hull((low, high, -low, -high))
+    if family in ("sum", "cumsum"):
+        return _hull((0, low * _count(args["self"]), high * _count(args["self"])))
+    others = of(args["other"])
+    if not _fits((low, high)) or not _fits(others) or args.get("alpha", 1) != 1:
+        return _ANY
+    results = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
+    return _hull(results[family](a, b) for a in (low, high) for b in others)
+
+
+def _by_type(val: Any) -> Range:
+    if isinstance(val, torch.SymInt):
+        return exir.bounds(val)
+    if not isinstance(val, Tensor) or val.is_floating_point() or val.is_complex():
+        return _ANY
+    if val.dtype == torch.bool:
+        return 0, 1
+    return torch.iinfo(val.dtype).min, torch.iinfo(val.dtype).max
+
+
+def _hull(ends: Iterable[float]) -> Range:
+    ends = list(ends)
+    return min(ends), max(ends)
+
+
+def _fits(ends: Range) -> bool:
+    return ends[0] >= -_MOST and ends[1] <= _MOST
+
+
+def _count(node: fx.Node) -> int:
+    return max(1, math.prod(exir.largest_shape(node.meta["val"])))
+
+
+def _is_long(node: fx.Node) -> bool:
+    vals = pytree.tree_leaves(node.meta.get("val"))
+    return bool(vals) and all(getattr(val, "dtype", None) == torch.int64 for val in vals)
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    return bind(exir.unwrap(node.target), node.args, node.kwargs)

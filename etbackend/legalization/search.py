@@ -1,0 +1,241 @@
+"""Finds the cheapest chain of rules from a refused call to operators that the backend accepts."""
+
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta
+from etbackend._ir.ahead import SMALL
+from etbackend._ir.programs import Stored
+from etbackend.backend.views import Views
+from etbackend.errors import EtBackendError, summary
+from etbackend.legalization import checking, conversions, costs
+from etbackend.legalization.calls import Call, Role
+from etbackend.legalization.target import Refusals, Target, is_open
+from etbackend.legalization.tracing import Body, trace
+from etbackend.rewrites import forms, rules_for, tools
+from etbackend.rewrites.rule import Declined, Rule
+
+_log = logging.getLogger("etbackend.legalization")
+_DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
+_ON_THE_HOST, _LAST_RESORT, _BYTES = 1.0, 1e12, 256  # So many new bytes cost as much as a launch.
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    rule: Rule
+    body: Body
+    parts: Mapping[fx.Node, "Solution"] = field(default_factory=dict)
+    """For each operator of the body that is itself rewritten."""
+    on_host: frozenset[fx.Node] = frozenset()
+    """The operators that need not be accepted: conversions, and indices that are made ahead."""
+    cost: float = 0.0
+
+    @functools.cached_property
+    def read(self) -> set[fx.Node]:
+        """The nodes of the body that something reads at run time."""
+        found = set()
+        for node in self.body.graph.nodes:
+            if inner := self.parts.get(node):
+                pairs = zip(inner.body.inputs, node.all_input_nodes, strict=True)
+                found.update(operand for given, operand in pairs if given in inner.read)
+            else:
+                found.update(node.all_input_nodes)
+        return found
+
+    @functools.cached_property
+    def constants(self) -> dict[object, int]:
+        """The bytes of each large constant that it adds to the file."""
+        facts = (self.body.facts[node] for node in self.read.difference(self.body.inputs))
+        found = {fact.digest: fact.value.nbytes for fact in facts if fact.value is not None}
+        for inner in self.parts.values():
+            found |= inner.constants
+        return {digest: size for digest, size in found.items() if size > SMALL}
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Why no rule got through."""
+
+    missing: tuple[str, ...] = ()
+    """For each rule, the first operator that the backend lacks."""
+    reasons: tuple[str, ...] = ()
+    refused_in: Body | None = None
+    """A body of which a check refused a part."""
+
+    def __or__(self, other: "Blocked") -> "Blocked":
+        missing = tuple(dict.fromkeys(self.missing + other.missing))
+        reasons = tuple(dict.fromkeys(self.reasons + other.reasons))
+        return Blocked(missing, reasons, self.refused_in or other.refused_in)
+
+    def __str__(self) -> str:
+        if tools.DYNAMIC in self.reasons:
+            return tools.DYNAMIC
+        needs = [f"a rewrite would need {' or '.join(self.missing[:3])}"] if self.missing else []
+        return "; ".join([*self.reasons[:1], *needs]) or "no rule rewrites it"
+
+
+class Search:
+    """The search for one program. Equal calls, as in the layers of a model, are solved once."""
+
+    def __init__(self, target: Target, mode: Any, allowance: int) -> None:
+        self._target, self._mode, self._allowance = target, mode, allowance
+        self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
+        self._refusals: dict[Body, Refusals] = {}
+        self._answers: dict[tuple[str, int], Solution | Blocked] = {}
+        self._ranks: dict[torch.dtype, dict[int, bool]] = {}
+        self._origin: Mapping[str, Any] = {}
+
+    def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Solution | Blocked:
+        """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
+        self._origin = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
+        answer = self._solve(call, _DEPTH, idiom)
+        # A check may go by the module. One that said no elsewhere is asked again here.
+        body = answer.refused_in if isinstance(answer, Blocked) else None
+        if body and self._ask(body) != self._refusals[body]:
+            self._refusals, self._answers, self._ranks = {}, {}, {}
+            return self._solve(call, _DEPTH, idiom)
+        return answer
+
+    def body(self, call: Call, rule: Rule) -> Body | Blocked:
+        if (key := (call.key, rule)) not in self._bodies:
+            try:
+                self._bodies[key] = trace(rule, call, self._target, self._mode, self._allowance)
+                if rule.is_authors:
+                    checking.check(rule, call)
+            except Declined as declined:
+                self._bodies[key] = Blocked(reasons=tuple(filter(None, declined.args)))
+            except EtBackendError:
+                raise
+            except Exception as error:
+                if rule.is_authors and not isinstance(error, Warning):
+                    raise checking.wrong(rule, call, error) from error
+                if rule.is_authors:
+                    raise
+                _log.debug("%s fails on %s: %s", rule.name, call.key, summary(error))
+                self._bodies[key] = Blocked()  # Such as an operand that is empty.
+        return self._bodies[key]
+
+    def _solve(self, call: Call, depth: int, idiom: Rule | None = None) -> Solution | Blocked:
+        key = call.key + (idiom.name if idiom else ""), depth
+        if key not in self._answers:
+            answer: Solution | Blocked = Blocked()
+            for rules in [[idiom]] if idiom else self._rules(call, depth):
+                if isinstance(answer, Blocked):
+                    answer = self._cheapest(call, rules, depth, answer)
+            self._answers[key] = answer
+        return self._answers[key]
+
+    def _rules(self, call: Call, depth: int) -> Iterator[Sequence[Rule]]:
+        """Yield the author's rules, and then ours."""
+        assert call.op is not None
+        if depth:
+            yield [rule for rule in self._target.rules if str(call.op) in rule.operators]
+            ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
+            ours = [rule for rule in ours if depth == _DEPTH or not rule.limit]
+            yield [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
+
+    def _cheapest(
+        self, call: Call, rules: Sequence[Rule], depth: int, blocked: Blocked
+    ) -> Solution | Blocked:
+        candidates = []
+        for rule in rules:
+            if isinstance(body := self.body(call, rule), Blocked):
+                blocked |= body
+            else:
+                candidates.append(Solution(rule, body, cost=_price(rule, body)))
+        best = None
+        for candidate in sorted(candidates, key=lambda candidate: candidate.cost):
+            if best and best.cost <= candidate.cost:  # To rewrite its parts can only add to that.
+                break
+            if isinstance(answer := self._complete(call, candidate, depth), Blocked):
+                blocked |= answer
+            elif not best or answer.cost < best.cost:
+                best = answer
+        return best or blocked
+
+    def _complete(self, call: Call, candidate: Solution, depth: int) -> Solution | Blocked:
+        """Find a way for each part that the backend refuses."""
+        body, cost = candidate.body, candidate.cost
+        if body not in self._refusals:
+            self._refusals[body] = self._ask(body)
+        parts, on_host = {}, set()
+        for node, refusal in self._refusals[body].items():
+            inner = Call.of(node, body.facts)
+            if inner.key == replace(call, fits_int32=False).key:
+                return Blocked(refused_in=body if refusal.kind == meta.Kind.AUTHOR else None)
+            if self._may_stay(node, call, candidate):
+                on_host.add(node)
+                cost += _ON_THE_HOST
+                continue
+            answer = self._solve(inner, depth - 1) if is_open(refusal) else Blocked()
+            if isinstance(answer, Blocked):
+                return _because(refusal, call, body) | replace(answer, missing=())
+            parts[node] = answer
+            cost += answer.cost - sum(answer.constants.values()) / _BYTES - costs.price(node)
+        solution = replace(candidate, parts=parts, on_host=frozenset(on_host))
+        return replace(solution, cost=cost + sum(solution.constants.values()) / _BYTES)
+
+    def _may_stay(self, node: fx.Node, call: Call, candidate: Solution) -> bool:
+        """Whether a refused part can be left to the host without cutting the delegate in two."""
+        if conversions.changes_width(node):
+            return not candidate.rule.is_authors
+        val = node.meta["val"]
+        if conversions.is_view(node) and any(self._holds(rank, val.dtype) for rank in (4, 3, 2)):
+            ranks = val.dim(), node.all_input_nodes[0].meta["val"].dim()
+            if not all(self._holds(rank, val.dtype) for rank in ranks):
+                return True
+        is_index = isinstance(val, torch.Tensor) and not val.is_floating_point()
+        is_ahead = candidate.body.facts[node].role is Role.AHEAD and not candidate.rule.is_authors
+        return is_index and is_ahead and not all(f.is_ahead for f in call.operands.values())
+
+    def _holds(self, rank: int, dtype: torch.dtype) -> bool:
+        """Whether the backend can view a tensor of this rank."""
+        if rank not in (known := self._ranks.setdefault(dtype, {})):
+            graph = fx.Graph()
+            x = graph.placeholder("x")
+            view = graph.call_function(conversions.VIEW, (x, [1] * rank))
+            graph.output(view)
+            with self._mode:
+                x.meta["val"] = view.meta["val"] = torch.empty([1] * rank, dtype=dtype)
+            known[rank] = not self._ask(Body(graph, (x,), (view,), {}, {}))
+        return known[rank]
+
+    def _ask(self, body: Body) -> Refusals:
+        """Put the body to the backend's own checks, as if it stood where the call does."""
+        operators = list(filter(graphs.is_operator, body.graph.nodes))
+        for node in operators:
+            node.meta = {**self._origin, "val": node.meta["val"]}
+        constants = (node for node, fact in body.facts.items() if fact.is_constant)
+        views = Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
+        try:
+            verdicts = self._target.check(body.graph, views)
+        except EtBackendError:
+            raise
+        except Exception as error:  # A check need not foresee a node that no model has.
+            reason, first = f"its check failed ({summary(error)})", operators[0]
+            refusal = meta.Refusal("", meta.Kind.HOST_ONLY, reason, graphs.op_name(first), "")
+            return {first: refusal}
+        refused = ((node, verdicts[node]) for node in operators)
+        return {node: verdict for node, verdict in refused if isinstance(verdict, meta.Refusal)}
+
+
+def _price(rule: Rule, body: Body) -> float:
+    """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
+    made = (fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users)
+    tables = sum(value is not None and value.numel() > 1 for value in made)
+    operators = sum(map(costs.price, filter(graphs.is_operator, body.graph.nodes)))
+    return operators + tables + _LAST_RESORT * bool(rule.limit)
+
+
+def _because(refusal: meta.Refusal, call: Call, body: Body) -> Blocked:
+    if refusal.kind == meta.Kind.UNDECLARED:
+        return Blocked(missing=(refusal.operator,) if refusal.operator != str(call.op) else ())
+    reason = f"a rewrite's {refusal.operator} is refused, since {refusal.reason}"
+    return Blocked((), (reason,), body if refusal.kind == meta.Kind.AUTHOR else None)

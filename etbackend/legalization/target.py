@@ -1,0 +1,53 @@
+"""All that legalization knows of a partitioner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._ir import graphs, meta, programs
+from etbackend.backend.graph import Node
+from etbackend.backend.views import Views
+from etbackend.rewrites.rule import Rule
+
+Refusals = Mapping[fx.Node, meta.Refusal]
+Partitions = Sequence[Sequence[fx.Node]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    is_on: bool
+    declares: Callable[[str], bool]
+    check: Callable[[fx.Graph, Views], Mapping[fx.Node, Node | meta.Refusal]]
+    plan: Callable[[ExportedProgram], tuple[Partitions, Refusals]]
+    whole: frozenset[str]
+    """The operators that it takes undecomposed."""
+    rules: Sequence[Rule]
+    """Its author's own."""
+    keeps_transposes: bool
+    """Whether it looks for the transpose in front of a product, as ExecuTorch's backends do."""
+
+    def refusals(self, program: ExportedProgram) -> dict[fx.Node, meta.Refusal]:
+        views = Views(programs.stored(program))
+        verdicts = (self.check(body.graph, views) for body in graphs.bodies(program.graph_module))
+        return {n: v for each in verdicts for n, v in each.items() if isinstance(v, meta.Refusal)}
+
+    # It travels in a graph's metadata, for `explain`. It is shared by copies, and never saved.
+    def __deepcopy__(self, memo: object) -> "Target":
+        return self
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
+def target_of(partitioner: object) -> Target | None:
+    """Return the target of an `AutoTagPartitioner`, also of one inside a wrapper."""
+    return getattr(getattr(partitioner, "inner", partitioner), "_legalization_target", None)
+
+
+def is_open(refusal: meta.Refusal | None) -> bool:
+    """Whether a rewrite may answer it. Nothing gets round `exclude`."""
+    return refusal is not None and refusal.kind in (meta.Kind.UNDECLARED, meta.Kind.AUTHOR)

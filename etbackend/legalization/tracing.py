@@ -1,0 +1,272 @@
+"""Runs a rule on fake tensors, and records the edge operators that it calls."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_arg
+
+from etbackend import _compat, _text
+from etbackend._compat import OpOverload, exir, pytree
+from etbackend._ir.ahead import SMALL
+from etbackend.backend.declarations import Unsupported
+from etbackend.backend.operators import bind, overload, spellings
+from etbackend.legalization.calls import Call, Fact, Role
+from etbackend.legalization.editing import is_idle
+from etbackend.legalization.target import Target
+from etbackend.rewrites import BUILT_IN, tools
+from etbackend.rewrites.rule import Declined, Rule, require
+
+aten = torch.ops.aten
+GROWS = "a rewrite would grow the weights"
+_FEW = SMALL // 4  # Elements.
+_COPIES = (aten.clone, aten.contiguous, aten.alias, aten.detach, aten.lift_fresh)
+_VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_HAVE_RULES = {name for rule in BUILT_IN for name in rule.operators}
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """What a rule does with one call. Its constants and sizes are placeholders too."""
+
+    graph: fx.Graph
+    inputs: tuple[fx.Node, ...]
+    """One for each operand of the call."""
+    results: tuple[fx.Node | None, ...]
+    facts: Mapping[fx.Node, Fact]
+    recipes: Mapping[fx.Node, tuple[OpOverload, Any, Any]]
+    """How to compute each constant that comes from a weight."""
+
+
+def trace(rule: Rule, call: Call, target: Target, mode: Any, allowance: int) -> Body:
+    """Raise `Declined` if the rule does not apply.
+
+    Args:
+        mode: The fake mode of the graph that has the call.
+        allowance: The most bytes that a constant made from nothing may have.
+    """
+    recorder = _Recorder(target, mode, allowance)
+    given = {node: recorder.add_input(node.meta["val"], f) for node, f in call.operands.items()}
+    inputs = tuple(recorder.graph.nodes)
+    arguments = {name: _plain(map_arg(arg, given.__getitem__)) for name, arg in call.arguments.items()}
+    try:
+        with exir.forbidding_guards(mode), _compat.below_autograd(), recorder:
+            found = rule.apply(call.op, arguments)
+            if isinstance(found[0], Unsupported):
+                raise Declined(f"{rule.name} declined it: {found[0].reason}")
+            results = _checked(found, call)
+    except exir.GUARD_ERRORS:
+        raise Declined(tools.DYNAMIC) from None
+    return recorder.finish(inputs, results)
+
+
+def _plain(argument: Any) -> Any:
+    return list(map(_plain, argument)) if isinstance(argument, list | tuple) else argument
+
+
+def _checked(found: tuple[Any, ...], call: Call) -> list[Tensor | None]:
+    results: list[Tensor | None] = []
+    for index, wanted in enumerate(call.results):
+        got = found[index] if wanted is not None and index < len(found) else None
+        require(wanted is None or got is not None or index == 0)
+        if wanted is not None and _kind(got) != _kind(wanted):
+            raise TypeError(f"it gives {_kind(got)} where {_kind(wanted)} is expected")
+        results.append(got)
+    return results
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return _text.signature(value.dtype, map(exir.simplified, value.shape))
+
+
+class _Recorder(_compat.TorchDispatchMode):
+    """Constants that a rule may read are real tensors, and all else is fake."""
+
+    def __init__(self, target: Target, mode: Any, allowance: int) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self._target, self._mode, self._allowance = target, mode, allowance
+        self._nodes: dict[int, tuple[fx.Node, object]] = {}  # By id, so it holds the value too.
+        self._facts: dict[fx.Node, Fact] = {}
+        self._recipes: dict[fx.Node, tuple[OpOverload, Any, Any]] = {}
+        self._weight_bytes = 0
+
+    def add_input(self, val: Any, fact: Fact) -> Any:
+        if not isinstance(val, Tensor):
+            self._add(self.graph.placeholder("size"), val, Fact(Role.AHEAD))
+            return exir.simplified(val)
+        with self._mode:
+            shape, strides = (list(map(exir.simplified, s)) for s in (val.shape, val.stride()))
+            fake = torch.empty_strided(shape, strides, dtype=val.dtype)
+        node = self._add(self.graph.placeholder("operand"), fake, fact)
+        if fact.value is None:
+            self._weight_bytes += fake.nbytes if fact.is_constant else 0
+            return fake
+        real = fact.value.detach()
+        self._nodes[id(real)] = node, real
+        return real
+
+    def finish(self, inputs: tuple[fx.Node, ...], results: list[Tensor | None]) -> Body:
+        ends = tuple(None if x is None else self._transposing(self._node(x)) for x in results)
+        self.graph.output(ends)
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users:
+                self.graph.erase_node(node)
+        folded = sum(node.meta["val"].nbytes for node in self._recipes if node.users)
+        require(folded <= self._weight_bytes + SMALL, GROWS)
+        return Body(self.graph, inputs, ends, self._facts, self._recipes)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func is aten.detach_.default:  # `torch.tensor` calls it.
+            return func(*args, **kwargs)
+        if _compat.schema(func).is_mutable:
+            raise TypeError(f"it calls {func}, which works in place")
+        leaves = pytree.tree_leaves((args, kwargs))
+        if not any(isinstance(x, torch.SymInt) or _compat.is_fake(x) for x in leaves):
+            result = func(*args, **kwargs)
+            if self._may_store(func, leaves, result):
+                return result
+        if func.overloadpacket in _COPIES:
+            return args[0]
+        if func is aten.full_like.default:
+            one = torch.full((), args[1], dtype=kwargs.get("dtype") or args[0].dtype)
+            with self:
+                return one.expand(args[0].shape)
+        if func is aten._to_copy.default:
+            func = torch.ops.dim_order_ops._to_dim_order_copy.default
+            kwargs = {"dtype": kwargs.get("dtype") or args[0].dtype}
+        if func in _VIEWS:
+            func = aten.view_copy.default
+        elif (result := self._decomposed(func, args, kwargs)) is not NotImplemented:
+            return result
+        return self._record(overload(spellings(func)[-1]), args, kwargs)
+
+    def _may_store(self, op: OpOverload, leaves: list[Any], result: Any) -> bool:
+        """Only a factory may make a large constant. What copies or broadcasts runs at run time."""
+        made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        read = [x for x in leaves if isinstance(x, Tensor)]
+        if not read or op.overloadpacket.__name__.startswith("new_"):
+            return sum(x.nbytes for x in made) <= self._allowance
+        return sum(x.numel() for x in made) <= max(_FEW, *(x.numel() for x in read))
+
+    def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        stays = _HAVE_RULES.intersection(spellings(op)) or str(op) in self._target.whole
+        if stays or op.namespace != "aten":
+            return NotImplemented
+        decompose = exir.decompositions().get(op) or (_compat.is_composite(op) and op.decompose)
+        with self:
+            return decompose(*args, **kwargs) if decompose else NotImplemented
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten.mul.Tensor and isinstance(args[1], int | float) and args[1] == 1:
+            require(args[0].is_floating_point() or isinstance(args[1], int))
+            return args[0]
+        args, kwargs = pytree.tree_map(self._node, (_respelled(op, args), kwargs))
+        if op in (aten.mm.default, aten.addmm.default):
+            args = [*args[:-1], self._transposing(args[-1])]
+        fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
+        with self._mode:
+            val = op(*fake_args, **fake_kwargs)
+        if not all(isinstance(each, Tensor) for each in pytree.tree_leaves(val)):
+            raise TypeError("it reads a tensor's values in Python")
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
+        if is_idle(op, bind(op, args, kwargs), val):
+            return self._value(operands[0])
+        if "dim_order" in bind(op, (), {}):
+            kwargs = kwargs | {"dim_order": list(exir.dim_order(val))}
+        if role := self._role_if_folded(op, operands, val):
+            node = self._add(self.graph.placeholder("folded"), val, Fact(role))
+            self._recipes[node] = op, args, kwargs
+            return val
+        is_ahead = all(self._facts[operand].is_ahead for operand in operands)
+        fact = Fact(Role.AHEAD if is_ahead else Role.DATA)
+        node = self._add(self.graph.call_function(exir.edge(op), tuple(args), kwargs), val, fact)
+        if not isinstance(val, Tensor):
+            for index, item in enumerate(val):
+                self._add(self.graph.call_function(operator.getitem, (node, index)), item, fact)
+        return val
+
+    def _role_if_folded(self, op: OpOverload, operands: list[fx.Node], val: Any) -> Role | None:
+        """Return the role of a result that can be computed from weights ahead of time."""
+        roles = {self._facts[operand].role for operand in operands}
+        if roles == {Role.RESHAPABLE} and op is aten.view_copy.default:
+            return Role.RESHAPABLE
+        if roles != {Role.OWN} or not isinstance(val, Tensor):
+            return None
+        vals = [operand.meta["val"] for operand in operands]
+        dequantizes = val.is_floating_point() and not vals[0].is_floating_point()
+        if op.namespace not in ("aten", "dim_order_ops") or dequantizes:
+            return None
+        is_static = isinstance(val.numel(), int)
+        return Role.OWN if is_static and val.numel() <= max(x.numel() for x in vals) else None
+
+    def _transposing(self, node: fx.Node) -> fx.Node:
+        """Leave a weight's transpose in the graph, for a backend that counts on finding it."""
+        op, args, _ = self._recipes.get(node, (None, (), None))
+        if not self._target.keeps_transposes or op is not aten.permute_copy.default:
+            return node
+        moved = self.graph.call_function(exir.edge(op), tuple(args))
+        moved.meta["val"], self._facts[moved] = node.meta["val"], Fact()
+        return moved
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor | torch.SymInt) or id(value) in self._nodes:
+            return self._nodes[id(value)][0] if id(value) in self._nodes else value
+        if isinstance(value, torch.SymInt):
+            if isinstance(size := exir.simplified(value), int):
+                return size
+            return self._add(self.graph.placeholder("size"), value, Fact(Role.AHEAD))
+        real = value.detach().contiguous()
+        with self._mode:
+            fake = torch.empty(real.shape, dtype=real.dtype)
+        node = self._add(self.graph.placeholder("constant"), fake, Fact(Role.OWN, real))
+        self._nodes[id(value)] = node, value
+        return node
+
+    def _value(self, node: fx.Node) -> Tensor:
+        real = self._facts[node].value
+        if real is not None:
+            self._nodes[id(real)] = node, real
+        return node.meta["val"] if real is None else real
+
+    def _add(self, node: fx.Node, val: Any, fact: Fact) -> fx.Node:
+        node.meta["val"], self._facts[node] = val, fact
+        if isinstance(val, Tensor):
+            self._nodes[id(val)] = node, val
+            if fact.is_constant:
+                setattr(val, tools.CONSTANT, True)
+        return node
+
+
+def _respelled(op: OpOverload, args: Any) -> list[Any]:
+    """Write a call as a chip would want it: with no number for a tensor, and no needless size."""
+    args = list(args)
+    for index in _tensor_parameters(op):
+        if index < len(args) and isinstance(args[index], int | float):
+            like = next(arg for arg in args if isinstance(arg, Tensor))
+            args[index] = tools.number(args[index], like)
+    if op is aten.view_copy.default:
+        sizes = list(map(exir.simplified, args[1]))
+        unknown = [n for n, size in enumerate(sizes) if not isinstance(size, int) or size == -1]
+        if len(unknown) == 1:
+            known = functools.reduce(operator.mul, tools.resized(sizes, unknown[0]), 1)
+            size = exir.simplified(args[0].numel() // known)
+            sizes[unknown[0]] = size if isinstance(size, int) else -1
+        args[1] = sizes
+    if op is aten.expand_copy.default:
+        old = [None] * (len(args[1]) - args[0].dim()) + list(args[0].shape)
+        pairs = zip(old, args[1], strict=True)
+        args[1] = [-1 if not isinstance(n, int) and str(n) == str(o) else n for o, n in pairs]
+    return args
+
+
+@functools.cache
+def _tensor_parameters(op: OpOverload) -> list[int]:
+    return [n for n, p in enumerate(_compat.schema(op).arguments) if str(p.type) == "Tensor"]

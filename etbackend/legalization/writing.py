@@ -1,0 +1,146 @@
+"""Writes solutions into a graph."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.fx.node import map_arg
+
+from etbackend._compat import OpOverload
+from etbackend._ir import graphs, meta, programs, tensors
+from etbackend.legalization import conversions
+from etbackend.legalization.calls import Fact, Role
+from etbackend.legalization.constants import Constant, Constants
+from etbackend.legalization.editing import Editor
+from etbackend.legalization.search import Solution
+from etbackend.legalization.sizes import Sizes
+
+
+@dataclass(eq=False)
+class Written:
+    """What took the place of one node."""
+
+    record: meta.Rewrite
+    parts: list[fx.Node] = field(default_factory=list)
+    on_host: set[fx.Node] = field(default_factory=set)
+    """The parts that need not be delegated."""
+    constants: list[Constant] = field(default_factory=list)
+
+
+class Writer:
+    """Nodes must be replaced in the order of the graph. Call `finish` after the last."""
+
+    def __init__(self, program: ExportedProgram, constants: Constants) -> None:
+        self._constants, self._stored = constants, programs.stored(program)
+        self._editor = Editor(program.graph_module)
+        self._now: dict[fx.Node, fx.Node] = {}
+        self._shared: dict[object, fx.Node] = {}
+        self._sizes = functools.cache(Sizes)
+
+    def replace(
+        self, node: fx.Node, operands: Mapping[fx.Node, Fact], solution: Solution
+    ) -> Written:
+        written = Written(graphs.rewrite_of(node, solution.rule.limit))
+        given = [self._operand(self._now.get(each, each), fact) for each, fact in operands.items()]
+        results = self._inline(solution, given, node, written)
+        for old in graphs.tensor_results(node):
+            if old.users:
+                result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[call-overload]
+                self._now[old] = self._hold(result, node, written)
+                self._editor.swap(old, self._now[old])
+        return written
+
+    def finish(self) -> None:
+        self._editor.finish()
+
+    def _operand(self, node: fx.Node, fact: Fact) -> fx.Node | Constant:
+        if not fact.is_constant:
+            return node
+        entry = self._stored[node]
+        weight = tensors.identity(entry.tensor)
+        sources = frozenset([weight] if fact.role is Role.OWN and fact.value is None else [])
+        name = entry.name.removesuffix("_folded") + "_folded"
+        return Constant(weight, entry.tensor.detach, name, sources, node)
+
+    def _inline(
+        self, solution: Solution, given: Sequence[Any], origin: fx.Node, written: Written
+    ) -> list[Any]:
+        body = solution.body
+        values: dict[fx.Node, Any] = dict(zip(body.inputs, given, strict=True))
+
+        def value(node: fx.Node) -> Any:
+            if node not in values:
+                fact = body.facts[node]
+                if node in body.recipes:
+                    op, args, kwargs = body.recipes[node]
+                    values[node] = _derived(op, *map_arg((args, kwargs), value))
+                elif fact.value is not None:
+                    values[node] = Constant(fact.digest, fact.value.clone)
+                else:
+                    expression = node.meta["val"].node.expr
+                    values[node] = self._sizes(origin.graph).node(expression, origin)
+            return values[node]
+
+        for node in body.graph.nodes:
+            if inner := solution.parts.get(node):
+                results = self._inline(inner, [*map(value, node.all_input_nodes)], origin, written)
+                values[node] = results[0] if isinstance(node.meta["val"], Tensor) else results
+            elif graphs.is_getitem(node) and graphs.producer(node) in solution.parts:
+                values[node] = values[graphs.producer(node)][node.args[1]]
+            elif node.op == "call_function":
+                read = map_arg((node.args, node.kwargs), lambda n: self._hold(value(n), origin, written))
+                values[node] = self._add(node, read, origin, written, node in solution.on_host)
+        return [result and value(result) for result in body.results]
+
+    def _add(
+        self, like: fx.Node, read: Any, origin: fx.Node, written: Written, on_host: bool
+    ) -> fx.Node:
+        """The layers of a model want the same indices from the host, which makes them once."""
+        is_shared = on_host and not conversions.is_view(like)
+        if is_shared and (key := (origin.graph, like.target, repr(read))) in self._shared:
+            return self._shared[key]
+        name = f"{written.record.node}_{graphs.family(like).strip('_') or 'result'}"
+        with origin.graph.inserting_before(origin):
+            node = origin.graph.create_node("call_function", like.target, *read, name=name)
+        inherited = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
+        node.meta = inherited | {"val": like.meta["val"]}
+        meta.mark_rewritten(node)
+        if graphs.is_operator(node):
+            written.parts.append(node)
+        if on_host or conversions.is_view(node):
+            written.on_host.add(node)
+        if is_shared:
+            self._shared[key] = node
+        return node
+
+    def _hold(self, value: Any, before: fx.Node, written: Written) -> Any:
+        """Return the node for a value, which for a constant may be a new one."""
+        if not isinstance(value, Constant) or value.node:
+            return value.node if isinstance(value, Constant) else value
+        written.constants.append(value)
+        if (key := (before.graph, value.recipe)) not in self._shared:
+            self._shared[key] = graphs.add_attribute(before, *self._constants.make(value))
+        return self._shared[key]
+
+
+def _derived(op: OpOverload, args: Any, kwargs: Any) -> Constant:
+    def each(change: Any) -> Any:
+        def leaf(x: Any) -> Any:
+            return change(x) if isinstance(x, Constant) else x
+
+        return fx.node.map_aggregate((args, kwargs), leaf)
+
+    def compute() -> Tensor:
+        real_args, real_kwargs = each(lambda constant: constant.compute())
+        is_view = op is torch.ops.aten.view_copy.default  # It need not copy a weight.
+        return (torch.reshape if is_view else op)(*real_args, **real_kwargs)
+
+    read: list[Constant] = []
+    each(read.append)
+    sources = frozenset().union(*(constant.sources for constant in read))
+    name = max(read, key=lambda constant: bool(constant.node or constant.sources)).name
+    return Constant((op, repr(each(lambda constant: constant.recipe))), compute, name, sources)
