@@ -33,10 +33,11 @@ from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, _ShapeEnvGuardError
 
-from etbackend._compat import FakeTensorMode, OpOverload
+from etbackend._compat import FakeTensorMode, OpOverload, pytree
 
 __all__ = ["FileBackedData", "NamedDataStore", "transform"]
 
@@ -288,6 +289,33 @@ def faking(graph: torch.fx.Graph) -> Iterator[None]:
     """Run operators on the metadata of `graph`, leaving its dynamic sizes dynamic."""
     with fake_mode(graph), enable_python_dispatcher():
         yield
+
+
+def fake_empty(mode: Any, like: torch.Tensor) -> torch.Tensor:
+    """Return a new fake with the shape, the strides and the dtype of `like`."""
+    shape, strides = (list(map(simplified, sizes)) for sizes in (like.shape, like.stride()))
+    if all(isinstance(size, int) for size in shape + strides):
+        empty = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
+        return FakeTensor(mode, empty, torch.device("cpu"))
+    with mode:
+        return torch.empty_strided(shape, strides, dtype=like.dtype)
+
+
+def fake_call(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Call an operator on fakes. The meta device is ten times as quick, for plain operands."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    sizes = [*leaves, *(size for tensor in tensors for size in tensor.shape)]
+    is_plain = tensors and not any(isinstance(x, torch.SymInt | torch.device) for x in sizes)
+    if not is_plain or not all(tensor.is_contiguous() for tensor in tensors):
+        with mode:
+            return op(*args, **kwargs)
+
+    def on_meta(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    return pytree.tree_map_only(torch.Tensor, lambda x: fake_empty(mode, x), op(*args, **kwargs))
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite
 _BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
 
 # On a graph module, since they outlive the nodes.
-_REWRITES = "etbackend_rewrites"  # For each partitioner that has legalized it, the `Rewrite`s.
+_REWRITES = "etbackend_rewrites"  # Inside "custom": each legalizing partitioner's `Rewrite`s.
 TARGET = "etbackend_target"  # The last partitioner, so that `explain` can try legalizing for it.
 
 # Written from a plan.
@@ -113,15 +113,16 @@ def mark_blocked(node: fx.Node, reason: str) -> None:
     _set_custom(node, _BLOCKED, reason)
 
 
-def rewrites(module: fx.GraphModule) -> dict[str, tuple[Rewrite, ...]]:
-    return module.meta.get(_REWRITES, {})
+def rewrites(module: fx.GraphModule) -> dict[str, list[Rewrite]]:
+    logs = module.meta.get("custom", {}).get(_REWRITES, {})
+    return {name: [Rewrite(*fields) for fields in log] for name, log in logs.items()}
 
 
 def add_rewrites(module: fx.GraphModule, partitioner: str, new: Iterable[Rewrite]) -> None:
     earlier = rewrites(module)
-    module.meta[_REWRITES] = earlier | {partitioner: (*earlier.get(partitioner, ()), *new)}
+    _set_custom(module, _REWRITES, earlier | {partitioner: [*earlier.get(partitioner, ()), *new]})
 
 
-def _set_custom(node: fx.Node, key: str, value: object) -> None:
+def _set_custom(node: fx.Node | fx.GraphModule, key: str, value: object) -> None:
     """Copies of a node share its "custom" dict, so this replaces the dict."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}

@@ -71,7 +71,7 @@ class Call:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for calls that every rule treats alike."""
+        """Equal for calls that a rule treats alike."""
         places = {node: place for place, node in enumerate(self.operands)}
 
         def describe(node: fx.Node) -> Any:
@@ -80,4 +80,4 @@ class Call:
             return places[node], kind, fact.role.name, fact.digest
 
         read = [result is not None for result in self.results]
-        return repr((str(self.op), map_arg(self.arguments, describe), read, self.fits_int32))  # type: ignore[type-var]
+        return repr((str(self.op), map_arg(self.arguments, describe), read))  # type: ignore[type-var]

@@ -39,7 +39,7 @@ def check(rule: Rule, call: Call) -> None:
                 f"The rule {rule.name} does not compute {call.op}: on random inputs, {problem}. "
                 "Correct it, or give @rewrite a `tolerance` if it is meant as an approximation."
             )
-    if problem := _problem(rule, call, among(_EXTREME), generator):
+    if problem := _problem(rule, call, among(_EXTREME), generator, is_extreme=True):
         warnings.warn(
             f"The rule {rule.name} differs from {call.op} at infinities or NaN: {problem}.",
             EtBackendWarning,
@@ -56,7 +56,7 @@ def wrong(rule: Rule, call: Call, error: Exception) -> EtBackendError:
 
 
 def _problem(
-    rule: Rule, call: Call, change: Callable[[Tensor], Tensor], generator: torch.Generator
+    rule: Rule, call: Call, change: Callable[[Tensor], Tensor], generator: torch.Generator, is_extreme: bool = False
 ) -> str | None:
     assert call.op is not None
     read = [index for index, result in enumerate(call.results) if result is not None]
@@ -82,8 +82,12 @@ def _problem(
         for place, index in enumerate(read):
             got[place].append(found[index])
             want[place].append(expected[index])
-    pairs = zip(map(torch.stack, got), map(torch.stack, want), strict=True)
-    return next(filter(None, (difference(*pair, rule.tolerance).problem for pair in pairs)), None)
+    for ours, theirs in zip(map(torch.stack, got), map(torch.stack, want), strict=True):
+        if is_extreme:  # Where PyTorch makes NaN of an infinity, its own kernels often disagree.
+            ours = ours.where(~theirs.isnan(), theirs)
+        if problem := difference(ours, theirs, rule.tolerance).problem:
+            return problem
+    return None
 
 
 def _sample(

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import ahead, graphs, programs, tensors
+from etbackend._ir import ahead, graphs, meta, programs, tensors
 from etbackend.legalization.calls import Fact, Role
 from etbackend.rewrites import rules_for
 
@@ -75,7 +75,8 @@ def facts_of(program: ExportedProgram, own: Collection[Weight], most: int) -> di
     facts = dict.fromkeys(ahead.nodes(program), Fact(Role.AHEAD))
     for node, entry in programs.stored(program).items():
         tensor = entry.tensor
-        is_read = tensor.numel() == 1 or tensor.dtype in ahead.INDEX_DTYPES
+        is_small_table = meta.TABLE in node.meta and tensor.nbytes <= ahead.SMALL
+        is_read = tensor.numel() == 1 or tensor.dtype in ahead.INDEX_DTYPES or is_small_table
         if entry.is_state:
             continue
         if tensor.nbytes <= most and (is_read or any(map(_reads_values, node.users))):

@@ -55,16 +55,20 @@ _MERGE: dict[Any, Callable[[fx.Node, fx.Node], tuple[Any, ...] | None]] = {
 def cancel(module: fx.GraphModule, wanted: Set[fx.Node], excluded: Set[fx.Node]) -> None:
     """Merge two conversions of one form in a row, if either is `wanted` and neither `excluded`."""
     editor = editing.Editor(module)
+    made: dict[object, fx.Node] = {}
     for second in graphs.operators(module):
-        if second.target not in _MERGE:
+        if second.target not in _MERGE or second in excluded:
             continue
         first = second.all_input_nodes[0]
-        is_open = not wanted.isdisjoint((first, second)) and excluded.isdisjoint((first, second))
-        if not is_open or first.target is not second.target:
+        if first.target is second.target and first not in excluded and wanted & {first, second}:
+            second.args = _MERGE[second.target](first, second) or second.args
+        elif second not in wanted:
             continue
-        if args := _MERGE[second.target](first, second):
-            second.args = args
-            op = exir.unwrap(second.target)
-            if editing.is_idle(op, bind(op, args, second.kwargs), second.meta["val"]):
-                editor.swap(second, args[0])
+        op, source = exir.unwrap(second.target), second.all_input_nodes[0]
+        if editing.is_idle(op, bind(op, second.args, second.kwargs), second.meta["val"]):
+            same = source
+        else:  # The readers of one value share its conversion.
+            same = made.setdefault((source, op, repr((second.args, second.kwargs))), second)
+        if same is not second and not any(editing.needs_copy(u, second, same) for u in second.users):
+            editor.swap(second, same)
     editor.finish()

@@ -2,8 +2,10 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import or_
 from typing import Any
 
 import torch
@@ -24,7 +26,8 @@ from etbackend.rewrites.rule import Declined, Rule
 
 _log = logging.getLogger("etbackend.legalization")
 _DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
-_ON_THE_HOST, _LAST_RESORT, _BYTES = 1.0, 1e12, 256  # So many new bytes cost as much as a launch.
+_ON_THE_HOST = 1.0  # What a conversion costs on top, in case none cancels it.
+_BYTES = 256  # Of new constants, that cost as much as a launch.
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,9 @@ class Blocked:
         return "; ".join([*self.reasons[:1], *needs]) or "no rule rewrites it"
 
 
+Answer = Solution | Blocked
+
+
 class Search:
     """The search for one program. Equal calls, as in the layers of a model, are solved once."""
 
@@ -88,20 +94,23 @@ class Search:
         self._target, self._mode, self._allowance = target, mode, allowance
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._refusals: dict[Body, Refusals] = {}
-        self._answers: dict[tuple[str, int], Solution | Blocked] = {}
+        self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
+        self._roots: dict[object, Answer] = {}
+        self._price = functools.cache(_price)
         self._ranks: dict[torch.dtype, dict[int, bool]] = {}
         self._origin: Mapping[str, Any] = {}
 
-    def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Solution | Blocked:
+    def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
         """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
         self._origin = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
-        answer = self._solve(call, _DEPTH, idiom)
+        answer = self._roots.get(key := (call.key, call.fits_int32, idiom))
         # A check may go by the module. One that said no elsewhere is asked again here.
         body = answer.refused_in if isinstance(answer, Blocked) else None
-        if body and self._ask(body) != self._refusals[body]:
-            self._refusals, self._answers, self._ranks = {}, {}, {}
-            return self._solve(call, _DEPTH, idiom)
-        return answer
+        if body and self._ask(body) != self._refusals.get(body):
+            self._refusals, self._answers, self._roots, self._ranks = {}, {}, {}, {}
+        if key not in self._roots:
+            self._roots[key] = self._deepening(call, [[idiom]] if idiom else self._rules(call))
+        return self._roots[key]
 
     def body(self, call: Call, rule: Rule) -> Body | Blocked:
         if (key := (call.key, rule)) not in self._bodies:
@@ -122,63 +131,76 @@ class Search:
                 self._bodies[key] = Blocked()  # Such as an operand that is empty.
         return self._bodies[key]
 
-    def _solve(self, call: Call, depth: int, idiom: Rule | None = None) -> Solution | Blocked:
-        key = call.key + (idiom.name if idiom else ""), depth
-        if key not in self._answers:
-            answer: Solution | Blocked = Blocked()
-            for rules in [[idiom]] if idiom else self._rules(call, depth):
-                if isinstance(answer, Blocked):
-                    answer = self._cheapest(call, rules, depth, answer)
-            self._answers[key] = answer
-        return self._answers[key]
-
-    def _rules(self, call: Call, depth: int) -> Iterator[Sequence[Rule]]:
-        """Yield the author's rules, and then ours."""
+    def _rules(self, call: Call) -> list[list[Rule]]:
+        """Return the author's rules, ours, and ours of last resort."""
         assert call.op is not None
-        if depth:
-            yield [rule for rule in self._target.rules if str(call.op) in rule.operators]
-            ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
-            ours = [rule for rule in ours if depth == _DEPTH or not rule.limit]
-            yield [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
+        ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
+        ours = [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
+        authors = [rule for rule in self._target.rules if str(call.op) in rule.operators]
+        return [authors, [r for r in ours if not r.limit], [r for r in ours if r.limit]]
 
-    def _cheapest(
-        self, call: Call, rules: Sequence[Rule], depth: int, blocked: Blocked
-    ) -> Solution | Blocked:
-        candidates = []
-        for rule in rules:
-            if isinstance(body := self.body(call, rule), Blocked):
-                blocked |= body
-            else:
-                candidates.append(Solution(rule, body, cost=_price(rule, body)))
+    def _deepening(self, call: Call, ranks: Sequence[Sequence[Rule]]) -> Answer:
+        """Try short chains first: what they cost then cuts off most of the longer ones."""
+        blocked = Blocked()
+        for rules in ranks:
+            best = None
+            for depth in range(1, _DEPTH + 1):
+                answer = self._cheapest(call, rules, depth, best.cost if best else math.inf)
+                best = answer if isinstance(answer, Solution) else best
+            if best:
+                return best
+            assert isinstance(answer, Blocked)
+            blocked |= answer
+        return blocked
+
+    def _solve(self, call: Call, depth: int, limit: float) -> Answer:
+        """Return the cheapest solution for a part, with no rule of last resort."""
+        answer, searched = self._answers.get((call.key, depth), (Blocked(), -math.inf))
+        if isinstance(answer, Blocked) and searched < limit and depth:
+            authors, ours, _ = self._rules(call)
+            answer = self._cheapest(call, authors, depth, math.inf)
+            if isinstance(answer, Blocked):
+                found = self._cheapest(call, ours, depth, limit)
+                answer = answer | found if isinstance(found, Blocked) else found
+            self._answers[call.key, depth] = answer, limit
+        return answer
+
+    def _cheapest(self, call: Call, rules: Sequence[Rule], depth: int, limit: float) -> Answer:
+        """Return the cheapest solution that costs less than `limit`, in chains of up to `depth`."""
+        bodies = {rule: self.body(call, rule) for rule in rules}
+        traced = [Solution(r, b, cost=self._price(b)) for r, b in bodies.items() if isinstance(b, Body)]
+        blocked = functools.reduce(or_, (b for b in bodies.values() if isinstance(b, Blocked)), Blocked())
         best = None
-        for candidate in sorted(candidates, key=lambda candidate: candidate.cost):
-            if best and best.cost <= candidate.cost:  # To rewrite its parts can only add to that.
+        for candidate in sorted(traced, key=lambda candidate: candidate.cost):
+            if candidate.cost >= limit:  # To rewrite its parts can only add to that.
                 break
-            if isinstance(answer := self._complete(call, candidate, depth), Blocked):
+            answer = self._complete(call, candidate, depth, limit)
+            if isinstance(answer, Blocked):
                 blocked |= answer
-            elif not best or answer.cost < best.cost:
-                best = answer
+            elif answer.cost < limit:
+                best, limit = answer, answer.cost
         return best or blocked
 
-    def _complete(self, call: Call, candidate: Solution, depth: int) -> Solution | Blocked:
+    def _complete(self, call: Call, candidate: Solution, depth: int, limit: float) -> Answer:
         """Find a way for each part that the backend refuses."""
         body, cost = candidate.body, candidate.cost
         if body not in self._refusals:
             self._refusals[body] = self._ask(body)
         parts, on_host = {}, set()
         for node, refusal in self._refusals[body].items():
-            inner = Call.of(node, body.facts)
-            if inner.key == replace(call, fits_int32=False).key:
+            inner = body.call(node)
+            if inner.key == call.key:
                 return Blocked(refused_in=body if refusal.kind == meta.Kind.AUTHOR else None)
             if self._may_stay(node, call, candidate):
                 on_host.add(node)
                 cost += _ON_THE_HOST
                 continue
-            answer = self._solve(inner, depth - 1) if is_open(refusal) else Blocked()
+            cost -= costs.price(node)
+            answer = self._solve(inner, depth - 1, limit - cost) if is_open(refusal) else Blocked()
             if isinstance(answer, Blocked):
                 return _because(refusal, call, body) | replace(answer, missing=())
             parts[node] = answer
-            cost += answer.cost - sum(answer.constants.values()) / _BYTES - costs.price(node)
+            cost += answer.cost - sum(answer.constants.values()) / _BYTES
         solution = replace(candidate, parts=parts, on_host=frozenset(on_host))
         return replace(solution, cost=cost + sum(solution.constants.values()) / _BYTES)
 
@@ -202,8 +224,8 @@ class Search:
             x = graph.placeholder("x")
             view = graph.call_function(conversions.VIEW, (x, [1] * rank))
             graph.output(view)
-            with self._mode:
-                x.meta["val"] = view.meta["val"] = torch.empty([1] * rank, dtype=dtype)
+            like = torch.empty([1] * rank, dtype=dtype)
+            x.meta["val"] = view.meta["val"] = exir.fake_empty(self._mode, like)
             known[rank] = not self._ask(Body(graph, (x,), (view,), {}, {}))
         return known[rank]
 
@@ -226,12 +248,11 @@ class Search:
         return {node: verdict for node, verdict in refused if isinstance(verdict, meta.Refusal)}
 
 
-def _price(rule: Rule, body: Body) -> float:
+def _price(body: Body) -> float:
     """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
     made = (fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users)
     tables = sum(value is not None and value.numel() > 1 for value in made)
-    operators = sum(map(costs.price, filter(graphs.is_operator, body.graph.nodes)))
-    return operators + tables + _LAST_RESORT * bool(rule.limit)
+    return tables + sum(map(costs.price, filter(graphs.is_operator, body.graph.nodes)))
 
 
 def _because(refusal: meta.Refusal, call: Call, body: Body) -> Blocked:

@@ -76,7 +76,8 @@ def _is_worth_storing(node: fx.Node, readers: list[fx.Node]) -> bool:
     if not isinstance(node.meta["val"], Tensor) or any(user.op == "output" for user in readers):
         return False
     makes_masks = all(getattr(u.meta.get("val"), "dtype", None) == torch.bool for u in readers)
-    is_wasteful = makes_masks or graphs.family(node) in _BROADCASTS
+    is_index = node.meta["val"].dtype in (torch.int64, torch.int32)
+    is_wasteful = makes_masks or (graphs.family(node) in _BROADCASTS and not is_index)
     return costs.nbytes(node) <= ahead.SMALL or not is_wasteful
 
 

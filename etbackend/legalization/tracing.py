@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,10 @@ class Body:
     facts: Mapping[fx.Node, Fact]
     recipes: Mapping[fx.Node, tuple[OpOverload, Any, Any]]
     """How to compute each constant that comes from a weight."""
+
+    @functools.cached_property
+    def call(self) -> Callable[[fx.Node], Call]:
+        return functools.cache(functools.partial(Call.of, facts=self.facts))
 
 
 def trace(rule: Rule, call: Call, target: Target, mode: Any, allowance: int) -> Body:
@@ -95,15 +99,14 @@ class _Recorder(_compat.TorchDispatchMode):
         self._nodes: dict[int, tuple[fx.Node, object]] = {}  # By id, so it holds the value too.
         self._facts: dict[fx.Node, Fact] = {}
         self._recipes: dict[fx.Node, tuple[OpOverload, Any, Any]] = {}
+        self._ranges: dict[int, tuple[Tensor, OpOverload, Any, Any]] = {}
         self._weight_bytes = 0
 
     def add_input(self, val: Any, fact: Fact) -> Any:
         if not isinstance(val, Tensor):
             self._add(self.graph.placeholder("size"), val, Fact(Role.AHEAD))
             return exir.simplified(val)
-        with self._mode:
-            shape, strides = (list(map(exir.simplified, s)) for s in (val.shape, val.stride()))
-            fake = torch.empty_strided(shape, strides, dtype=val.dtype)
+        fake = exir.fake_empty(self._mode, val)
         node = self._add(self.graph.placeholder("operand"), fake, fact)
         if fact.value is None:
             self._weight_bytes += fake.nbytes if fact.is_constant else 0
@@ -132,6 +135,8 @@ class _Recorder(_compat.TorchDispatchMode):
         if not any(isinstance(x, torch.SymInt) or _compat.is_fake(x) for x in leaves):
             result = func(*args, **kwargs)
             if self._may_store(func, leaves, result):
+                if func.overloadpacket is aten.arange and result.nbytes > SMALL:
+                    self._ranges[id(result)] = result, func, args, kwargs
                 return result
         if func.overloadpacket in _COPIES:
             return args[0]
@@ -165,17 +170,16 @@ class _Recorder(_compat.TorchDispatchMode):
             return decompose(*args, **kwargs) if decompose else NotImplemented
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if not all("Tensor" in str(result.type) for result in _compat.schema(op).returns):
+            raise TypeError("it reads a tensor's values in Python")
         if op is aten.mul.Tensor and isinstance(args[1], int | float) and args[1] == 1:
             require(args[0].is_floating_point() or isinstance(args[1], int))
             return args[0]
-        args, kwargs = pytree.tree_map(self._node, (_respelled(op, args), kwargs))
+        args, kwargs = pytree.tree_map(self._node, (self._counting(_respelled(op, args)), kwargs))
         if op in (aten.mm.default, aten.addmm.default):
             args = [*args[:-1], self._transposing(args[-1])]
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        with self._mode:
-            val = op(*fake_args, **fake_kwargs)
-        if not all(isinstance(each, Tensor) for each in pytree.tree_leaves(val)):
-            raise TypeError("it reads a tensor's values in Python")
+        val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         if is_idle(op, bind(op, args, kwargs), val):
             return self._value(operands[0])
@@ -192,6 +196,18 @@ class _Recorder(_compat.TorchDispatchMode):
             for index, item in enumerate(val):
                 self._add(self.graph.call_function(operator.getitem, (node, index)), item, fact)
         return val
+
+    def _counting(self, args: list[Any]) -> list[Any]:
+        """Have the host count out a long range that only it reads, rather than store it."""
+        fakes = [arg for arg in args if _compat.is_fake(arg)]
+        if not fakes or any(self._facts[self._node(x)].role is not Role.AHEAD for x in fakes):
+            return args
+
+        def counted(_: Tensor, op: OpOverload, ends: Any, options: Any) -> Tensor:
+            start, stop, step = [0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]
+            return self._record(aten.arange.start_step, (start, stop, step), options)
+
+        return [counted(*self._ranges[id(x)]) if id(x) in self._ranges else x for x in args]
 
     def _role_if_folded(self, op: OpOverload, operands: list[fx.Node], val: Any) -> Role | None:
         """Return the role of a result that can be computed from weights ahead of time."""
@@ -224,8 +240,7 @@ class _Recorder(_compat.TorchDispatchMode):
                 return size
             return self._add(self.graph.placeholder("size"), value, Fact(Role.AHEAD))
         real = value.detach().contiguous()
-        with self._mode:
-            fake = torch.empty(real.shape, dtype=real.dtype)
+        fake = exir.fake_empty(self._mode, real)
         node = self._add(self.graph.placeholder("constant"), fake, Fact(Role.OWN, real))
         self._nodes[id(value)] = node, value
         return node

@@ -14,6 +14,7 @@ from etbackend._ir import graphs, programs, tensors
 from etbackend.backend.base import Backend
 from etbackend.backend.operators import changes_nothing
 from etbackend.backend.views import Views, is_pure
+from etbackend.legalization import target_of
 from etbackend.passes.runner import Method
 
 _REARRANGING = re.compile(r"aten\.(permute|t|transpose|view|expand|squeeze|unsqueeze)_copy\.")
@@ -34,7 +35,8 @@ def fold_constants(methods: Sequence[Method]) -> None:
     Expressions that draw on the same stored tensors are folded together, and only if the results
     take no more bytes than the tensors that nothing reads any longer. So a tied weight stays tied.
     """
-    folder = _Folder()
+    targets = (target_of(each) for method in methods for each in method.partitioners)
+    folder = _Folder(counts_unread=not any(target and target.is_on for target in targets))
     for method in methods:
         if method.fold_constants:
             foreign = any(map(_is_foreign, method.partitioners))
@@ -63,7 +65,9 @@ def _idioms(program: ExportedProgram) -> set[fx.Node]:
 
 
 class _Folder:
-    def __init__(self) -> None:
+    def __init__(self, counts_unread: bool) -> None:
+        # To pass over unread results folds more, so it is only for backends that ask for rewrites.
+        self.counts_unread = counts_unread
         self.recipes: dict[object, int] = {}
         self.stored: dict[int, programs.Stored] = {}
         self.constants: dict[fx.Node, _Constant] = {}
@@ -90,7 +94,8 @@ class _Folder:
             node.graph.erase_node(node)
             return
         sources = frozenset().union(*(self.constants[a].sources for a in node.all_input_nodes))
-        if sources and _nbytes(node) > self._size(sources):
+        results = [node] if self.counts_unread else graphs.tensor_results(node)
+        if sources and sum(map(_nbytes, results)) > self._size(sources):
             return
         args = map_arg((node.args, node.kwargs), lambda arg: ("of", self.constants[arg].recipe))
         self.constants[node] = _Constant(self._recipe((node.target, repr(args))), sources)

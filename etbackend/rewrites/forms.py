@@ -174,5 +174,5 @@ def _layer_norm(op: OpOverload, args: Arguments, fit: Fit) -> Tensor:
     x, shape, weight, bias, eps = args.values()
     width = math.prod(shape)
     weight, bias = (each if each is None else each.flatten() for each in (weight, bias))
-    rows = x.reshape(fit([x.numel() // width, width]))
+    rows = x.reshape(fit([math.prod(x.shape[: -len(shape)]), width]))
     return op(rows, [width], weight, bias, eps)[0].reshape(x.shape)

@@ -154,7 +154,7 @@ def where_as_lookup(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
     shape = torch.broadcast_shapes(condition.shape, x.shape, other.shape)
     sizes = [1] * (len(shape) - condition.dim()) + list(condition.shape)
     order = sorted(range(len(shape)), key=lambda dim: bool(sizes[dim] == 1))
-    rows, width = condition.numel(), math.prod(shape) // condition.numel()
+    rows, width = condition.numel(), math.prod(shape[dim] for dim in order if sizes[dim] == 1)
     first, second = (
         each.reshape(1, 1).expand(1, width)
         if each.numel() == 1

@@ -14,7 +14,7 @@ from torch import Tensor
 from etbackend.rewrites.convolutions import Convolution
 from etbackend.rewrites.norms import Weight, scale_and_shift
 from etbackend.rewrites.rule import Rule, require
-from etbackend.rewrites.tools import aten, axes, is_constant, single
+from etbackend.rewrites.tools import aten, axes, is_constant, is_known, single
 
 Pattern = Any
 """A value, a name to bind, "_" for anything, or a tuple of an operator and its arguments' patterns.
@@ -39,7 +39,7 @@ def _positive(x: Pattern, otherwise: Pattern, than: Pattern = 0) -> Pattern:
 
 
 def _log_of_sum(top: Pattern, finish: Callable[[Pattern], Pattern]) -> Pattern:
-    finite = ("where.self", ("eq.Scalar", ("abs.default", top), math.inf), ("scalar_tensor.default", 0), top)
+    finite = ("where.self", ("eq.Scalar", ("abs.default", top), math.inf), "zero", top)
     total = ("sum.dim_IntList", ("exp.default", ("sub.Tensor", "x", finite)), "dims", "keepdim")
     return "add.Tensor", ("log.default", total), finish(finite)
 
@@ -53,9 +53,13 @@ _TOP = ("amax.default", "x", "dims", True)
 _SETTINGS = Convolution._fields[1:]
 
 
-@idiom(("where.self", ("logical_not.default", _ALIVE), ("full_like.default", "_", 0), _SOFTMAX))
-def safe_softmax(x: Tensor, dim: int) -> Tensor:
+@idiom(
+    ("where.self", ("logical_not.default", _ALIVE), ("full_like.default", "_", 0), _SOFTMAX),
+    ("where.self", ("logical_not.default", _ALIVE), "zeros", _SOFTMAX),
+)
+def safe_softmax(x: Tensor, dim: int, zeros: Weight = None) -> Tensor:
     """`_safe_softmax`, the softmax inside attention."""
+    require(zeros is None or (is_known(zeros) and not zeros.any()))
     return aten._safe_softmax(x, dim)
 
 
@@ -75,11 +79,15 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     return aten._prelu_kernel(x, weight)
 
 
-@idiom(_positive("x", ("mul.Tensor", ("expm1.default", ("div.Tensor", "x", "width")), "alpha")))
-def celu(x: Tensor, width: Tensor, alpha: Tensor) -> Tensor:
+@idiom(
+    _positive("x", ("expm1.default", "x")),
+    _positive("x", ("mul.Tensor", ("expm1.default", ("div.Tensor", "x", "width")), "alpha")),
+)
+def celu(x: Tensor, width: Weight = None, alpha: Weight = None) -> Tensor:
     """`elu`, for `celu`."""
-    require(single(width, x))
-    return aten.elu(x, single(alpha, x), 1, 1 / width.item())
+    divisor, factor = (1 if each is None else single(each, x) for each in (width, alpha))
+    require(divisor)
+    return aten.elu(x, factor, 1, 1 / divisor)
 
 
 @idiom(("mul.Tensor", "x", ("sigmoid.default", "x")))
@@ -92,8 +100,9 @@ def silu(x: Tensor) -> Tensor:
     _log_of_sum(_TOP, lambda top: top),
     _log_of_sum(_TOP, lambda top: ("squeeze_copy.dims", top, "dims")),
 )
-def logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool, zero: Tensor) -> Tensor:
     """`logsumexp`"""
+    require(single(zero, x) == 0)
     return aten.logsumexp(x, axes(x, dims), keepdim)
 
 

@@ -32,7 +32,8 @@ class Reduction:
     def rows(self) -> Tensor:
         """Return a matrix with a row for each result."""
         kept = [dim for dim in range(self.x.dim()) if dim not in self.dims]
-        return self.x.permute(*kept, *self.dims).reshape(self.x.numel() // self.count, self.count)
+        rows = math.prod(self.x.shape[dim] for dim in kept)
+        return self.x.permute(*kept, *self.dims).reshape(rows, self.count)
 
     def shaped(self, results: Tensor) -> Tensor:
         sizes = [(size, dim in self.dims) for dim, size in enumerate(self.x.shape)]

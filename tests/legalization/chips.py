@@ -82,4 +82,4 @@ def no_rule_fails():
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
-    assert not failures, failures[0]
+    assert not failures, failures[0][:30] + failures[0][-200:]

@@ -68,6 +68,13 @@ def test_every_pass_has_a_file_and_a_test():
     assert not [name for name in PASSES if f"test_{name}" not in globals()]
 
 
+def test_legalize(apply):
+    partitioner = SamplePartitioner(ops=["maximum", "mul.Tensor"], legalize=True)
+    program = apply(on_edge(lambda m, x: -x.relu()), partitioners=[partitioner])
+    assert short(program) == ["maximum", "mul"]
+    assert short(apply(on_edge(lambda m, x: -x), partitioners=[SamplePartitioner()])) == ["neg"]
+
+
 def test_name_ties(apply):
     tied = weight(4)
     program = apply(aten(lambda m, x: x * m.b, a=tied, b=tied))
