@@ -97,32 +97,23 @@ def has_dimensions(node: Node) -> bool | Unsupported:
 class OnnxBackend(Backend):
     """Compiles float32 partitions to ONNX, and runs them on ONNX Runtime's CPU provider."""
 
+    legalize = True  # Batch and layer norms, attention, padding and more are made from these.
+
     @op(*UNARY, check=floats)
     def unary(self, node: Node, out: Builder) -> str:
         return out.add(UNARY[node.op], node.args["self"])
 
-    @op(*BINARY, check=floats)
+    @op(*BINARY, check=lambda node: node.args.get("alpha", 1) == 1 and floats(node))
     def binary(self, node: Node, out: Builder) -> str:
-        other, alpha = node.args["other"], node.args.get("alpha", 1)
-        scaled = other if alpha == 1 else out.add("Mul", other, alpha)
-        return out.add(BINARY[node.op], node.args["self"], scaled)
+        return out.add(BINARY[node.op], node.args["self"], node.args["other"])
 
-    @op("gelu", check=floats)
-    def gelu(self, node: Node, out: Builder) -> str:
-        return out.add("Gelu", node.args["self"], approximate=node.args["approximate"])
-
-    @op("clamp.default", "hardtanh", check=floats)
+    @op("clamp.default", check=floats)
     def clip(self, node: Node, out: Builder) -> str:
         return out.add("Clip", *node.args.values())
 
     @op("mm.default", "bmm.default", check=floats)
     def matmul(self, node: Node, out: Builder) -> str:
         return out.add("MatMul", *node.inputs)
-
-    @op("addmm.default", check=floats)
-    def gemm(self, node: Node, out: Builder) -> str:
-        bias, left, right, beta, alpha = node.args.values()
-        return out.add("Gemm", left, right, bias, alpha=float(alpha), beta=float(beta))
 
     @op("convolution", check=plain_convolution)
     def convolution(self, node: Node, out: Builder) -> str:
@@ -133,13 +124,6 @@ class OnnxBackend(Backend):
     def max_pool(self, node: Node, out: Builder) -> str:
         kernel = node.args["kernel_size"]
         return out.add("MaxPool", node.args["self"], kernel_shape=kernel, **window(node))
-
-    @op("_native_batch_norm_legit_no_training", check=floats)
-    def batch_norm(self, node: Node, out: Builder) -> str:
-        x, scale, shift, mean, variance, _, epsilon = node.args.values()
-        scale = scale or out.add("Expand", 1.0, list(mean.shape))
-        shift = shift or out.add("Expand", 0.0, list(mean.shape))
-        return out.add("BatchNormalization", x, scale, shift, mean, variance, epsilon=epsilon)
 
     @op("mean.dim", check=has_dimensions)
     def mean(self, node: Node, out: Builder) -> str:
@@ -162,6 +146,11 @@ class OnnxBackend(Backend):
     @op("cat.default", check=floats)
     def cat(self, node: Node, out: Builder) -> str:
         return out.add("Concat", *node.inputs, axis=node.args["dim"])
+
+    @op("slice.Tensor", check=floats)
+    def slice(self, node: Node, out: Builder) -> str:
+        x, dim, start, end, step = node.args.values()
+        return out.add("Slice", x, [start or 0], [2**62 if end is None else end], [dim], [step])
 
     @op("embedding", check=floats)
     def embedding(self, node: Node, out: Builder) -> str:

@@ -23,7 +23,6 @@ from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from executorch.exir.operator.convert import to_out_variant
 from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
 from executorch.exir.passes.replace_aten_with_edge_pass import DISALLOW_LIST
 from executorch.exir.program._program import _transform as transform
@@ -97,7 +96,7 @@ def emitted_kernels(final: Any) -> set[str]:
 def kernel_name(op: OpOverload) -> str | None:
     """Return the kernel that the host needs for `op`, or None if it has no out variant."""
     try:
-        return op.name() if op._schema.is_mutable else to_out_variant(op)[0].name()
+        return op.name() if op._schema.is_mutable else edge(op).to_out_variant().name()
     except (RuntimeError, AssertionError, AttributeError):
         return None
 
@@ -329,7 +328,11 @@ def forbidding_guards(mode: Any) -> Iterator[None]:
 
 def simplified(size: Any) -> Any:
     """Return a symbolic size that can have only one value as that value."""
-    return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_Integer else size
+    return (
+        int(size.node.expr)
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Integer
+        else size
+    )
 
 
 def bounds(size: torch.SymInt) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -24,14 +24,12 @@ NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
 _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
 _BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
-
-# On a graph module, since they outlive the nodes.
-_REWRITES = "etbackend_rewrites"  # Inside "custom": each legalizing partitioner's `Rewrite`s.
-TARGET = "etbackend_target"  # The last partitioner, so that `explain` can try legalizing for it.
+_REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log of the graph.
 
 # Written from a plan.
 UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
 JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
+TARGET = "etbackend_target"  # On the graph module: who planned last, for `explain` to try more.
 OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
 _REFUSALS = "etbackend_refusals"  # Inside "custom", which alone survives a decomposition.
 
@@ -113,16 +111,18 @@ def mark_blocked(node: fx.Node, reason: str) -> None:
     _set_custom(node, _BLOCKED, reason)
 
 
-def rewrites(module: fx.GraphModule) -> dict[str, list[Rewrite]]:
-    logs = module.meta.get("custom", {}).get(_REWRITES, {})
+def rewrites(nodes: Iterable[fx.Node]) -> dict[str, list[Rewrite]]:
+    """Return the log of each partitioner that has legalized the graph of these nodes."""
+    logs: dict[str, Any] = {}
+    for node in nodes:
+        logs |= node.meta.get("custom", {}).get(_REWRITES, {})
     return {name: [Rewrite(*fields) for fields in log] for name, log in logs.items()}
 
 
-def add_rewrites(module: fx.GraphModule, partitioner: str, new: Iterable[Rewrite]) -> None:
-    earlier = rewrites(module)
-    _set_custom(module, _REWRITES, earlier | {partitioner: [*earlier.get(partitioner, ()), *new]})
+def set_rewrites(node: fx.Node, logs: dict[str, list[Rewrite]]) -> None:
+    _set_custom(node, _REWRITES, logs)
 
 
-def _set_custom(node: fx.Node | fx.GraphModule, key: str, value: object) -> None:
+def _set_custom(node: fx.Node, key: str, value: object) -> None:
     """Copies of a node share its "custom" dict, so this replaces the dict."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}

@@ -49,7 +49,7 @@ def advise(
     gains += [a for a in advice if not taken and a.delegates_saved == -1 and a not in gains]
     gains.sort(key=lambda a: -a.nodes)
     if taken:
-        gains.sort(key=lambda a: (-a.delegates_saved, -a.bytes_saved))
+        gains.sort(key=lambda a: (-a.delegates_saved / len(a.ops), -a.bytes_saved / len(a.ops)))
     return tuple(sorted(gains, key=lambda a: a.op not in urgent))
 
 

@@ -80,7 +80,7 @@ def _method(name: str, program: ExportedProgram) -> Method:
         refusals=tuple(sorted(_refusals(flows), key=lambda each: urgent.isdisjoint(each.ops))),
         advice=advice,
         unrunnable=tuple(_unrunnable(str(op), nodes) for op, nodes in missing.items()),
-        rewrites=_rewrites(program),
+        rewrites=_rewrites(flows),
         with_legalize=forecast(program),
     )
 
@@ -172,9 +172,9 @@ def _refusals(flows: Sequence[Flow]) -> tuple[Refusal, ...]:
     return tuple(sorted(refusals, key=lambda refusal: -refusal.count))
 
 
-def _rewrites(program: ExportedProgram) -> tuple[Rewrite, ...]:
+def _rewrites(flows: Sequence[Flow]) -> tuple[Rewrite, ...]:
     by_operator = defaultdict(list)
-    for records in meta.rewrites(program.graph_module).values():
+    for records in meta.rewrites(step.node for flow in flows for step in flow.steps).values():
         for record in records:
             by_operator[record.operator].append(record)
     rewrites = []
@@ -183,15 +183,16 @@ def _rewrites(program: ExportedProgram) -> tuple[Rewrite, ...]:
         # That a copy inside it was removed is no news beside what it became.
         notes = dict.fromkeys(r.note for r in records if r.note and (r.into or not into))
         sources = dict.fromkeys(record.source for record in records if record.source)
-        count, said = len({record.node for record in records}), notes or into or ["a view"]
-        rewrites.append(Rewrite(op, count, tuple(into), tuple(notes if into else said), tuple(sources)))
+        count = len({record.node for record in records})
+        rewrites.append(Rewrite(op, count, tuple(into), tuple(notes), tuple(sources)))
     return tuple(sorted(rewrites, key=lambda rewrite: (not rewrite.into, -rewrite.count)))
 
 
 def _modules(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
-    """Name the children of the innermost module that has all the nodes, or else that module."""
+    """Split the nodes by the outermost module in which they differ, and name each share's own."""
     paths = [path.split(".") for path in dict.fromkeys(map(graphs.module_path, nodes)) if path]
-    depth = len(os.path.commonprefix(paths))
-    ends = [path[: depth + 1 + "".join(path[depth + 1 : depth + 2]).isdigit()] for path in paths]
-    children = [end for end in ends if len(end) > depth] or ends
-    return tuple(dict.fromkeys(map(".".join, children)))
+    depth, shares = len(os.path.commonprefix(paths)), defaultdict(list)
+    for path in [path for path in paths if len(path) > depth] or paths:
+        is_list = [name.isdigit() for name in path[depth : depth + 2]] == [False, True]
+        shares[tuple(path[: depth + 1 + is_list])].append(path)
+    return tuple(".".join(os.path.commonprefix(share)) for share in shares.values())

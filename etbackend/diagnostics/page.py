@@ -8,7 +8,15 @@ from html import escape
 from pathlib import Path
 
 from etbackend import _text
-from etbackend.diagnostics.placements import (DELEGATE_COLUMNS, TENSOR_COLUMNS, Block, Method, Operation, short_name, short_source)
+from etbackend.diagnostics.placements import (
+    DELEGATE_COLUMNS,
+    TENSOR_COLUMNS,
+    Block,
+    Method,
+    Operation,
+    short_name,
+    short_source,
+)
 
 _HEIGHT, _GAP = 44, 26  # Of a block, and between two of them.
 _SOURCES, _LETTERS = 2, 28  # Source lines in a row of a table, and letters of a module's name.
@@ -83,7 +91,9 @@ def _title(method: Method, block: Block) -> str:
         place = f"Delegate {block.delegate} ({method.delegates[block.delegate].backend})"
     inside = f", in control-flow body {block.body}" if block.body else ""
     held = "" if block.delegate is None else ", ".join(method.delegates[block.delegate].modules)
-    return f"{place}: {_text.count(len(block.operations), 'operator')}{inside}{held and ' of '}{held}"
+    return (
+        f"{place}: {_text.count(len(block.operations), 'operator')}{inside}{held and ' of '}{held}"
+    )
 
 
 def _style(method: Method, block: Block) -> str:

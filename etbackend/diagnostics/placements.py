@@ -1,6 +1,7 @@
 """The data in an `Explanation`, and its text form."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -197,7 +198,10 @@ class Method:
         )
         if self.rewrites:
             yield "Rewritten:"
-            yield from (f"  {_times(r.op, r.count)}: {r.result()}" for r in self.rewrites)
+            by_result = defaultdict(list)
+            for rewrite in self.rewrites:
+                by_result[rewrite.result()].append(_times(rewrite.op, rewrite.count))
+            yield from (f"  {', '.join(ops)}: {result}" for result, ops in by_result.items())
         for refusal in self.refusals:
             yield f"On the host, because {refusal.reason}:"
             yield f"  {refusal.operators()}"

@@ -56,7 +56,11 @@ def wrong(rule: Rule, call: Call, error: Exception) -> EtBackendError:
 
 
 def _problem(
-    rule: Rule, call: Call, change: Callable[[Tensor], Tensor], generator: torch.Generator, is_extreme: bool = False
+    rule: Rule,
+    call: Call,
+    change: Callable[[Tensor], Tensor],
+    generator: torch.Generator,
+    is_extreme: bool = False,
 ) -> str | None:
     assert call.op is not None
     read = [index for index, result in enumerate(call.results) if result is not None]
@@ -91,7 +95,10 @@ def _problem(
 
 
 def _sample(
-    call: Call, change: Callable[[Tensor], Tensor], ends: tuple[int, int], generator: torch.Generator
+    call: Call,
+    change: Callable[[Tensor], Tensor],
+    ends: tuple[int, int],
+    generator: torch.Generator,
 ) -> Any:
     values = {}
     for node, fact in call.operands.items():

@@ -55,7 +55,9 @@ class Constants:
     def make(self, constant: Constant) -> tuple[str, Tensor]:
         if constant.recipe not in self._made:
             numbered = (f"{constant.name}_{number}" for number in itertools.count(len(self._made)))
-            name = next(n for n in itertools.chain([constant.name], numbered) if n not in self._names)
+            name = next(
+                n for n in itertools.chain([constant.name], numbered) if n not in self._names
+            )
             self._names.add(name)
             self._made[constant.recipe] = name, constant.compute().contiguous()
         return self._made[constant.recipe]
@@ -86,9 +88,7 @@ def facts_of(program: ExportedProgram, own: Collection[Weight], most: int) -> di
     return facts
 
 
-def untied(
-    methods: Iterable[ExportedProgram], uses: Iterable[Collection[Constant]]
-) -> set[Weight]:
+def untied(methods: Iterable[ExportedProgram], uses: Iterable[Collection[Constant]]) -> set[Weight]:
     """Return the weights that the file would now hold in more than one form.
 
     Args:

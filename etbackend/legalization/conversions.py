@@ -69,6 +69,8 @@ def cancel(module: fx.GraphModule, wanted: Set[fx.Node], excluded: Set[fx.Node])
             same = source
         else:  # The readers of one value share its conversion.
             same = made.setdefault((source, op, repr((second.args, second.kwargs))), second)
-        if same is not second and not any(editing.needs_copy(u, second, same) for u in second.users):
+        if same is not second and not any(
+            editing.needs_copy(u, second, same) for u in second.users
+        ):
             editor.swap(second, same)
     editor.finish()

@@ -79,7 +79,8 @@ class _Job:
     def __init__(self, program: ExportedProgram, target: Target, constants: Constants) -> None:
         self._program, self._target, self._constants = program, target, constants
         self._search = Search(target, exir.fake_mode(program.graph), constants.allowance)
-        self._records: list[meta.Rewrite] = []
+        self._logs = meta.rewrites(graphs.operators(program.graph_module))
+        self._records = self._logs.get(target.name, [])
         self._given_up: dict[fx.Node, str] = {}
 
     def simplify(self, own: Collection[Weight]) -> None:
@@ -118,8 +119,8 @@ class _Job:
         left = set(graphs.host_nodes(program.graph_module))
         for rewrite in rewrites:
             rewrite.parts = [part for part in rewrite.parts if part in left]
-        records = [r.record._replace(into=tuple(map(graphs.op_name, r.parts))) for r in rewrites]
-        meta.add_rewrites(program.graph_module, self._target.name, [*self._records, *records])
+        records = [rewrite.as_record() for rewrite in rewrites]
+        _log(program, self._logs | {self._target.name: [*self._records, *records]})
         return _Attempt(program, rewrites)
 
     def reconsider(self, attempt: _Attempt) -> bool:
@@ -130,6 +131,15 @@ class _Job:
         regrets = Outcome(attempt.program, list(attempt.rewrites), *plan).regrets()
         self._given_up |= {attempt.rewrites[rewrite]: why for rewrite, why in regrets.items()}
         return bool(regrets)
+
+
+def _log(program: ExportedProgram, logs: dict[str, list[meta.Rewrite]]) -> None:
+    """Only a node's metadata survives every route, and a pass may remove a node, so two hold it."""
+    operators = graphs.operators(program.graph_module)
+    lasting = [node for node in operators if not graphs.family(node).endswith("_copy")] or operators
+    holders = [node for node in operators if meta.rewrites([node])]
+    for node in (*holders, *lasting[:1], *lasting[-1:]):
+        meta.set_rewrites(node, logs)
 
 
 def _tidy(program: ExportedProgram) -> None:

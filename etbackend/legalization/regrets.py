@@ -61,7 +61,9 @@ class Outcome:
             only_here = all(self._delegated.isdisjoint(a.users.keys() - parts) for a in read)
             shrinks = only_here and all(map(self._is_on_host, read)) and taken > made
             if len(chores) > len(rewrites) and not any(map(self._holds_weights, inside)):
-                yield from ((r, "a rewrite would add more to the host than it took") for r in rewrites)
+                yield from (
+                    (r, "a rewrite would add more to the host than it took") for r in rewrites
+                )
             elif (grows or shrinks) and not self._is_heavy(inside):
                 yield from ((r, "a rewrite would send more bytes across a cut") for r in rewrites)
 
@@ -87,7 +89,9 @@ class Outcome:
             earliest: dict[fx.Node, int] = {}
             for node in graph.nodes:
                 leaves = node not in self._delegated
-                steps = (earliest[a] + (leaves and a in self._delegated) for a in node.all_input_nodes)
+                steps = (
+                    earliest[a] + (leaves and a in self._delegated) for a in node.all_input_nodes
+                )
                 earliest[node] = max(steps, default=0)
             # A partition has each node as late as it can run. The others could join an earlier one.
             bound = [

@@ -22,7 +22,7 @@ from etbackend.legalization.calls import Call, Role
 from etbackend.legalization.target import Refusals, Target, is_open
 from etbackend.legalization.tracing import Body, trace
 from etbackend.rewrites import forms, rules_for, tools
-from etbackend.rewrites.rule import Declined, Rule
+from etbackend.rewrites.rule import FLOATS, Declined, Rule
 
 _log = logging.getLogger("etbackend.legalization")
 _DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
@@ -168,8 +168,12 @@ class Search:
     def _cheapest(self, call: Call, rules: Sequence[Rule], depth: int, limit: float) -> Answer:
         """Return the cheapest solution that costs less than `limit`, in chains of up to `depth`."""
         bodies = {rule: self.body(call, rule) for rule in rules}
-        traced = [Solution(r, b, cost=self._price(b)) for r, b in bodies.items() if isinstance(b, Body)]
-        blocked = functools.reduce(or_, (b for b in bodies.values() if isinstance(b, Blocked)), Blocked())
+        traced = [
+            Solution(r, b, cost=self._price(b)) for r, b in bodies.items() if isinstance(b, Body)
+        ]
+        blocked = functools.reduce(
+            or_, (b for b in bodies.values() if isinstance(b, Blocked)), Blocked()
+        )
         best = None
         for candidate in sorted(traced, key=lambda candidate: candidate.cost):
             if candidate.cost >= limit:  # To rewrite its parts can only add to that.
@@ -196,7 +200,8 @@ class Search:
                 cost += _ON_THE_HOST
                 continue
             cost -= costs.price(node)
-            answer = self._solve(inner, depth - 1, limit - cost) if is_open(refusal) else Blocked()
+            has_hope = is_open(refusal) and not self._lacks_the_dtype(inner)
+            answer = self._solve(inner, depth - 1, limit - cost) if has_hope else Blocked()
             if isinstance(answer, Blocked):
                 return _because(refusal, call, body) | replace(answer, missing=())
             parts[node] = answer
@@ -209,13 +214,21 @@ class Search:
         if conversions.changes_width(node):
             return not candidate.rule.is_authors
         val = node.meta["val"]
-        if conversions.is_view(node) and any(self._holds(rank, val.dtype) for rank in (4, 3, 2)):
+        if conversions.is_view(node) and self._has_views(val.dtype):
             ranks = val.dim(), node.all_input_nodes[0].meta["val"].dim()
             if not all(self._holds(rank, val.dtype) for rank in ranks):
                 return True
         is_index = isinstance(val, torch.Tensor) and not val.is_floating_point()
         is_ahead = candidate.body.facts[node].role is Role.AHEAD and not candidate.rule.is_authors
         return is_index and is_ahead and not all(f.is_ahead for f in call.operands.values())
+
+    def _lacks_the_dtype(self, call: Call) -> bool:
+        """Whether it can view floats, and not this type. To try every chain then only takes long."""
+        dtype = next(result for result in call.results if result is not None).dtype
+        return not self._has_views(dtype) and any(map(self._has_views, FLOATS))
+
+    def _has_views(self, dtype: torch.dtype) -> bool:
+        return any(self._holds(rank, dtype) for rank in (4, 3, 2))
 
     def _holds(self, rank: int, dtype: torch.dtype) -> bool:
         """Whether the backend can view a tensor of this rank."""
@@ -250,7 +263,9 @@ class Search:
 
 def _price(body: Body) -> float:
     """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
-    made = (fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users)
+    made = (
+        fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users
+    )
     tables = sum(value is not None and value.numel() > 1 for value in made)
     return tables + sum(map(costs.price, filter(graphs.is_operator, body.graph.nodes)))
 

@@ -63,7 +63,9 @@ def absorb(
     refusals, records = dict(refusals), []
     for node in graphs.operators(program.graph_module):
         for match in matching.matches(node, idioms.ABSORBED):
-            convolution, other = sorted(match.nodes, key=lambda n: graphs.family(n) != "convolution")
+            convolution, other = sorted(
+                match.nodes, key=lambda n: graphs.family(n) != "convolution"
+            )
             is_excluded = convolution in refusals and not is_open(refusals[convolution])
             readers = [user for user in match.nodes[1].users if user.users]
             if is_excluded or not is_open(refusals.get(other)) or len(readers) > 1:
@@ -72,7 +74,9 @@ def absorb(
             body = search.body(call, rule)
             if isinstance(body, Blocked):
                 continue
-            if convolution in refusals or isinstance(search.solve(call, convolution, rule), Solution):
+            if convolution in refusals or isinstance(
+                search.solve(call, convolution, rule), Solution
+            ):
                 records.append(graphs.rewrite_of(other, "folded into its convolution"))
                 node.meta = convolution.meta | {"val": node.meta["val"]}
                 (merged,) = writer.replace(node, call.operands, Solution(rule, body)).parts

@@ -56,7 +56,9 @@ def trace(rule: Rule, call: Call, target: Target, mode: Any, allowance: int) -> 
     recorder = _Recorder(target, mode, allowance)
     given = {node: recorder.add_input(node.meta["val"], f) for node, f in call.operands.items()}
     inputs = tuple(recorder.graph.nodes)
-    arguments = {name: _plain(map_arg(arg, given.__getitem__)) for name, arg in call.arguments.items()}
+    arguments = {
+        name: _plain(map_arg(arg, given.__getitem__)) for name, arg in call.arguments.items()
+    }
     try:
         with exir.forbidding_guards(mode), _compat.below_autograd(), recorder:
             found = rule.apply(call.op, arguments)
@@ -175,11 +177,16 @@ class _Recorder(_compat.TorchDispatchMode):
         if op is aten.mul.Tensor and isinstance(args[1], int | float) and args[1] == 1:
             require(args[0].is_floating_point() or isinstance(args[1], int))
             return args[0]
+        sizes = args[1] if op is aten.view_copy.default else ()
         args, kwargs = pytree.tree_map(self._node, (self._counting(_respelled(op, args)), kwargs))
         if op in (aten.mm.default, aten.addmm.default):
             args = [*args[:-1], self._transposing(args[-1])]
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
+        if any(isinstance(size, torch.SymInt) for size in sizes) and "-1" not in map(str, sizes):
+            with self._mode:  # The operator would write them in a way that looks like other sizes.
+                val = torch.empty(sizes, dtype=fake_args[0].dtype)
+        else:
+            val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         if is_idle(op, bind(op, args, kwargs), val):
             return self._value(operands[0])

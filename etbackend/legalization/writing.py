@@ -30,6 +30,11 @@ class Written:
     """The parts that need not be delegated."""
     constants: list[Constant] = field(default_factory=list)
 
+    def as_record(self) -> meta.Rewrite:
+        if not self.parts:
+            return self.record._replace(note="merged with its neighbours")
+        return self.record._replace(into=tuple(map(graphs.op_name, self.parts)))
+
 
 class Writer:
     """Nodes must be replaced in the order of the graph. Call `finish` after the last."""
@@ -92,7 +97,9 @@ class Writer:
             elif graphs.is_getitem(node) and graphs.producer(node) in solution.parts:
                 values[node] = values[graphs.producer(node)][node.args[1]]
             elif node.op == "call_function":
-                read = map_arg((node.args, node.kwargs), lambda n: self._hold(value(n), origin, written))
+                read = map_arg(
+                    (node.args, node.kwargs), lambda n: self._hold(value(n), origin, written)
+                )
                 values[node] = self._add(node, read, origin, written, node in solution.on_host)
         return [result and value(result) for result in body.results]
 

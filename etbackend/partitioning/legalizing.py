@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import meta
+from etbackend._ir import graphs, meta
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendWarning
 from etbackend.legalization.target import Partitions, Target, is_open
@@ -32,7 +32,9 @@ def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
         return [partition.nodes for partition in made.partitions], made.refusals
 
     whole, is_foreign = frozenset(map(str, policy.preserved_ops)), policy.backend is None
-    return Target(policy.name, policy.legalize, policy.names, check, plan, whole, policy.rewrites, is_foreign)
+    return Target(
+        policy.name, policy.legalize, policy.names, check, plan, whole, policy.rewrites, is_foreign
+    )
 
 
 def on_aten(program: ExportedProgram, partitioner: "AutoTagPartitioner") -> ExportedProgram:
@@ -48,14 +50,14 @@ def on_aten(program: ExportedProgram, partitioner: "AutoTagPartitioner") -> Expo
     return method.program
 
 
-def is_to_come(policy: Policy, program: ExportedProgram, refusal: meta.Refusal) -> bool:
-    """Whether legalization has yet to see this refused operator."""
-    is_done = policy.name in meta.rewrites(program.graph_module)
-    return policy.legalize and not is_done and is_open(refusal)
+def is_to_come(policy: Policy, program: ExportedProgram) -> bool:
+    """Whether the partitioner legalizes, and has yet to do so for this program."""
+    operators = graphs.operators(program.graph_module) if policy.legalize else []
+    return policy.legalize and policy.name not in meta.rewrites(operators)
 
 
 def warn_if_unprepared(policy: Policy, plan: Plan) -> None:
-    if any(is_to_come(policy, plan.program, refusal) for refusal in plan.refusals.values()):
+    if any(map(is_open, plan.refusals.values())) and is_to_come(policy, plan.program):
         warnings.warn(
             f"{policy.name} has legalize on, but plain to_backend() lets no partitioner change the "
             "graph, so nothing was rewritten. Call etbackend.prepare(edge, partitioner) first, or "

@@ -19,6 +19,7 @@ from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import Operator, can_stay_whole, overload, resolve
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest
+from etbackend.legalization.target import is_open
 from etbackend.partitioning import legalizing, tagging
 from etbackend.partitioning.adapter import adapter
 from etbackend.partitioning.decomposed import warn_of_decomposed
@@ -68,7 +69,11 @@ class AutoTagPartitioner(Partitioner):
         preserved = _preserved(self.backend, named) if preserve is None else resolve(preserve)
         if legalize is None:  # A backend may have a method of its own by this name.
             legalize = getattr(self.backend, "legalize", False) is True
-        own = (*authors.rules_in(rewrites), *authors.rules_of(self), *authors.rules_of(self.backend))
+        own = (
+            *authors.rules_in(rewrites),
+            *authors.rules_of(self),
+            *authors.rules_of(self.backend),
+        )
         if legalize:
             preserved = preserved.union(*(rule.operators for rule in own))
         whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
@@ -134,6 +139,7 @@ class AutoTagPartitioner(Partitioner):
             views = Views(programs.stored(ep))
             return SupportChecker(self._policy, self.supports, views).check(graph, names)
 
+        is_to_come = legalizing.is_to_come(self._policy, ep)
         has_a_way = legalization.has_authors_rule(ep, self._legalization_target)
 
         def is_taken(node: fx.Node) -> bool:
@@ -141,7 +147,7 @@ class AutoTagPartitioner(Partitioner):
                 return False
             verdict = verdicts(node.graph).get(node)
             if isinstance(verdict, meta.Refusal):
-                if legalizing.is_to_come(self._policy, ep, verdict) and has_a_way(node):
+                if is_to_come and is_open(verdict) and has_a_way(node):
                     return True
                 meta.add_refusal(node, verdict)  # Its parts will inherit this.
             return isinstance(verdict, Node)

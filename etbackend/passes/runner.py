@@ -46,7 +46,9 @@ def each_method(function: Callable[[Method], object], *, calls_author: bool = Fa
     return Pass(function.__name__, lambda methods: [function(m) for m in methods], calls_author)
 
 
-def all_methods(function: Callable[[Sequence[Method]], None], *, calls_author: bool = False) -> Pass:
+def all_methods(
+    function: Callable[[Sequence[Method]], None], *, calls_author: bool = False
+) -> Pass:
     """Return a pass that edits the programs together, and needs their partitioners."""
     return Pass(function.__name__, function, calls_author)
 

@@ -13,9 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MARK = "__etbackend_rewrites__"
 
 
-def rewrite(
-    *operators: Operator, tolerance: float | None = None
-) -> Callable[[Function], Function]:
+def rewrite(*operators: Operator, tolerance: float | None = None) -> Callable[[Function], Function]:
     """Declare that the decorated function computes these operators from others, in plain PyTorch.
 
     Put it on a method of a `Backend` or a partitioner, or pass it in the partitioner's `rewrites`.
@@ -57,6 +55,8 @@ def rules_in(functions: Iterable[Callable[..., Any]]) -> list[Rule]:
     found = []
     for function in [functions] if callable(functions) else functions:
         if not hasattr(function, _MARK):
-            raise EtBackendError(f"{function!r} is not a rule. Decorate it with @rewrite(operator).")
+            raise EtBackendError(
+                f"{function!r} is not a rule. Decorate it with @rewrite(operator)."
+            )
         found += [replace(rule, function=function) for rule in getattr(function, _MARK)]
     return found

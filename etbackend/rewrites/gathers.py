@@ -186,7 +186,9 @@ def nearest_as_lookup(x: Tensor, size: Sizes, scales: Sizes) -> Tensor:
     """`index_select` along each axis."""
     static(*(size or ()), *(shape := x.shape[2:]))
     with _compat.untraced():  # The operator itself says where each pixel comes from.
-        places = torch.meshgrid([torch.arange(n, dtype=torch.float32) for n in shape], indexing="ij")
+        places = torch.meshgrid(
+            [torch.arange(n, dtype=torch.float32) for n in shape], indexing="ij"
+        )
         rows, columns = aten.upsample_nearest2d.vec(torch.stack(places)[None], size, scales)[0]
         rows, columns = rows[:, 0].long(), columns[0].long()
     return x.index_select(2, rows).index_select(3, columns)

@@ -55,7 +55,9 @@ def layer_norm_with_both(
     """The same, with ones for a missing weight and zeros for a missing bias."""
     require(weight is None or bias is None)
     weight = x.new_ones(shape) if weight is None else weight
-    return aten.native_layer_norm(x, shape, weight, x.new_zeros(shape) if bias is None else bias, eps)
+    return aten.native_layer_norm(
+        x, shape, weight, x.new_zeros(shape) if bias is None else bias, eps
+    )
 
 
 @rule("native_group_norm.default", dtypes=WIDE)

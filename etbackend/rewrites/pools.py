@@ -101,7 +101,9 @@ def _average(args: Arguments, x: Tensor) -> Tensor:
     require(pool.is_plain or (args["count_include_pad"] and not pool.ceil_mode))
     static(channels := x.shape[1])
     weight = x.new_full((channels, 1, *pool.kernel), number(1 / pool.divisor, x).item())
-    return aten.convolution(x, weight, None, pool.stride, pool.padding, [1, 1], False, [0, 0], channels)
+    return aten.convolution(
+        x, weight, None, pool.stride, pool.padding, [1, 1], False, [0, 0], channels
+    )
 
 
 @general(*_POOLS)

@@ -15,7 +15,8 @@ from etbackend import runtime, saving
 from etbackend._compat import pytree
 from etbackend._ir import graphs
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
-from etbackend.lowering import lower
+from etbackend.legalization import target_of
+from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
 from etbackend.targets import Target
 from etbackend.testing import ownership, suites
@@ -105,7 +106,8 @@ class Compiler:
         if self._route == "lower":
             return lower(case.model, case.calls[0], partitioner, dynamic_shapes=case.dynamic_shapes)
         if self._route == "to_backend":
-            edge = to_edge(_export(case))
+            edge, target = to_edge(_export(case)), target_of(partitioner)
+            edge = prepare(edge, partitioner) if target and target.is_on else edge
             return edge.to_backend(partitioner) if partitioner else edge
         chain = [partitioner] if partitioner else None
         return to_edge_transform_and_lower(_export(case), partitioner=chain)

@@ -43,6 +43,15 @@ def test_weights_are_in_the_data_file_and_not_in_the_blob(tmp_path):
     torch.testing.assert_close(program(x), model(x))
 
 
+@pytest.mark.once
+def test_a_transformer_layer_is_rewritten_into_one_delegate():
+    model = torch.nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True).eval()
+    backend, x = example.OnnxBackend(), torch.randn(2, 5, 8)
+    lowered = etbackend.lower(model, (x,), etbackend.AutoTagPartitioner(backend))
+    assert (len(delegates(lowered)), host_ops(lowered)) == (1, [])
+    torch.testing.assert_close(load(lowered, backend)(x), model(x))
+
+
 @pytest.mark.pretrained
 def test_resnet_50_is_one_delegate_and_matches():
     model, args = example.resnet50()

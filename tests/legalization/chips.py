@@ -53,7 +53,9 @@ class Run:
     def __init__(self, backend, model, *calls, dynamic_shapes=None, tolerance=1e-4, **options):
         partitioner = etbackend.AutoTagPartitioner(backend, **options)
         with no_rule_fails():
-            lowered = etbackend.lower(model.eval(), calls[0], partitioner, dynamic_shapes=dynamic_shapes)
+            lowered = etbackend.lower(
+                model.eval(), calls[0], partitioner, dynamic_shapes=dynamic_shapes
+            )
         self.lowered, self.pte = lowered, lowered.to_executorch().buffer
         assert_runs_like(model, self.pte, *calls, backends=[backend], tolerance=tolerance)
         self.host = short(host_ops(lowered))

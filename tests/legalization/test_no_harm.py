@@ -102,7 +102,9 @@ def test_large_masks_and_expansions_are_not_stored():
 
 def test_quantized_weights_stay_integers():
     def forward(m, x):
-        real = torch.ops.quantized_decomposed.dequantize_per_tensor(m.w, 0.1, 0, -128, 127, m.w.dtype)
+        real = torch.ops.quantized_decomposed.dequantize_per_tensor(
+            m.w, 0.1, 0, -128, 127, m.w.dtype
+        )
         return F.linear(x + 1, real)
 
     model = Model(forward, w=nn.Buffer(torch.randint(-9, 9, (64, 64), dtype=torch.int8)))

@@ -53,7 +53,9 @@ FUNCTIONS = {
     "variance": lambda a, b: a - b.var(3, keepdim=True).tanh(),
     "cumsum": lambda a, b: a.cumsum(2) / 2,
     "split": lambda a, b: torch.cat([*a.split([1, 2, 3], 3)[::-1], b], 3)[..., 1::2],
-    "pad": lambda a, b: F.pad(a, (2, -2, -1, 1), value=0.5) + F.pad(b[..., 2:], (1, 1, 0, 0), "reflect"),
+    "pad": lambda a, b: (
+        F.pad(a, (2, -2, -1, 1), value=0.5) + F.pad(b[..., 2:], (1, 1, 0, 0), "reflect")
+    ),
     "roll": lambda a, b: a.roll(1, 3).flip(1) + b[:, [1, 1, 3, 0]],
     "shuffle": lambda a, b: F.pixel_unshuffle(F.pixel_shuffle(a, 2).roll(1, 2), 2),
     "six": lambda a, b: (a.view(-1, 2, 2, 4, 3, 2).permute(0, 2, 3, 1, 5, 4) * 2).reshape(a.shape),
@@ -78,7 +80,9 @@ class RandomModel(nn.Module):
         for kind, other in self.steps:
             last = values[-1].contiguous()
             is_layer = kind in MODULES
-            values.append(self.layers[kind](last) if is_layer else FUNCTIONS[kind](last, values[other]))
+            values.append(
+                self.layers[kind](last) if is_layer else FUNCTIONS[kind](last, values[other])
+            )
         return values[-1], values[len(values) // 2]
 
 

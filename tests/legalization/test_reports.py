@@ -40,7 +40,11 @@ def test_it_says_what_became_of_each_operator():
     silu = next(rewrite for rewrite in method.rewrites if rewrite.op == "aten.silu.default")
     assert (silu.count, silu.result()) == (2, "mul, exp, add, div")
     assert "m.layers(x)" in silu.sources[0]
-    assert {rewrite.op.split(".")[1] for rewrite in method.rewrites} == {"linear", "silu", "layer_norm"}
+    assert {rewrite.op.split(".")[1] for rewrite in method.rewrites} == {
+        "linear",
+        "silu",
+        "layer_norm",
+    }
     assert method.delegates[0].modules == ("layers.0", "layers.1")
     assert "does not declare it; no rule rewrites it:\n  aten.cumprod.default" in str(explanation)
     assert json.loads(explanation.to_json())["methods"][0]["rewrites"][0]["into"]
@@ -62,7 +66,9 @@ def test_what_it_says_legalize_would_gain_comes_true():
 
 def test_a_lowered_graph_keeps_no_partitioner_when_it_is_pickled():
     lowered = etbackend.lower(nn.ReLU(), (X,), AutoTagPartitioner(chip("sin", legalize=False)))
-    assert not pickle.loads(pickle.dumps(lowered.exported_program().graph_module.meta["etbackend_target"]))
+    assert not pickle.loads(
+        pickle.dumps(lowered.exported_program().graph_module.meta["etbackend_target"])
+    )
 
 
 def test_advice_finds_what_pays_only_together_and_no_loss():

@@ -4,13 +4,12 @@ import os
 
 import pytest
 import torch
+from legalization.rule_samples import aten, awkward, calls
 
 from etbackend.backend.operators import bind, overload
 from etbackend.numerics import difference
 from etbackend.rewrites import BUILT_IN, forms
 from etbackend.rewrites.rule import FLOATS, Declined, Rule
-
-from legalization.rule_samples import aten, awkward, calls
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 

@@ -69,7 +69,9 @@ def layers():
     return model
 
 
-@pytest.mark.parametrize("backend", [Twenty, pytest.param(lambda: chip(OTHER), marks=pytest.mark.once)])
+@pytest.mark.parametrize(
+    "backend", [Twenty, pytest.param(lambda: chip(OTHER), marks=pytest.mark.once)]
+)
 @pytest.mark.parametrize("family", ["activations", "movements", "layers"])
 def test_each_family_is_one_delegate(backend, family):
     if family == "activations" and backend is not Twenty:
@@ -139,7 +141,9 @@ class TestForms:
             x = (x.permute(4, 2, 0, 3, 1, 5) * m.w).softmax(2).sum(0)
             return torch.cat([x, x[:, 1:].tanh()], 1)
 
-        run = Run(Twenty(), Model(forward, w=weight(2, 1, 5, 1, 2)), (torch.randn(2, 3, 2, 5, 3, 2),))
+        run = Run(
+            Twenty(), Model(forward, w=weight(2, 1, 5, 1, 2)), (torch.randn(2, 3, 2, 5, 3, 2),)
+        )
         assert (len(run.delegates), run.host) == (1, ["view", "view"])
 
     @pytest.mark.once
