@@ -1,9 +1,10 @@
 """What `legalize` costs and gains on the chip in examples/twenty_operators.py.
 
-Usage: python benchmarks/legalize.py {time,pretrained}
+Usage: python benchmarks/legalize.py {time,pretrained,suite}
 """
 
 import argparse
+import collections
 import gc
 import runpy
 import tempfile
@@ -16,9 +17,11 @@ from typing import Any
 import torch
 from decoder import decoder
 from lowering_time import sampling
+from torch.utils._pytree import tree_leaves
 
 import etbackend
 from etbackend.numerics import difference
+from etbackend.testing import operator_suite, ownership
 
 CHIP = runpy.run_path(str(Path(__file__).parents[1] / "examples/twenty_operators.py"))["Twenty"]()
 
@@ -50,9 +53,8 @@ def measure_time(path: Path) -> None:
             f"{delegates(lowered)} delegates; our own code {1000 * own / layers:.0f} ms a layer",
             flush=True,
         )
-    print(
-        f"32 layers, the time with legalize over without: {totals[32, True] / totals[32, False]:.2f}"
-    )
+    ratio = totals[32, True] / totals[32, False]
+    print(f"32 layers, the time with legalize over without: {ratio:.2f}")
 
 
 class FirstOutput(torch.nn.Module):
@@ -92,10 +94,38 @@ def measure_pretrained(path: Path) -> None:
         )
 
 
+def measure_suite(path: Path, share: slice = slice(None)) -> None:
+    """ExecuTorch's operator suite. Each model that gets a delegate with `legalize` is also run."""
+    etbackend.runtime.register(CHIP)
+    counts = collections.Counter[str]()
+    for name, build in list(operator_suite.cases().items())[share]:
+        case, counts["models"] = build(), counts["models"] + 1
+        try:
+            with torch.no_grad():
+                want = tree_leaves(build().model(*build().calls[0]))
+        except RuntimeError:
+            counts["fail in PyTorch"] += 1
+            continue
+        for legalize in (False, True):
+            partitioner = etbackend.AutoTagPartitioner(CHIP, legalize=legalize)
+            lowered = etbackend.lower(case.model, case.calls[0], partitioner)
+            left = ownership.host_operators(lowered.exported_program())
+            counts[f"nothing on the host, legalize={legalize}"] += not left
+        if delegates(lowered):
+            etbackend.save(lowered, path)
+            got = tree_leaves(etbackend.runtime.load(path)(*case.calls[0]))
+            problems = [difference(*pair).problem for pair in zip(got, want, strict=True)]
+            counts["wrong" if any(problems) else "delegated and right"] += 1
+            if any(problems):
+                print(name, problems, flush=True)
+    print(dict(counts))
+
+
 def main() -> None:
+    measures = {"time": measure_time, "pretrained": measure_pretrained, "suite": measure_suite}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["time", "pretrained"])
-    measure = measure_time if parser.parse_args().what == "time" else measure_pretrained
+    parser.add_argument("what", choices=measures)
+    measure = measures[parser.parse_args().what]
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     print(f"executorch {version('executorch')}, torch {version('torch')}")

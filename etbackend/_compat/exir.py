@@ -321,9 +321,9 @@ def fake_call(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
 def forbidding_guards(mode: Any) -> Iterator[None]:
     """Raise one of `GUARD_ERRORS` where code would go on as if a dynamic size had one value."""
     shapes = mode.shape_env
-    with shapes.error_on_new_guards() if shapes else contextlib.nullcontext():
-        with enable_python_dispatcher():
-            yield
+    frozen = shapes.error_on_new_guards() if shapes else contextlib.nullcontext()
+    with frozen, enable_python_dispatcher():
+        yield
 
 
 def simplified(size: Any) -> Any:

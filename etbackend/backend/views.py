@@ -172,7 +172,7 @@ def dim_order(val: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(val.dim()), key=lambda dim: -strides[dim]))
 
 
-def _results(node: fx.Node) -> list[object]:
+def _results(node: fx.Node) -> list[Any]:
     val = node.meta.get("val")
     return list(val) if isinstance(val, list | tuple) else [val]
 

@@ -1,7 +1,6 @@
 """`explain()`: where every node and tensor of a lowered program went, and why."""
 
 import html
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from etbackend.diagnostics.placements import (
     Refusal,
     Rewrite,
     StoredTensor,
+    shared_start,
 )
 from etbackend.diagnostics.reasons import why_on_host
 from etbackend.diagnostics.report import Report
@@ -191,8 +191,8 @@ def _rewrites(flows: Sequence[Flow]) -> tuple[Rewrite, ...]:
 def _modules(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
     """Split the nodes by the outermost module in which they differ, and name each share's own."""
     paths = [path.split(".") for path in dict.fromkeys(map(graphs.module_path, nodes)) if path]
-    depth, shares = len(os.path.commonprefix(paths)), defaultdict(list)
+    depth, shares = len(shared_start(paths)), defaultdict(list)
     for path in [path for path in paths if len(path) > depth] or paths:
         is_list = [name.isdigit() for name in path[depth : depth + 2]] == [False, True]
         shares[tuple(path[: depth + 1 + is_list])].append(path)
-    return tuple(".".join(os.path.commonprefix(share)) for share in shares.values())
+    return tuple(".".join(shared_start(share)) for share in shares.values())

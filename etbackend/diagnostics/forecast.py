@@ -1,12 +1,13 @@
 """What `legalize` would gain a backend that has it off, from trying it on a copy of the program."""
 
+import warnings
+
 from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import legalization
 from etbackend._ir import graphs, meta, programs
 from etbackend.diagnostics.placements import Forecast
-from etbackend.errors import EtBackendError
 from etbackend.legalization.editing import sweep
 from etbackend.legalization.target import is_open
 from etbackend.lowering import tracing
@@ -30,13 +31,14 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     sweep(program.graph_module)
     programs.restore_invariants(program)
     try:
-        (program,) = legalization.legalize([program], [target])
-        partitions, refused = target.plan(program)
-    except EtBackendError:  # Such as a wrong rule of the author's, which `lower` would name.
+        with warnings.catch_warnings(action="ignore"):
+            (program,) = legalization.legalize([program], [target])
+            partitions, refused = target.plan(program)
+    except Exception:  # The author's hooks were not written for this, and the rest is worth having.
         return None
     then = Forecast(len(partitions) + len(graphs.delegates(program.graph_module)), len(refused))
-    now = Forecast(len(graphs.delegates(lowered.graph_module)), len(on_host))
-    return None if then == now else then
+    has_fewer = then.delegates < len(graphs.delegates(lowered.graph_module))
+    return then if has_fewer or then.host_operators < len(on_host) else None
 
 
 def _inline(call: fx.Node, inner: ExportedProgram) -> None:

@@ -1,7 +1,6 @@
 """An explanation as one HTML page. Every name in it is the user's text, and is escaped."""
 
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
@@ -14,6 +13,7 @@ from etbackend.diagnostics.placements import (
     Block,
     Method,
     Operation,
+    shared_start,
     short_name,
     short_source,
 )
@@ -168,7 +168,7 @@ def _span(modules: Sequence[str]) -> str:
     """Name the first and the last module, by the ends of their names."""
     ends = [name if len(name) <= _LETTERS else "…" + name[-_LETTERS:] for name in modules[:1]]
     if modules[1:]:
-        shared = len(os.path.commonprefix([name.split(".") for name in modules]))
+        shared = len(shared_start([name.split(".") for name in modules]))
         ends.append(".".join(modules[-1].split(".")[shared:]))
     return (" to " if modules[2:] else ", ").join(ends)
 

@@ -1,8 +1,9 @@
 """The data in an `Explanation`, and its text form."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from etbackend import _text
@@ -159,7 +160,7 @@ class Method:
     """The host's operators that have no kernel in the installed runtime, one to an entry."""
     rewrites: tuple[Rewrite, ...] = ()
     with_legalize: Forecast | None = None
-    """For a backend that has it off, if turning it on would change anything."""
+    """For a backend that has it off, if turning it on would gain anything."""
 
     def gain(self) -> str | None:
         """Return what `with_legalize` says, beside what there is now."""
@@ -211,6 +212,12 @@ class Method:
         if self.advice:
             yield "Add next:"
             yield from (f"  {advice}" for advice in self.advice[:3])
+
+
+def shared_start(paths: Sequence[Sequence[str]]) -> list[str]:
+    """Return the names with which all the paths begin."""
+    columns = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return [names[0] for names in columns]
 
 
 def short_name(op: str) -> str:

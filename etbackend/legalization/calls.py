@@ -61,8 +61,9 @@ class Call:
         """Return what `node` calls, or the idiom with these arguments that ends in it."""
         op = None if idiom else exir.unwrap(node.target)
         arguments = idiom or bind(exir.unwrap(node.target), node.args, node.kwargs)
-        operands: dict[fx.Node, Fact] = {}
-        map_arg(arguments, lambda arg: operands.setdefault(arg, facts.get(arg, Fact())))  # type: ignore[type-var]
+        nodes: list[fx.Node] = []
+        map_arg(arguments, nodes.append)
+        operands = {each: facts.get(each, Fact()) for each in nodes}
         results = [node.meta["val"]]
         if not isinstance(results[0], Tensor):
             read = {item.args[1] for item in graphs.tensor_results(node) if item.users}
@@ -80,4 +81,4 @@ class Call:
             return places[node], kind, fact.role.name, fact.digest
 
         read = [result is not None for result in self.results]
-        return repr((str(self.op), map_arg(self.arguments, describe), read))  # type: ignore[type-var]
+        return repr((str(self.op), map_arg(self.arguments, describe), read))

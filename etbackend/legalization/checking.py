@@ -1,4 +1,4 @@
-"""Checks an author's rule against the operator that it replaces, on the call that it is used for."""
+"""Checks an author's rule against the operator that it replaces, on each call that it meets."""
 
 import math
 import warnings
@@ -110,4 +110,4 @@ def _sample(
         else:
             low, high = (0, 2) if like.dtype == torch.bool else ends
             values[node] = like.copy_(torch.randint(low, high, like.shape, generator=generator))
-    return map_arg(call.arguments, values.__getitem__)  # type: ignore[type-var]
+    return map_arg(call.arguments, values.__getitem__)

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.node import map_arg
 
+from etbackend._compat import exir
 from etbackend._ir import ahead, graphs, meta, quantization
 from etbackend.legalization import matching, ranges
+from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.constants import Constants
-from etbackend.legalization.search import Blocked, Search, Solution
+from etbackend.legalization.search import Search
 from etbackend.legalization.target import Refusals, is_open
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms
@@ -70,9 +74,29 @@ class Chooser:
                 call = Call.of(node, facts, match.arguments)
                 if isinstance(answer := self._solve(call, node, match.idiom), Choice):
                     return answer, match.nodes
+        if expands := self._needless_expands(node):
+            arguments = map_arg(Call.of(node, {}).arguments, lambda arg: expands.get(arg, arg))
+            call = replace(Call.of(node, facts, arguments), op=exir.unwrap(node.target))
+            if isinstance(answer := self._solve(call, node), Choice):
+                return answer, [node, *expands]
         if not is_open(self._refusals.get(node)):
             return None, []
         return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
+
+    def _needless_expands(self, node: fx.Node) -> dict[fx.Node, fx.Node]:
+        """Map each refused expansion that an elementwise `node` would do itself to its source."""
+        refusal, op = self._refusals.get(node), exir.unwrap(node.target)
+        if torch.Tag.pointwise not in getattr(op, "tags", ()) or (refusal and not is_open(refusal)):
+            return {}
+        expands = [a for a in node.all_input_nodes if graphs.family(a) == "expand_copy"]
+        others = [a.meta["val"] for a in node.all_input_nodes if a not in expands]
+        kinds = {(str(x.shape), x.dtype) for x in others if isinstance(x, torch.Tensor)}
+        found = {}
+        for expand in expands:
+            val = expand.meta["val"]
+            if is_open(self._refusals.get(expand)) and (str(val.shape), val.dtype) in kinds:
+                found[expand] = expand.all_input_nodes[0]
+        return found
 
     def _solve(self, call: Call, node: fx.Node, idiom: idioms.Idiom | None = None) -> Choice | str:
         rule = idiom.rule if idiom else None
@@ -89,7 +113,8 @@ class Chooser:
 
 def _reading_integers(nodes: list[fx.Node], refusals: Refusals) -> dict[fx.Node, str]:
     """Return the readers of a refused dequantize. The chip would get floats for its integers."""
-    sources, found = set(), {}
+    sources: set[fx.Node] = set()
+    found = {}
     for node in nodes:
         if not sources.isdisjoint(node.all_input_nodes) and graphs.is_operator(node):
             found[node] = "a rewrite would undo its quantization"

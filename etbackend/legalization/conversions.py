@@ -35,7 +35,8 @@ def _two_views(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
 
 
 def _two_permutes(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
-    inner, outer = (list(node.args[1]) for node in (first, second))  # type: ignore[arg-type]
+    inner: Any = first.args[1]
+    outer: Any = second.args[1]
     return first.args[0], [inner[dim] for dim in outer]
 
 
@@ -69,8 +70,6 @@ def cancel(module: fx.GraphModule, wanted: Set[fx.Node], excluded: Set[fx.Node])
             same = source
         else:  # The readers of one value share its conversion.
             same = made.setdefault((source, op, repr((second.args, second.kwargs))), second)
-        if same is not second and not any(
-            editing.needs_copy(u, second, same) for u in second.users
-        ):
+        if same is not second and editing.can_bypass(second, same):
             editor.swap(second, same)
     editor.finish()

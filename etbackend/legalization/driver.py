@@ -10,12 +10,13 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.legalization import conversions, simplifying
-from etbackend.legalization.calls import Call
+from etbackend.legalization.answers import Solution
+from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Chooser
 from etbackend.legalization.constants import Constants, Weight, facts_of, untied
 from etbackend.legalization.editing import sweep
 from etbackend.legalization.regrets import Outcome
-from etbackend.legalization.search import Search, Solution
+from etbackend.legalization.search import Search
 from etbackend.legalization.tables import fold_tables
 from etbackend.legalization.target import Target, is_open
 from etbackend.legalization.writing import Writer, Written
@@ -43,7 +44,7 @@ def legalize(
         uses = (each.constants for attempt in attempts.values() for each in attempt.rewrites)
         if lost := untied(results, uses):
             own -= lost
-        elif not any([job.reconsider(attempts[n]) for n, job in jobs.items()]):  # noqa: C419
+        elif sum(job.reconsider(attempts[n]) for n, job in jobs.items()) == 0:
             return results
 
 
@@ -52,16 +53,16 @@ def has_authors_rule(program: ExportedProgram, target: Target) -> Callable[[fx.N
     names = {name for rule in target.rules for name in rule.operators}
 
     @functools.cache
-    def tools() -> tuple[Search, dict[fx.Node, object]]:
+    def tools() -> tuple[Search, dict[fx.Node, Fact]]:
         constants = Constants([program])
         facts = facts_of(program, constants.replaceable(), constants.allowance)
-        return Search(target, exir.fake_mode(program.graph), constants.allowance), facts  # type: ignore[return-value]
+        return Search(target, exir.fake_mode(program.graph), constants.allowance), facts
 
     def test(node: fx.Node) -> bool:
         if graphs.op_name(node) not in names:
             return False
         search, facts = tools()
-        return isinstance(search.solve(Call.of(node, facts), node), Solution)  # type: ignore[arg-type]
+        return isinstance(search.solve(Call.of(node, facts), node), Solution)
 
     return test
 
@@ -123,14 +124,14 @@ class _Job:
         _log(program, self._logs | {self._target.name: [*self._records, *records]})
         return _Attempt(program, rewrites)
 
-    def reconsider(self, attempt: _Attempt) -> bool:
-        """Give up the rewrites that did not pay. Return whether there were any."""
+    def reconsider(self, attempt: _Attempt) -> int:
+        """Give up the rewrites that did not pay, and return their number."""
         if not attempt.rewrites:
-            return False
+            return 0
         plan = self._target.plan(attempt.program)
         regrets = Outcome(attempt.program, list(attempt.rewrites), *plan).regrets()
         self._given_up |= {attempt.rewrites[rewrite]: why for rewrite, why in regrets.items()}
-        return bool(regrets)
+        return len(regrets)
 
 
 def _log(program: ExportedProgram, logs: dict[str, list[meta.Rewrite]]) -> None:

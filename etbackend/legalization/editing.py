@@ -29,9 +29,15 @@ def is_idle(op: OpOverload, arguments: Mapping[str, Any], result: Any) -> bool:
     return (source.dtype, str(source.shape)) == (result.dtype, str(result.shape))
 
 
-def needs_copy(reader: fx.Node, old: fx.Node, new: fx.Node) -> bool:
+def can_bypass(old: fx.Node, new: fx.Node) -> bool:
+    """Whether the readers of `old` can do without it. What enters a graph keeps its new layout."""
+    is_entering = new.op != "call_function" and _layout(old) != _layout(new)
+    return not is_entering and not any(_needs_copy(reader, old, new) for reader in old.users)
+
+
+def _needs_copy(reader: fx.Node, old: fx.Node, new: fx.Node) -> bool:
     """Whether `reader` would notice that it got `new`, which has the same elements as `old`."""
-    if _takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
+    if takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
         return False
     is_held = new.op != "call_function" or reader in new.users
     return is_held or _layout(old) != _layout(new)
@@ -47,9 +53,7 @@ class Editor:
     def swap(self, old: fx.Node, new: fx.Node) -> None:
         """Give the readers of `old` the same elements from `new`."""
         for reader in list(old.users):
-            is_result = reader.op == "output"
-            moved = _layout(old) != _layout(new)
-            if needs_copy(reader, old, new) and (is_result or moved):
+            if _needs_copy(reader, old, new):
                 reader.replace_input_with(old, graphs.add_copy(reader, new, _layout(old)))
             else:
                 reader.replace_input_with(old, new)
@@ -60,12 +64,12 @@ class Editor:
         """Drop what nothing reads, and carry each change of layout on to the readers."""
         sweep(self._module)
         for node in list(graphs.host_nodes(self._module)):
-            if _takes_any_layout(node) and not self._relaid.isdisjoint(node.all_input_nodes):
+            if takes_any_layout(node) and not self._relaid.isdisjoint(node.all_input_nodes):
                 before = {result: _layout(result) for result in graphs.tensor_results(node)}
                 graphs.retrace(node)
                 for result in (r for r, layout in before.items() if layout != _layout(r)):
                     self._relaid.add(result)
-                    for reader in [u for u in result.users if not _takes_any_layout(u)]:
+                    for reader in [u for u in result.users if not takes_any_layout(u)]:
                         copy = graphs.add_copy(reader, result, before[result])
                         reader.replace_input_with(result, copy)
 
@@ -80,7 +84,7 @@ def sweep(module: fx.GraphModule) -> None:
                 node.graph.erase_node(node)
 
 
-def _takes_any_layout(node: fx.Node) -> bool:
+def takes_any_layout(node: fx.Node) -> bool:
     """The others are the results, control flow, delegates, and operators that are not ATen's."""
     op = exir.unwrap(node.target)
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")

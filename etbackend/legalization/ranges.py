@@ -16,9 +16,10 @@ Range = tuple[float, float]
 _ANY: Range = (-math.inf, math.inf)
 _MOST = 2**30  # With room for a rule to negate a value.
 _KEEPING_ALL = """view_copy unsqueeze_copy squeeze_copy permute_copy expand_copy repeat cat flip
-    alias_copy _clone_dim_order _to_dim_order_copy""".split()  # noqa: SIM905
-_CHOOSING = """slice_copy select_copy split_with_sizes_copy index_select index gather embedding where
-    maximum minimum amax amin constant_pad_nd full scalar_tensor arange relu""".split()  # noqa: SIM905
+    alias_copy _clone_dim_order""".split()  # noqa: SIM905
+_CHOOSING = """slice_copy select_copy split_with_sizes_copy index_select index gather embedding
+    where maximum minimum amax amin constant_pad_nd full scalar_tensor arange relu
+    _to_dim_order_copy""".split()  # noqa: SIM905
 _NOT_VALUES = {"index", "indices", "condition", "size", "dim", "dims", "pad", "repeats", "step"}
 _PLACES = {"argmax": 0, "argmin": 0, "max": 1, "min": 1, "topk": 1, "sort": 1, "nonzero": 0}
 _LOOKUPS = {"embedding": "indices", "index_select": "index", "gather": "index"}
@@ -43,7 +44,8 @@ def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
         family = graphs.family(node)
         if family in (*_KEEPING_ALL, *_CHOOSING, *_COMPARISONS, *_ARITHMETIC, "argmax", "argmin"):
             wide = [ranges[each] for each in (node, *node.all_input_nodes) if each in ranges]
-            numbers = [(n, n) for n in node.args[1:] if family in _COMPARISONS and type(n) is int]
+            operands = node.args[1:] if family in (*_COMPARISONS, *_ARITHMETIC) else ()
+            numbers = [(n, n) for n in operands if isinstance(n, int)]
             if wide and all(map(_fits, wide + numbers)):
                 found.add(node)
     return found

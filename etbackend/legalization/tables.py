@@ -24,22 +24,8 @@ def fold_tables(
     program: ExportedProgram, refusals: Refusals, constants: Constants
 ) -> list[meta.Rewrite]:
     """Replace each constant expression that has a refused part, as far as the allowance goes."""
-    stored, early = programs.stored(program), ahead.nodes(program)
-    numbers: dict[Hashable, int] = {}
-    recipes: dict[fx.Node, int] = {}
-    needs_help: set[fx.Node] = set()
-    for node in graphs.host_nodes(program.graph_module):
-        read = _operands(node)
-        if node in stored and node in early:
-            recipes[node] = numbers.setdefault(tensors.identity(stored[node].tensor), len(numbers))
-        elif all(arg in recipes for arg in read) and is_pure(node):
-            if node in refusals and not is_open(refusals[node]):
-                continue
-            args = map_arg((node.args, node.kwargs), lambda arg: ("of", recipes.get(arg)))
-            key = node.target, repr((args, node.meta["val"]))
-            recipes[node] = numbers.setdefault(key, len(numbers))
-            if node in refusals or not needs_help.isdisjoint(read):
-                needs_help.add(node)
+    stored = programs.stored(program)
+    recipes, needs_help = _constant_nodes(program, refusals)
     values: dict[int, Any] = {recipes[n]: e.tensor for n, e in stored.items() if n in recipes}
 
     def compute(node: fx.Node) -> Tensor:
@@ -47,28 +33,44 @@ def fold_tables(
             values[recipes[each]] = _run(each, lambda arg: values[recipes[arg]])
         return values[recipes[node]]
 
-    gone, folded = set(), []
+    gone, folded = set(), {}
     for node in reversed([node for node in recipes if node not in stored]):
         readers = [user for user in node.users if user not in gone]
-        size = {(id(program), recipes[node]): costs.nbytes(node)}
-        if not readers:
+        key, size = (id(program), recipes[node]), costs.nbytes(node)
+        is_wanted = readers and node in needs_help and _is_worth_storing(node, readers)
+        if is_wanted and (size <= ahead.SMALL or constants.afford({key: size})):
+            name = f"{graphs.users_call(node)[1]}_table"
+            folded[node] = constants.make(Constant(key, functools.partial(compute, node), name))
+        if node in folded or not readers:
             gone.add(node)
-        elif node in needs_help and _is_worth_storing(node, readers):
-            if costs.nbytes(node) <= ahead.SMALL or constants.afford(size):  # type: ignore[arg-type]
-                gone.add(node)
-                folded.append(node)
-    records = [graphs.rewrite_of(n, "computed ahead of time") for n in refusals if n in gone]
-    made = {}
-    for node in reversed(folded):
-        key = id(program), recipes[node]
-        made[node] = constants.make(Constant(key, functools.partial(compute, node), node.name))
     held: dict[object, fx.Node] = {}
-    for node, (name, tensor) in made.items():
+    for node, (name, tensor) in reversed(folded.items()):
         if (node.graph, name) not in held:
             held[node.graph, name] = graphs.add_attribute(node, name, tensor)
             held[node.graph, name].meta[meta.TABLE] = True
         node.replace_all_uses_with(held[node.graph, name])
-    return records
+    return [graphs.rewrite_of(node, "computed ahead of time") for node in refusals if node in gone]
+
+
+def _constant_nodes(
+    program: ExportedProgram, refusals: Refusals
+) -> tuple[dict[fx.Node, int], set[fx.Node]]:
+    """Number the constant nodes, equal ones alike. Also return those that have a refused part."""
+    stored, early = programs.stored(program), ahead.nodes(program)
+    numbers: dict[Hashable, int] = {}
+    recipes: dict[fx.Node, int] = {}
+    needs_help: set[fx.Node] = set()
+    for node in graphs.host_nodes(program.graph_module):
+        read, is_excluded = _operands(node), node in refusals and not is_open(refusals[node])
+        if node in stored and node in early:
+            recipes[node] = numbers.setdefault(tensors.identity(stored[node].tensor), len(numbers))
+        elif all(arg in recipes for arg in read) and not is_excluded and is_pure(node):
+            args = map_arg((node.args, node.kwargs), lambda arg: ("of", recipes.get(arg)))
+            key = node.target, repr((args, node.meta["val"]))
+            recipes[node] = numbers.setdefault(key, len(numbers))
+            if node in refusals or not needs_help.isdisjoint(read):
+                needs_help.add(node)
+    return recipes, needs_help
 
 
 def _is_worth_storing(node: fx.Node, readers: list[fx.Node]) -> bool:

@@ -134,7 +134,8 @@ class _Recorder(_compat.TorchDispatchMode):
         if _compat.schema(func).is_mutable:
             raise TypeError(f"it calls {func}, which works in place")
         leaves = pytree.tree_leaves((args, kwargs))
-        if not any(isinstance(x, torch.SymInt) or _compat.is_fake(x) for x in leaves):
+        is_known = not any(isinstance(x, torch.SymInt) or _compat.is_fake(x) for x in leaves)
+        if is_known and _may_run_ahead(func):
             result = func(*args, **kwargs)
             if self._may_store(func, leaves, result):
                 if func.overloadpacket is aten.arange and result.nbytes > SMALL:
@@ -188,7 +189,10 @@ class _Recorder(_compat.TorchDispatchMode):
         else:
             val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
-        if is_idle(op, bind(op, args, kwargs), val):
+        is_copy = op.namespace == "dim_order_ops"
+        if is_idle(op, bind(op, args, kwargs), val) and (
+            not is_copy or val.stride() == fake_args[0].stride()
+        ):
             return self._value(operands[0])
         if "dim_order" in bind(op, (), {}):
             kwargs = kwargs | {"dim_order": list(exir.dim_order(val))}
@@ -225,7 +229,7 @@ class _Recorder(_compat.TorchDispatchMode):
             return None
         vals = [operand.meta["val"] for operand in operands]
         dequantizes = val.is_floating_point() and not vals[0].is_floating_point()
-        if op.namespace not in ("aten", "dim_order_ops") or dequantizes:
+        if dequantizes or not _may_run_ahead(op):
             return None
         is_static = isinstance(val.numel(), int)
         return Role.OWN if is_static and val.numel() <= max(x.numel() for x in vals) else None
@@ -265,6 +269,12 @@ class _Recorder(_compat.TorchDispatchMode):
             if fact.is_constant:
                 setattr(val, tools.CONSTANT, True)
         return node
+
+
+def _may_run_ahead(op: OpOverload) -> bool:
+    """Another namespace may dequantize."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name()
+    return op.namespace in ("aten", "dim_order_ops") and not is_random
 
 
 def _respelled(op: OpOverload, args: Any) -> list[Any]:

@@ -13,10 +13,10 @@ from torch.fx.node import map_arg
 from etbackend._compat import OpOverload
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend.legalization import conversions
+from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Fact, Role
 from etbackend.legalization.constants import Constant, Constants
 from etbackend.legalization.editing import Editor
-from etbackend.legalization.search import Solution
 from etbackend.legalization.sizes import Sizes
 
 
@@ -54,7 +54,7 @@ class Writer:
         results = self._inline(solution, given, node, written)
         for old in graphs.tensor_results(node):
             if old.users:
-                result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[call-overload]
+                result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[index]
                 self._now[old] = self._hold(result, node, written)
                 self._editor.swap(old, self._now[old])
         return written
@@ -112,7 +112,7 @@ class Writer:
             return self._shared[key]
         name = f"{written.record.node}_{graphs.family(like).strip('_') or 'result'}"
         with origin.graph.inserting_before(origin):
-            node = origin.graph.create_node("call_function", like.target, *read, name=name)
+            node = origin.graph.create_node("call_function", like.target, read[0], read[1], name)
         inherited = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
         node.meta = inherited | {"val": like.meta["val"]}
         meta.mark_rewritten(node)

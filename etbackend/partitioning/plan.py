@@ -124,7 +124,7 @@ def _candidates(
 
 
 def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict[str, str]:
-    """Return the partitions that only work on masks and positions, if another does the real work."""
+    """Return the partitions that only work on masks and positions, unless all of them do."""
     early = ahead.nodes(program)
     tags = [partition.tag for partition in partitions if early.issuperset(partition.nodes)]
     reason = "it only prepares a mask or a table, which the host does ahead of the first delegate"

@@ -109,7 +109,7 @@ def logsumexp(x: Tensor, dims: list[int], keepdim: bool, zero: Tensor) -> Tensor
 @idiom(("mm.default", "x", _TRANSPOSED), ("addmm.default", "bias", "x", _TRANSPOSED))
 def linear(x: Tensor, weight: Tensor, bias: Weight = None) -> Tensor:
     """`linear`, for a product with a transposed weight."""
-    require(is_constant(weight))
+    require(is_constant(weight) and (bias is None or bias.shape == weight.shape[:1]))
     return aten.linear(x, weight, bias)
 
 

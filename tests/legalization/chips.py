@@ -14,9 +14,9 @@ example = import_file(ROOT / "examples" / "twenty_operators.py")
 Twenty = example.Twenty
 
 # Its operators have almost nothing in common with those of `Twenty`.
-OTHER = """add.Tensor mul.Tensor clamp.default sigmoid reciprocal sqrt mean.dim _softmax linear matmul
-    avg_pool2d max_pool2d_with_indices index_select constant_pad_nd view permute slice.Tensor
-    cat.default convolution"""
+OTHER = """add.Tensor mul.Tensor clamp.default sigmoid reciprocal sqrt mean.dim _softmax linear
+    matmul avg_pool2d max_pool2d_with_indices index_select constant_pad_nd view permute
+    slice.Tensor cat.default convolution"""
 
 
 def chip(operators, *, rank=4, dtypes=(torch.float32,), dynamic=False, check=None, **members):

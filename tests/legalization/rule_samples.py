@@ -178,7 +178,7 @@ def awkward(call):
 
 
 def _every_magnitude(x):
-    """Return several copies of a tensor's shape, with values from the least subnormal to the largest."""
+    """Return a batch of the tensor's shape, with values from the least subnormal up."""
     if not x.is_floating_point() or not x.dim():
         return x
     limits, shape = torch.finfo(x.dtype), (16, *[1] * (6 - x.dim()), *x.shape)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from legalization.chips import Run, Twenty, chip
-from support import Model, load, weight
+from legalization.chips import Run, Twenty, chip, short
+from support import Model, host_ops, load, weight
 from torch import nn
 
 import etbackend
@@ -111,6 +111,27 @@ def test_quantized_weights_stay_integers():
     run = Run(Twenty(), model, (torch.randn(2, 64),))
     assert run.delegates == [["add"]] and len(run.pte) < 2 * model.w.nbytes
     assert "a rewrite would undo its quantization" in run.report
+
+
+def test_nothing_random_and_no_dequantize_is_computed_ahead():
+    def forward(m, x):
+        real = torch.ops.quantized_decomposed.dequantize_per_tensor(m.b, 0.1, 0, -99, 99, m.b.dtype)
+        return x * torch.rand(8) + real
+
+    model = Model(forward, b=nn.Buffer(torch.arange(8, dtype=torch.int32)))
+    lowered = etbackend.lower(model, (X,), AutoTagPartitioner(Twenty()))
+    assert sorted(short(host_ops(lowered))) == ["dequantize_per_tensor", "rand"]
+
+
+def test_a_copy_or_an_expansion_that_a_check_needs_is_kept():
+    def is_simple(node):
+        return len({(value.shape, value.dim_order) for value in node.inputs}) == 1
+
+    model = Model(lambda m, x, y: x.contiguous() + y + y[:, :1].expand_as(y))
+    y = torch.randn(1, 2, 3, 4)
+    x = y.contiguous(memory_format=torch.channels_last)
+    assert Run(chip("add.Tensor", check=is_simple), model, (x, y + 1)).delegates == [["add", "add"]]
+    assert Run(chip("add.Tensor slice.Tensor"), model, (y, y + 1)).whole == ["add", "slice", "add"]
 
 
 def test_the_callers_model_is_not_changed():

@@ -93,7 +93,7 @@ def test_mistakes_in_calling_prepare():
     given = to_edge(program)
     with pytest.raises(EtBackendError, match="is not a partitioner"):
         prepare(given, Twenty())
-    with pytest.raises(EtBackendError, match="no method 'foward'. Did you mean 'forward'"):
+    with pytest.raises(EtBackendError, match=r"no method 'foward'\. Did you mean 'forward'"):
         prepare(given, {"foward": partitioner})
     assert operators(prepare(given.exported_program(), partitioner)) == ["aten.maximum.default"]
 

@@ -1,4 +1,4 @@
-"""Each rule against PyTorch, in each dtype that it allows. ETBACKEND_SAMPLES sets how many calls."""
+"""Each rule against PyTorch, in each dtype that it allows. ETBACKEND_SAMPLES is how often."""
 
 import os
 
