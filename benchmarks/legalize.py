@@ -111,7 +111,9 @@ def measure_suite(path: Path, share: slice = slice(None)) -> None:
             lowered = etbackend.lower(case.model, case.calls[0], partitioner)
             left = ownership.host_operators(lowered.exported_program())
             counts[f"nothing on the host, legalize={legalize}"] += not left
-        if delegates(lowered):
+        if etbackend.explain(lowered).methods[0].unrunnable:
+            counts["the host has no kernel for what is left"] += 1
+        elif delegates(lowered):
             etbackend.save(lowered, path)
             got = tree_leaves(etbackend.runtime.load(path)(*case.calls[0]))
             problems = [difference(*pair).problem for pair in zip(got, want, strict=True)]

@@ -8,6 +8,7 @@ import zipfile
 
 import api
 import pytest
+import rules
 from speed import script
 from support import ROOT, python
 
@@ -46,6 +47,10 @@ def test_the_reference_is_current():
     assert api.PAGE.read_text() == api.reference(), "Run: python scripts/api.py"
 
 
+def test_the_table_of_rules_is_current():
+    assert rules.PAGE.read_text() == rules.page(), "Run: python scripts/rules.py"
+
+
 def test_links_in_the_docs_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
@@ -56,11 +61,12 @@ def test_links_in_the_docs_lead_somewhere():
 @pytest.mark.slow
 @pytest.mark.once
 def test_the_guides_run_as_written(tmp_path):
-    pages = ("quick-start", "writing-a-backend", "partitioning")
+    pages = ("quick-start", "writing-a-backend", "partitioning", "legalization")
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     (tmp_path / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
     done = script("guide.py", cwd=tmp_path)
     assert done.returncode == 0 and "2 of 3 operators in 1 delegate" in done.stdout, done.stderr
+    assert "aten.div.Tensor, aten.pow.Tensor_Scalar, aten.neg.default: mul" in done.stdout
 
 
 @pytest.mark.slow

@@ -43,7 +43,8 @@ class AutoTagPartitioner(Partitioner):
         keep_shared_on_host: Pass a tensor with readers in several places in at run time, for a
             backend that would otherwise embed a copy in each of its blobs.
         own_state: Whether a delegate keeps mutated buffers. By default, `Backend.owns_state`.
-        legalize: Rewrite refused operators into accepted ones. By default, `Backend.legalize`.
+        legalize: Rewrite refused operators into accepted ones. By default, `Backend.legalize`,
+            or whether there are `rewrites`.
         rewrites: Functions decorated with `@rewrite`, to try before the backend's and our own.
     """
 
@@ -67,10 +68,11 @@ class AutoTagPartitioner(Partitioner):
         if self.backend and named is None and not rules(self.backend).operators:
             raise EtBackendError(f"{self.backend_id} declares no operator. Use @op, or pass `ops`.")
         preserved = _preserved(self.backend, named) if preserve is None else resolve(preserve)
+        given = authors.rules_in(rewrites)
         if legalize is None:  # A backend may have a method of its own by this name.
-            legalize = getattr(self.backend, "legalize", False) is True
+            legalize = getattr(self.backend, "legalize", False) is True or bool(given)
         own = (
-            *authors.rules_in(rewrites),
+            *given,
             *authors.rules_of(self),
             *authors.rules_of(self.backend),
         )

@@ -23,6 +23,8 @@ from etbackend.partitioning.support import Policy, SupportChecker
 if TYPE_CHECKING:
     from etbackend.partitioning.partitioner import AutoTagPartitioner
 
+_FEW_WEIGHTS = 0.03  # Of a program's, as in a table of biases by position.
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -124,9 +126,18 @@ def _candidates(
 
 
 def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict[str, str]:
-    """Return the partitions that only work on masks and positions, unless all of them do."""
-    early = ahead.nodes(program)
-    tags = [partition.tag for partition in partitions if early.issuperset(partition.nodes)]
+    """Return the partitions that only make masks and tables, unless all of them do."""
+    early, stored = ahead.nodes(program), programs.stored(program)
+    total = sum(entry.tensor.nbytes for entry in stored.values())
+
+    def is_prelude(nodes: Sequence[fx.Node]) -> bool:
+        read = {arg for node in nodes for arg in node.all_input_nodes}.difference(nodes)
+        is_constant = all(arg in stored and not stored[arg].is_state for arg in read)
+        if is_constant and sum(stored[arg].tensor.nbytes for arg in read) <= _FEW_WEIGHTS * total:
+            return True
+        return early.issuperset(nodes)
+
+    tags = [partition.tag for partition in partitions if is_prelude(partition.nodes)]
     reason = "it only prepares a mask or a table, which the host does ahead of the first delegate"
     return dict.fromkeys(tags, reason) if len(tags) < len(partitions) else {}
 

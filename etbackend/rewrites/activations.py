@@ -56,6 +56,16 @@ def clamp_as_hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
     return aten.hardtanh(x, low, high)
 
 
+@rule(
+    "clamp.default", "hardtanh.default", limit="results have the absolute precision of the bounds"
+)
+def clamp_from_relu(x: Tensor, low: Any, high: Any) -> Tensor:
+    """`low + relu(high - low - relu(high - x))`"""
+    require(None not in (low, high) and 0 <= high - low < math.inf)
+    above = (-(-x + high).relu() + (high - low)).relu()
+    return above + low if low else above
+
+
 @rule("leaky_relu.default")
 def leaky_relu_as_maximum(x: Tensor, slope: float) -> Tensor:
     """`maximum(x, x * slope)`"""

@@ -9,7 +9,7 @@ from torch import Tensor
 from etbackend._compat import OpOverload
 from etbackend._ir import workarounds
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import aten, axes, axis, part, static
+from etbackend.rewrites.tools import aten, axes, axis, pad_axis, part, static
 
 Weight = Tensor | None
 _NO_BFLOAT = (*WIDE, torch.float16)  # In bfloat16, the difference from the maximum is too coarse.
@@ -162,6 +162,19 @@ def safe_softmax_with_a_sink(x: Tensor, dim: int) -> Tensor:
     weights = aten._softmax(torch.cat([x, sink], dim), dim, False)
     kept = (-part(weights, dim, -1, None) + 1).clamp(0.5)  # Less than 1 if a row is all `lowest`.
     return part(weights, dim, 0, -1) * kept.reciprocal()
+
+
+@rule("_safe_softmax.default", dtypes=(torch.float32, torch.float16))
+def safe_softmax_with_a_series(x: Tensor, dim: int) -> Tensor:
+    """The same, with a pad and a series in place of the clamps and the reciprocal."""
+    dim = axis(x, dim)
+    weights = aten._softmax(pad_axis(x, dim, 0, 1, torch.finfo(x.dtype).min), dim, False)
+    sink = part(weights, dim, -1, None)  # At most a half, unless the row is wholly masked.
+    factor = sink + 1
+    for _ in range(4):  # 1 / (1 - s) = (1 + s) (1 + s²) (1 + s⁴) and so on.
+        sink = sink * sink
+        factor = factor * (sink + 1)
+    return part(weights, dim, 0, -1) * factor
 
 
 @rule("logsumexp.default", dtypes=WIDE)

@@ -52,6 +52,19 @@ def test_a_mask_gets_no_delegate_of_its_own():
     assert len(run.delegates) == 1 and "_softmax" not in run.host
 
 
+def test_nor_does_a_small_table_of_biases():
+    def forward(m, x, mask):
+        return m.layer(x) + m.biases(torch.arange(4)[:, None] // 2).sum(1).masked_fill(mask, -9)
+
+    model = Model(forward, layer=nn.Linear(2000, 8), biases=nn.Embedding(2, 8))
+    backend = chip("linear add.Tensor sum.dim_IntList embedding", check=has_constant_weights)
+    assert Run(backend, model, (torch.randn(4, 2000), X > 0)).delegates == [["linear", "add"]]
+
+
+def has_constant_weights(node):
+    return "weight" not in node.args or node.args["weight"].is_constant
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
@@ -63,10 +76,7 @@ class Tied(nn.Module):
 
 @pytest.mark.parametrize("product", ["bmm", "convolution"])
 def test_a_tied_weight_is_stored_once(product):
-    def constant(node):
-        return "weight" not in node.args or node.args["weight"].is_constant
-
-    backend = chip(f"view permute embedding maximum {product}", check=constant)
+    backend = chip(f"view permute embedding maximum {product}", check=has_constant_weights)
     run = Run(backend, model := Tied(), (torch.randint(400, (1, 3)),))
     assert run.whole and len(run.pte) < 1.1 * model.table.weight.nbytes
 

@@ -67,6 +67,9 @@ def imprecise(rule, call, got, want, exact):
         slack = slack + 8 * limits.eps * operands[0].nan_to_num(0, 0)
     if "near 0" in rule.limit:
         slack = slack + 2 * limits.eps
+    if "of the bounds" in rule.limit:
+        bounds = list(bind(call.op, call.args, call.kwargs).values())[1:]
+        slack = slack + 4 * limits.eps * max(map(abs, bounds))
     good = ((got.double() - exact).abs() <= slack) | (got == want) | (got.isnan() & want.isnan())
     if "subnormal" in rule.limit:
         good |= operands[1] < limits.tiny

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 X, IMAGE = torch.randn(3, 8), torch.randn(1, 4, 6, 6)
 MOVES = "view permute "
+NO_CLAMP = MOVES + "bmm _softmax add.Tensor mul.Tensor cat.default slice.Tensor"
 
 
 def does(function, **attributes):
@@ -33,6 +34,7 @@ def does(function, **attributes):
         (does(lambda x: x.mean(1)), "view avg_pool2d", "avg_pool2d"),
         (nn.ReLU(), "maximum", "maximum"),
         (nn.ReLU(), "clamp.default neg minimum", "clamp"),
+        (nn.ReLU6(), "relu mul.Tensor add.Tensor", "mul add relu mul add relu"),
         (nn.Sigmoid(), "tanh mul.Tensor add.Tensor", "mul tanh mul add"),
         (nn.Tanh(), "sigmoid mul.Scalar add.Scalar", "mul sigmoid mul add"),
         (does(lambda x: x / 3), "mul.Tensor", "mul"),
@@ -80,7 +82,7 @@ def test_each_family_is_one_delegate(backend, family):
     assert Run(backend(), model, (IMAGE,), (IMAGE * 30,)).whole
 
 
-@pytest.mark.parametrize("backend", [Twenty, lambda: chip(OTHER)])
+@pytest.mark.parametrize("backend", [Twenty, lambda: chip(OTHER), lambda: chip(NO_CLAMP)])
 def test_attention_gives_zeros_for_a_wholly_masked_row(backend):
     q, mask = torch.randn(1, 2, 4, 8), torch.ones(4, 4).tril(-1).bool()
     model = does(lambda q, mask: F.scaled_dot_product_attention(q, q + 1, q * 2, mask))
