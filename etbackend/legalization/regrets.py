@@ -47,25 +47,32 @@ class Outcome:
     def _not_worth_it(self) -> Regrets:
         """At a delegate's edge, a rewrite can cost the host more than it takes from it."""
         for rewrites in self._in_one_form():
-            parts = {part for rewrite in rewrites for part in rewrite.parts}
-            inside = parts & self._delegated
-            read = {a for p in inside for a in p.all_input_nodes if self._is_outside(a, parts)}
-            readers = {u for p in inside for u in _readers(p) if u not in parts}
-            from_chip = read & self._delegated - self._ahead
-            if not inside or (from_chip and readers & self._delegated):
-                continue
-            chores = [p for p in parts - inside if not conversions.is_view(p)]
-            made = sum(costs.nbytes(p) for p in inside if not parts.issuperset(_readers(p)))
-            taken = sum(map(costs.nbytes, read))
-            grows = from_chip and all(map(self._is_on_host, readers)) and made > taken
-            only_here = all(self._delegated.isdisjoint(a.users.keys() - parts) for a in read)
-            shrinks = only_here and all(map(self._is_on_host, read)) and taken > made
-            if len(chores) > len(rewrites) and not any(map(self._holds_weights, inside)):
-                yield from (
-                    (r, "a rewrite would add more to the host than it took") for r in rewrites
-                )
-            elif (grows or shrinks) and not self._is_heavy(inside):
-                yield from ((r, "a rewrite would send more bytes across a cut") for r in rewrites)
+            if reason := self._loss_at_the_edge(rewrites):
+                yield from ((rewrite, reason) for rewrite in rewrites)
+
+    def _loss_at_the_edge(self, rewrites: Sequence[Written]) -> str | None:
+        parts = {part for rewrite in rewrites for part in rewrite.parts}
+        inside = parts & self._delegated
+        operands = {arg for part in inside for arg in part.all_input_nodes}
+        read = {a for a in operands if a not in self._stored and graphs.producer(a) not in inside}
+        readers = {user for part in inside for user in _readers(part)} - parts
+        from_chip = (read & self._delegated) - self._ahead
+        if not inside or (from_chip and readers & self._delegated):
+            return None  # It is on no delegate's edge.
+        chores = [part for part in parts - inside if not conversions.is_view(part)]
+        if len(chores) > len(rewrites) and not any(map(self._holds_weights, inside)):
+            return "a rewrite would add more to the host than it took"
+        made = sum(costs.nbytes(part) for part in inside if not parts.issuperset(_readers(part)))
+        taken = sum(map(costs.nbytes, read))
+        is_last = from_chip and all(map(self._is_on_host, readers))
+        is_first = all(
+            self._is_on_host(a) and set(a.users) & self._delegated <= parts for a in read
+        )
+        if ((is_last and made > taken) or (is_first and taken > made)) and not self._is_heavy(
+            inside
+        ):
+            return "a rewrite would send more bytes across a cut"
+        return None
 
     def _in_one_form(self) -> list[list[Written]]:
         """Group the rewrites that pass int32 to each other, since they share their conversions."""
@@ -109,9 +116,6 @@ class Outcome:
         read = (arg for node in nodes for arg in node.all_input_nodes if arg not in self._ahead)
         readers = (user for node in nodes for user in _readers(node))
         return any(map(self._is_on_host, read)) and any(map(self._is_on_host, readers))
-
-    def _is_outside(self, node: fx.Node, parts: set[fx.Node]) -> bool:
-        return node not in self._stored and graphs.producer(node) not in parts & self._delegated
 
     def _is_on_host(self, node: fx.Node) -> bool:
         """Whether it is an operator of the model's that the host runs. A view is free."""

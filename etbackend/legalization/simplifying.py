@@ -45,25 +45,24 @@ def absorb(
     refusals, records = dict(refusals), []
     for node in graphs.operators(program.graph_module):
         for match in matching.matches(node, idioms.ABSORBED):
-            convolution, other = sorted(
-                match.nodes, key=lambda n: graphs.family(n) != "convolution"
+            last, first = match.nodes
+            convolution, other = (
+                (last, first) if graphs.family(last) == "convolution" else (first, last)
             )
-            is_excluded = convolution in refusals and not is_open(refusals[convolution])
-            readers = [user for user in match.nodes[1].users if user.users]
-            if is_excluded or not is_open(refusals.get(other)) or len(readers) > 1:
+            is_refused = convolution in refusals
+            is_excluded = is_refused and not is_open(refusals[convolution])
+            if is_excluded or not is_open(refusals.get(other)) or len(first.users) > 1:
                 continue
             call, rule = Call.of(node, facts, match.arguments), match.idiom.rule
             body = search.body(call, rule)
             if isinstance(body, Blocked):
                 continue
-            if convolution in refusals or isinstance(
-                search.solve(call, convolution, rule), Solution
-            ):
-                records.append(graphs.rewrite_of(other, "folded into its convolution"))
-                node.meta = convolution.meta | {"val": node.meta["val"]}
-                (merged,) = writer.replace(node, call.operands, Solution(rule, body)).parts
-                merged.meta = convolution.meta | {"val": merged.meta["val"]}
-                if convolution in refusals:
-                    refusals[merged] = refusals[convolution]
+            if not is_refused and isinstance(search.solve(call, convolution, rule), Blocked):
+                continue  # The backend takes the convolution only as it is.
+            records.append(graphs.rewrite_of(other, "folded into its convolution"))
+            (merged,) = writer.replace(node, call.operands, Solution(rule, body)).parts
+            merged.meta = convolution.meta | {"val": merged.meta["val"]}
+            if is_refused:
+                refusals[merged] = refusals[convolution]
     writer.finish()
     return records

@@ -36,10 +36,12 @@ class Sizes:
 
     def _make(self, expression: Any, before: fx.Node) -> fx.Node:
         source, dim = self._first.get(expression, (None, None))
-        combine = _OPERATORS.get(type(expression).__name__)
+        combine, terms = _OPERATORS.get(type(expression).__name__), expression.args
+        if expression.is_Pow and terms[1].is_Integer and terms[1] > 0:
+            combine, terms = operator.mul, [terms[0]] * int(terms[1])
         if combine and (source is None or source.op != "placeholder"):
-            terms: Any = [self.node(term, before) for term in expression.args]
-            return functools.reduce(functools.partial(graphs.add_call, before, combine), terms)
+            values: Any = [self.node(term, before) for term in terms]
+            return functools.reduce(functools.partial(graphs.add_call, before, combine), values)
         require(source is not None and source < before, DYNAMIC)
         assert source is not None
         if dim is None:

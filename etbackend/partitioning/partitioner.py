@@ -71,11 +71,7 @@ class AutoTagPartitioner(Partitioner):
         given = authors.rules_in(rewrites)
         if legalize is None:  # A backend may have a method of its own by this name.
             legalize = getattr(self.backend, "legalize", False) is True or bool(given)
-        own = (
-            *given,
-            *authors.rules_of(self),
-            *authors.rules_of(self.backend),
-        )
+        own = (*given, *authors.rules_of(self), *authors.rules_of(self.backend))
         if legalize:
             preserved = preserved.union(*(rule.operators for rule in own))
         whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))

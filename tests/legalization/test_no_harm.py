@@ -92,6 +92,14 @@ def test_a_weight_is_not_folded_into_one_of_its_readers():
     assert run.whole and len(run.pte) < 1.1 * model.convolution.weight.nbytes
 
 
+def test_nor_into_a_convolution_whose_own_result_is_returned():
+    def forward(m, x):
+        return (y := m.convolution(x)), m.norm(y)
+
+    model = Model(forward, convolution=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2))
+    assert Run(Twenty(), model, (torch.randn(1, 2, 3, 3),)).whole == ["convolution", "mul", "add"]
+
+
 def test_two_methods_share_a_rewritten_weight():
     layer, backend = nn.Linear(128, 128), chip("view convolution")
     args = {"one": (torch.randn(1, 128),), "many": (torch.randn(5, 128),)}
