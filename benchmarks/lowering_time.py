@@ -44,8 +44,9 @@ def owner(frame: FrameType | None) -> str:
             stage = frame.f_code.co_name
         frame = frame.f_back
     # These two only pass the call on: to the verifier, and to the model that is being traced.
-    passing_on = {"verify": "verify", "_trace": "export"}
-    return stage or passing_on.get(frame.f_code.co_name if frame else "", "etbackend")
+    passing_on = {("exir", "verify"): "verify", ("effects", "trace"): "export"}
+    place = (Path(frame.f_code.co_filename).stem, frame.f_code.co_name) if frame else ("", "")
+    return stage or passing_on.get(place, "etbackend")
 
 
 @contextlib.contextmanager

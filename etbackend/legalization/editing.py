@@ -31,7 +31,7 @@ def is_idle(op: OpOverload, arguments: Mapping[str, Any], result: Any) -> bool:
 
 def can_bypass(old: fx.Node, new: fx.Node) -> bool:
     """Whether the readers of `old` can do without it. What enters a graph keeps its new layout."""
-    is_entering = new.op != "call_function" and _layout(old) != _layout(new)
+    is_entering = new.op != "call_function" and _differ_in_layout(old, new)
     return not is_entering and not any(_needs_copy(reader, old, new) for reader in old.users)
 
 
@@ -40,7 +40,7 @@ def _needs_copy(reader: fx.Node, old: fx.Node, new: fx.Node) -> bool:
     if takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
         return False
     is_held = new.op != "call_function" or reader in new.users
-    return is_held or _layout(old) != _layout(new)
+    return is_held or _differ_in_layout(old, new)
 
 
 class Editor:
@@ -57,7 +57,7 @@ class Editor:
                 reader.replace_input_with(old, graphs.add_copy(reader, new, _layout(old)))
             else:
                 reader.replace_input_with(old, new)
-        if _layout(old) != _layout(new):
+        if _differ_in_layout(old, new):
             self._relaid.add(new)
 
     def finish(self) -> None:
@@ -94,3 +94,8 @@ def takes_any_layout(node: fx.Node) -> bool:
 def _layout(node: fx.Node) -> tuple[int, ...]:
     val = node.meta["val"]
     return exir.dim_order(val) if isinstance(val, Tensor) else ()
+
+
+def _differ_in_layout(old: fx.Node, new: fx.Node) -> bool:
+    have_the_same_strides = str(old.meta["val"].stride()) == str(new.meta["val"].stride())
+    return not have_the_same_strides and _layout(old) != _layout(new)

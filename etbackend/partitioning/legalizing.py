@@ -45,7 +45,7 @@ def on_aten(program: ExportedProgram, partitioner: "AutoTagPartitioner") -> Expo
     if is_converting():
         return program
     method = Method(program, partitioners=[partitioner])
-    run([*stages.TO_EDGE, *stages.ON_EDGE, *stages.BEFORE_EACH_PARTITIONER], [method])
+    run(stages.THERE_AND_BACK, [method])
     exir.to_aten(method.program, like=program)
     return method.program
 

@@ -84,6 +84,20 @@ BEFORE_EACH_PARTITIONER: Stage = [
     each_program(split_uncopyable),
 ]
 
+# For to_edge_transform_and_lower, which traces the result again. So no branch may hold a tensor.
+THERE_AND_BACK: Stage = [
+    *TO_EDGE,
+    each_program(register_strays),
+    all_methods(fold_constants),
+    each_method(decompose_refused, calls_author=True),
+    all_methods(fold_constants),
+    each_program(attach_quantization),
+    all_methods(legalize, calls_author=True),
+    each_program(copy_unsafe_results),
+    each_program(lift_literals),
+    each_program(drop_unread_tensors),
+]
+
 # These run inside partition(), so they may change the signature and the metadata, but no graph.
 BEFORE_PLANNING: Stage = [
     each_program(refuse_unrunnable),

@@ -57,6 +57,16 @@ def test_executorchs_routes(route):
     assert_runs_like(model, lowered, (X,), (X * 2,), backends=[Twenty()])
 
 
+def test_a_branch_is_rewritten_and_can_be_traced_again():
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda v: -F.gelu(v * m.w), torch.neg, (x,))
+
+    model, chain = Model(forward, w=weight(8)), [AutoTagPartitioner(Twenty())]
+    lowered = to_edge_transform_and_lower(torch.export.export(model, (X,)), partitioner=chain)
+    assert short(host_ops(lowered)) == ["gt", "cond"]
+    assert_runs_like(model, lowered, (X,), (-X,), backends=[Twenty()])
+
+
 def test_prepare_puts_together_what_to_edge_took_apart():
     model = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.LayerNorm(8), nn.Softmax(-1))
     partitioner = AutoTagPartitioner(backend := chip("linear silu layer_norm softmax.int view"))
