@@ -1,5 +1,6 @@
-"""Takes out of the tests two fixed costs of torch's: importing it, and listing its operators."""
+"""Takes out of the tests the fixed costs of torch's: importing it, and listing its operators."""
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -18,12 +19,51 @@ FORKS.set_forkserver_preload(["executorch.exir"])
 
 def tune_torch():
     from torch._export import utils
+    from torch.export import exported_program
 
     # Every to_edge looks up each of torch's composite operators about 80 times, for no result.
     utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+    exported_program._override_composite_implicit_decomp = _remembering(
+        exported_program._override_composite_implicit_decomp
+    )
     # Tracing makes many short-lived objects, and each collection would walk all of torch's too.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def _remembering(override):
+    """Every decomposition registers kernels for hundreds of operators, and removes them again.
+
+    For a table that it has seen, put back the kernels that torch's own function left.
+    """
+    from torch._export.utils import _special_op_to_preserve_cia
+    from torch._subclasses.fake_impls import op_implementations_dict as fakes
+
+    seen = {}
+
+    @contextlib.contextmanager
+    def remembered(table):
+        key = frozenset((op, kernel is _special_op_to_preserve_cia) for op, kernel in table.items())
+        if key not in seen:
+            with override(table):
+                seen[key] = [(op, dict(op.py_kernels), fakes.get(op)) for op in table]
+                yield
+            return
+        before = {op: dict(op.py_kernels) for op in table}
+        for op, kernels, fake in seen[key]:
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+            fakes.setdefault(op, fake)
+        try:
+            yield
+        finally:
+            for op, kernels in before.items():
+                op.py_kernels.clear()
+                op.py_kernels.update(kernels)
+                op._dispatch_cache.clear()
+                fakes.pop(op, None)
+
+    return remembered
 
 
 def script(*arguments, cwd=".", site=None):

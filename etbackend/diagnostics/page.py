@@ -1,6 +1,7 @@
 """An explanation as one HTML page. Every name in it is the user's text, and is escaped."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
@@ -15,11 +16,11 @@ from etbackend.diagnostics.placements import (
     Operation,
     shared_start,
     short_name,
-    short_source,
 )
 
 _HEIGHT, _GAP = 44, 26  # Of a block, and between two of them.
 _SOURCES, _LETTERS = 2, 28  # Source lines in a row of a table, and letters of a module's name.
+_FOLDERS = re.compile(r"^[^:]*/(?=[^/:]*/[^/:]*:\d)")
 _LANES = {True: 46, False: 150}  # The top of the delegates' lane, and of the host's.
 
 
@@ -80,7 +81,8 @@ def _wholes(operations: Iterable[Operation]) -> str:
 
 
 def _sources(sources: Iterable[str | None]) -> str:
-    lines = list(dict.fromkeys(map(short_source, filter(None, sources))))
+    """Return the first few lines, each with only its file and that file's folder."""
+    lines = list(dict.fromkeys(_FOLDERS.sub("", source) for source in sources if source))
     more = [f"and {len(lines) - _SOURCES:,} more"] if lines[_SOURCES:] else []
     return "\n".join([*lines[:_SOURCES], *more])
 

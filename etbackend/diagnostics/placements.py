@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from etbackend import _text
 
 _SHOWN = 8  # Rows of each table in the text. The data and the page have them all.
-_FOLDERS = re.compile(r"^[^:]*/(?=[^/:]*/[^/:]*:\d)")
+_INSTALLED = re.compile(r"^[^:]*/(site|dist)-packages/")
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ class Method:
         for entry in self.unrunnable:
             yield f"{self.name} will not load: the host has no kernel for {entry.operators()}."
             yield f"  It is there because {entry.reason}."
-            yield from (f"    {short_source(source)}" for source in entry.sources[:3])
+            yield from (f"    {_without_install_path(source)}" for source in entry.sources[:3])
         yield f"{self.name}: {self.summary()}"
         yield from _table(DELEGATE_COLUMNS, [delegate.row() for delegate in self.delegates])
         yield from _table(
@@ -206,7 +206,7 @@ class Method:
         for refusal in self.refusals:
             yield f"On the host, because {refusal.reason}:"
             yield f"  {refusal.operators()}"
-            yield from (f"    {short_source(source)}" for source in refusal.sources[:3])
+            yield from (f"    {_without_install_path(source)}" for source in refusal.sources[:3])
         if gain := self.gain():
             yield gain
         if self.advice:
@@ -225,9 +225,9 @@ def short_name(op: str) -> str:
     return op.split(".")[1].removesuffix("_copy") if "." in op else op
 
 
-def short_source(source: str) -> str:
-    """Return `file:line: code` with the file's name and its folder's in place of its path."""
-    return _FOLDERS.sub("", source)
+def _without_install_path(source: str) -> str:
+    """The user's own files keep their whole path, which a terminal can open."""
+    return _INSTALLED.sub("", source)
 
 
 def _times(op: str, count: int) -> str:

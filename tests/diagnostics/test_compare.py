@@ -88,6 +88,7 @@ def test_a_right_backend_matches():
         ("transposed", "aten.linear.default", "self.square(x * 2 + 1)"),
     ],
 )
+@pytest.mark.once
 def test_a_planted_bug_is_narrowed_to_its_operator(bug, op, line):
     comparison = compare(Net(), bug)
     (suspect,) = comparison.culprit.operators
@@ -128,6 +129,7 @@ def test_a_wrong_pass_is_not_blamed_on_the_backend():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_saved_program_fails_in_another_process(tmp_path):
     path = compare(Net(), "transposed").save_repro(tmp_path / "a 'folder'")
     assert path.read_text().count("torch.ops.aten.linear.default(") == 1

@@ -35,7 +35,11 @@ def test_the_readme_example_prints_what_the_readme_says(tmp_path):
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     "name",
-    ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"],
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "distilbert/distilgpt2",
+        pytest.param("microsoft/resnet-50", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_pretrained_models(name, tmp_path):
     done = script(ROOT / "examples/pretrained.py", name, cwd=tmp_path)

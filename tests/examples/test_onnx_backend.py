@@ -18,7 +18,9 @@ example = import_file(EXAMPLE)
 QUICK = ["batch_norm", "counter_nonzero_start", "dynamic_batch", "tied_two_partitions"]
 QUICK += ["conv1d_dtype", "maxpool2d_dtype", "add_f32_alpha", "clamp_dtype", "gelu_dtype"]
 
-test_some_cases = conformance_test(example.OnnxBackend, "all", QUICK, must_delegate=QUICK)
+test_some_cases = pytest.mark.once(
+    conformance_test(example.OnnxBackend, "all", QUICK, must_delegate=QUICK)
+)
 test_ownership = pytest.mark.once(
     conformance_test(example.OnnxBackend, only=["stray", "layout"], must_delegate="stray")
 )

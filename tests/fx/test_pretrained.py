@@ -42,6 +42,7 @@ def check(model, args, quantizer, tolerance, folder):
     assert all(name.startswith("model.") for name in targets(repair(quantized)))
 
 
+@pytest.mark.exhaustive
 def test_resnet_50(tmp_path):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from transformers import AutoModelForImageClassification

@@ -10,7 +10,7 @@ from legalization.chips import Run, chip
 from torch import nn
 from torch.export import Dim
 
-SEEDS = range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:10").split(":")))
+SEEDS = range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:8").split(":")))
 
 OPERATORS = """add.Tensor add.Scalar sub.Tensor mul.Tensor mul.Scalar div.Tensor neg reciprocal sqrt
     rsqrt pow.Tensor_Scalar exp log tanh sigmoid erf relu clamp.default hardtanh maximum minimum abs

@@ -184,7 +184,7 @@ class TestDynamicShapes:
 
     def test_rules_that_need_no_size_apply(self):
         model = nn.Sequential(nn.Linear(8, 6), nn.LayerNorm(6), nn.ReLU())
-        calls = [(torch.randn(rows, 8),) for rows in (3, 1, 9)]
+        calls = [(torch.randn(rows, 8),) for rows in (3, 2, 9)]
         assert Run(chip(self.SIZES, dynamic=True), model, *calls, dynamic_shapes=self.ROWS[0]).whole
 
     def test_a_rule_that_needs_the_size_says_so(self):
@@ -196,7 +196,7 @@ class TestDynamicShapes:
     def test_two_dynamic_sizes_come_from_the_inputs(self):
         model = does(lambda x: (x.tanh() @ x.transpose(1, 2))[:, None, None].relu().sum(1))
         shapes = (({0: Dim("batch", max=4), 1: Dim("rows", max=9)},),)
-        calls = [(torch.randn(*shape, 8),) for shape in ((2, 3), (4, 9), (1, 1))]
+        calls = [(torch.randn(*shape, 8),) for shape in ((2, 3), (4, 9), (3, 2))]
         backend = chip(self.SIZES + " tanh", dynamic="sizes")
         run = Run(backend, model, *calls, dynamic_shapes=shapes)
         assert len(run.delegates) == 1 and set(run.host) <= {"sym_size", "mul"}

@@ -183,6 +183,7 @@ def test_progress_shows_on_a_terminal_only(is_terminal, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_same_model_gives_the_same_bytes(tmp_path):
     code = """if True:
         import hashlib, etbackend

@@ -18,7 +18,8 @@ HARD += ["flip/float32-channels_last", "cumsum/bfloat16-long"]
 
 
 @pytest.mark.parametrize(
-    ("backend", "native"), [("sample", False), ("sample", True), ("host", False)]
+    ("backend", "native"),
+    [pytest.param("sample", False, marks=pytest.mark.once), ("sample", True), ("host", False)],
 )
 def test_a_seeded_slice(backend, native):
     draw = random.Random(f"{version('executorch')} {backend} {native}")
