@@ -91,7 +91,7 @@ def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
 
     succeed(site / "bin/etbackend", "new", folder, **outside)
     inside = {**outside, "cwd": folder}
-    assert "10 passed" in succeed("-m", "pytest", **inside)
+    assert "11 passed" in succeed("-m", "pytest", **inside)
 
     # The README's steps for adding an operator.
     (package,) = folder.glob("src/*_backend")

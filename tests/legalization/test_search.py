@@ -91,6 +91,21 @@ def test_attention_gives_zeros_for_a_wholly_masked_row(backend):
 
 
 @pytest.mark.once
+def test_a_llama_with_padding_on_the_left_is_one_delegate():
+    hf = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+
+    def forward(m, ids, mask):
+        return m.llama(ids, mask, use_cache=False).logits
+
+    model, mask = Model(forward, llama=hf.LlamaForCausalLM(config)), (torch.arange(6) > 1).long()
+    run = Run(Twenty(), model, (torch.randint(50, (1, 6)), mask[None]), tolerance=1e-5)
+    assert len(run.delegates) == 1
+    assert set(run.host) <= {"_to_dim_order", "index", "bitwise_and", "where"}
+
+
+@pytest.mark.once
 def test_a_masked_nan_stays_masked():
     def forward(m, x, mask):
         return (x + 1).masked_fill(mask, 0).tanh(), (x + 2).tril() * 2
