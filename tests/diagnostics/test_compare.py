@@ -15,6 +15,8 @@ from etbackend.backend import Node
 from etbackend.sample import SampleBackend
 from etbackend.sample.interpreter import Interpreter
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -128,7 +130,6 @@ def test_a_wrong_pass_is_not_blamed_on_the_backend():
     assert comparison.culprit is None and "wrong in PyTorch too" in str(comparison)
 
 
-@pytest.mark.slow
 @pytest.mark.once
 def test_the_saved_program_fails_in_another_process(tmp_path):
     path = compare(Net(), "transposed").save_repro(tmp_path / "a 'folder'")

@@ -11,6 +11,8 @@ import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, rewrite
 from etbackend.errors import EtBackendWarning
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 4)
 
 
@@ -23,7 +25,6 @@ def test_a_method_adds_a_rule_that_chains_with_ours():
     assert "reciprocal" in Run(backend, Model(lambda m, x: x.tan()), (X,)).whole
 
 
-@pytest.mark.slow
 def test_a_rule_replaces_ours_and_keeps_its_operator_whole():
     @rewrite("relu")
     def by_minimum(x):
@@ -45,7 +46,6 @@ def in_place(x):
     return x.clone().abs_()
 
 
-@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("operator", "function", "message"),
@@ -67,7 +67,6 @@ def test_a_wrong_rule_is_an_error_that_names_it(operator, function, message):
         etbackend.lower(Model(lambda m, x: getattr(x, operator)()), (X,), partitioner)
 
 
-@pytest.mark.slow
 @pytest.mark.once
 def test_an_approximation_needs_a_tolerance_and_an_infinity_gets_a_warning():
     def rough(x):

@@ -19,6 +19,8 @@ import etbackend
 from etbackend import EtBackendError, OwnershipError
 from etbackend.sample import SampleBackend
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 4)
 
 
