@@ -15,10 +15,8 @@ from etbackend.lowering import tracing
 
 @tracing.exclusively()
 def forecast(lowered: ExportedProgram) -> Forecast | None:
-    target, on_host = (
-        lowered.graph_module.meta.get(meta.TARGET),
-        graphs.operators(lowered.graph_module),
-    )
+    target = lowered.graph_module.meta.get(meta.TARGET)
+    on_host = graphs.operators(lowered.graph_module)
     refusals = (refusal for node in on_host for refusal in meta.refusals(node))
     if not target or target.is_on or not any(map(is_open, refusals)):
         return None

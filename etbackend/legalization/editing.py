@@ -37,7 +37,7 @@ def can_bypass(old: fx.Node, new: fx.Node) -> bool:
 
 def _needs_copy(reader: fx.Node, old: fx.Node, new: fx.Node) -> bool:
     """Whether `reader` would notice that it got `new`, which has the same elements as `old`."""
-    if takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
+    if _takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
         return False
     is_held = new.op != "call_function" or reader in new.users
     return is_held or _differ_in_layout(old, new)
@@ -64,12 +64,12 @@ class Editor:
         """Drop what nothing reads, and carry each change of layout on to the readers."""
         sweep(self._module)
         for node in list(graphs.host_nodes(self._module)):
-            if takes_any_layout(node) and not self._relaid.isdisjoint(node.all_input_nodes):
+            if _takes_any_layout(node) and not self._relaid.isdisjoint(node.all_input_nodes):
                 before = {result: _layout(result) for result in graphs.tensor_results(node)}
                 graphs.retrace(node)
                 for result in (r for r, layout in before.items() if layout != _layout(r)):
                     self._relaid.add(result)
-                    for reader in [u for u in result.users if not takes_any_layout(u)]:
+                    for reader in [u for u in result.users if not _takes_any_layout(u)]:
                         copy = graphs.add_copy(reader, result, before[result])
                         reader.replace_input_with(result, copy)
 
@@ -84,7 +84,7 @@ def sweep(module: fx.GraphModule) -> None:
                 node.graph.erase_node(node)
 
 
-def takes_any_layout(node: fx.Node) -> bool:
+def _takes_any_layout(node: fx.Node) -> bool:
     """The others are the results, control flow, delegates, and operators that are not ATen's."""
     op = exir.unwrap(node.target)
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")
