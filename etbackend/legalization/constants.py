@@ -10,8 +10,9 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import ahead, graphs, meta, programs, tensors
+from etbackend.legalization import matching
 from etbackend.legalization.calls import Fact, Role
-from etbackend.rewrites import rules_for
+from etbackend.rewrites import idioms, rules_for
 
 _SHARE, _LEAST = 0.03, 64 << 10  # Of the weights, and in bytes: what new constants may add.
 
@@ -111,5 +112,8 @@ def _held(program: ExportedProgram) -> Iterator[programs.Stored]:
 
 
 def _reads_values(node: fx.Node) -> bool:
+    """Whether a rule for this node, or for an idiom that ends in a reader, needs its constants."""
     op = exir.unwrap(node.target)
-    return isinstance(op, OpOverload) and any(rule.reads_values for rule in rules_for(op))
+    rules = [*rules_for(op)] if isinstance(op, OpOverload) else []
+    rules += [m.idiom.rule for user in node.users for m in matching.matches(user, idioms.RECOVERED)]
+    return any(rule.reads_values for rule in rules)

@@ -96,9 +96,21 @@ def elu_in_halves(x: Tensor, alpha: float, scale: float, input_scale: float) -> 
 @rule("softplus.default")
 def softplus_without_overflow(x: Tensor, beta: float, threshold: float) -> Tensor:
     """`relu(x) + log1p(exp(-abs(x)))`, if the threshold is too high to matter."""
+    return x.relu() + _decay(x, beta, threshold).log1p() * (1 / beta)
+
+
+@rule("softplus.default", dtypes=_FLOAT32)
+def softplus_from_series(x: Tensor, beta: float, threshold: float) -> Tensor:
+    """The same, with a series in place of the logarithm."""
+    decay = _decay(x, beta, threshold)
+    z = decay * (decay + 2).reciprocal()  # log1p(decay) = 2 atanh(z), and z is at most a third.
+    return x.relu() + z * polynomial(z * z, [2 / (beta * odd) for odd in range(1, 14, 2)])
+
+
+def _decay(x: Tensor, beta: float, threshold: float) -> Tensor:
     require(x.dtype in WIDE or beta == 1)
     require(beta > 0 and threshold >= -math.log(max(torch.finfo(x.dtype).eps, 1e-8)))
-    return x.relu() + (x.abs() * -beta).exp().log1p() * (1 / beta)
+    return (x.abs() * -beta).exp()
 
 
 @rule("softshrink.default")

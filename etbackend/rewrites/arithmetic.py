@@ -139,6 +139,13 @@ def power_by_multiplying(x: Tensor, exponent: float) -> Tensor:
     return result
 
 
+@rule("pow.Tensor_Scalar", dtypes=WIDE, limit="minus infinity gives NaN")
+def power_from_log(x: Tensor, exponent: float) -> Tensor:
+    """`exp(log(x) * exponent)`, for an exponent that is not whole."""
+    require(math.isfinite(exponent) and exponent % 1)
+    return (x.log() * exponent).exp()
+
+
 @general("pow.Tensor_Scalar", "pow.Tensor_Tensor", dtypes=WIDE)
 def other_exponent(op: OpOverload, args: Arguments) -> Tensor:
     """The exponent as a tensor, or as a number."""

@@ -1,4 +1,4 @@
-"""Rules that pick elements: lookups, flips, masks and upsampling."""
+"""Rules that pick elements: lookups, writes at an index, flips, masks and upsampling."""
 
 import functools
 import math
@@ -138,6 +138,38 @@ def unfold_as_lookup(x: Tensor, dim: int, size: int, step: int) -> Tensor:
         places = torch.arange(x.shape[dim]).unfold(0, size, step).contiguous()
     picked = x.index_select(dim, places.flatten())
     return picked.reshape(resized(x.shape, dim, *places.shape)).movedim(dim + 1, -1)
+
+
+@rule("diagonal_copy.default", dtypes=ANY)
+def diagonal_as_lookup(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    """`index_select` on the two axes, merged."""
+    x = x.movedim((first, second), (-2, -1))
+    static(*(sizes := x.shape[-2:]))
+    with _compat.untraced():
+        places = torch.arange(math.prod(sizes)).reshape(sizes).diagonal(offset).contiguous()
+    return x.flatten(-2).index_select(-1, places)
+
+
+@rule("index_put.default", dtypes=ANY)
+def put_as_lookup(x: Tensor, indices: Indices, values: Tensor) -> Tensor:
+    """`index_select` on the operand and the values joined, for one index. A KV cache needs it."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    require(len(given) == 1 and values.dtype == x.dtype)
+    dim, index = given.popitem()
+    require(index.dim() == 1 and index.dtype in (torch.int32, torch.int64))
+    joined = torch.cat([x, values.expand(resized(x.shape, dim, index.shape[0]))], dim)
+    old, new = torch.arange(x.shape[dim]), torch.arange(x.shape[dim], joined.shape[dim])
+    return joined.index_select(dim, old.index_put([index], new))
+
+
+@rule("slice_scatter.default", dtypes=ANY)
+def slice_scatter_as_put(
+    x: Tensor, new: Tensor, dim: int, start: Any, stop: Any, step: int
+) -> Tensor:
+    """`index_put`"""
+    static(size := x.shape[dim := axis(x, dim)], start, stop, step)
+    index = torch.tensor(range(size)[start:stop:step])
+    return aten.index_put(x, [*[None] * dim, index], new)
 
 
 @rule("where.self")

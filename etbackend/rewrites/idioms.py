@@ -30,8 +30,8 @@ class Idiom:
     patterns: tuple[Pattern, ...]
 
 
-def idiom(*patterns: Pattern) -> Callable[[Callable[..., Any]], Idiom]:
-    return lambda function: Idiom(Rule(function), patterns)
+def idiom(*patterns: Pattern, **options: Any) -> Callable[[Callable[..., Any]], Idiom]:
+    return lambda function: Idiom(Rule(function, **options), patterns)
 
 
 def _positive(x: Pattern, otherwise: Pattern, than: Pattern = 0) -> Pattern:
@@ -73,7 +73,17 @@ def softplus(x: Tensor, threshold: float, beta: Any = None, divisor: Any = None)
     return aten.softplus(x, 1 if beta is None else beta.item(), threshold)
 
 
-@idiom(_positive("x", ("mul.Tensor", "weight", "x")), _positive("x", ("mul.Tensor", "x", "weight")))
+@idiom(("log1p.default", ("exp.default", ("neg.default", ("abs.default", "x")))))
+def log_sigmoid_tail(x: Tensor) -> Tensor:
+    """`softplus(-abs(x))`, which is inside `logsigmoid`."""
+    return aten.softplus(-x.abs())
+
+
+@idiom(
+    _positive("x", ("mul.Tensor", "weight", "x")),
+    _positive("x", ("mul.Tensor", "x", "weight")),
+    reads_values=True,
+)
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     """`prelu`"""
     return aten._prelu_kernel(x, weight)
@@ -146,5 +156,5 @@ def batch_norm_into_convolution(
     return c.run(weight=weight.reshape(c.weight.shape).to(x.dtype), bias=bias.to(x.dtype))
 
 
-RECOVERED = (safe_softmax, softplus, prelu, celu, silu, logsumexp, linear)
+RECOVERED = (safe_softmax, softplus, log_sigmoid_tail, prelu, celu, silu, logsumexp, linear)
 ABSORBED = (pad_into_convolution, batch_norm_into_convolution)

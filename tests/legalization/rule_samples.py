@@ -63,6 +63,10 @@ MORE = {
         for first, second in [(torch.tensor([[1], [-1]]), torch.tensor([2, 0, 2]))]
         for indices in ([first, second], [first, None, second], [None, second, second], [second])
     ],
+    "index_put": lambda new: [
+        (aten.index_put, new(2, 5, 3), [None, torch.tensor([3, -1])], values)
+        for values in (new(2, 2, 3), new(3), new(()))
+    ],
     "index_select": lambda new: [
         (torch.index_select, new(3, 7, 2), 1, torch.tensor(picks))
         for picks in ([5, 6, 0, 1, 2], [1, 3, 5], [2, 2, 2], [4])
@@ -73,7 +77,10 @@ MORE = {
         new, torch.permute, ((5, 3, 1, 4, 0, 2),), ((0, 2, 1, 3, 4, 5),), ((3, 4, 2, 0, 1, 5),)
     ),
     "pow": lambda new: [
-        *((aten.pow.Tensor_Scalar, new(9), n) for n in (2, 3, -2, 7, 1, 0.5, -0.5, 2.5)),
+        *(
+            (aten.pow.Tensor_Scalar, new(9), n)
+            for n in (2, 3, -2, 7, 1, 0.5, -0.5, 2.5, -0.75, 1 / 3)
+        ),
         *((aten.pow.Scalar, base, new(9)) for base in (2, 0.3, 10000.0)),
     ],
     "prelu_kernel": lambda new: [(aten._prelu_kernel, new(4, 3), new(3))],

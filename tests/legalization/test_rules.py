@@ -73,6 +73,8 @@ def imprecise(rule, call, got, want, exact):
     good = ((got.double() - exact).abs() <= slack) | (got == want) | (got.isnan() & want.isnan())
     if "subnormal" in rule.limit:
         good |= operands[1] < limits.tiny
+    if "minus infinity" in rule.limit:
+        good |= call.tensors[0].isneginf()
     if good.all():
         return None
     given = [x.expand(got.shape)[~good][0].item() for x in call.tensors]
