@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import io
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
@@ -322,8 +323,17 @@ def forbidding_guards(mode: Any) -> Iterator[None]:
     """Raise one of `GUARD_ERRORS` where code would go on as if a dynamic size had one value."""
     shapes = mode.shape_env
     frozen = shapes.error_on_new_guards() if shapes else contextlib.nullcontext()
-    with frozen, enable_python_dispatcher():
-        yield
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("failed during evaluate_expr")
+
+    log.addFilter(is_news)
+    try:
+        with frozen, enable_python_dispatcher():
+            yield
+    finally:
+        log.removeFilter(is_news)
 
 
 def simplified(size: Any) -> Any:

@@ -40,7 +40,7 @@ def _needs_copy(reader: fx.Node, old: fx.Node, new: fx.Node) -> bool:
     if _takes_any_layout(reader) or graphs.op_name(reader) == "aten.sym_size.int":
         return False
     is_held = new.op != "call_function" or reader in new.users
-    return is_held or _differ_in_layout(old, new)
+    return is_held or (_differ_in_layout(old, new) and _layout_to_keep(old) != _layout(new))
 
 
 class Editor:
@@ -54,7 +54,7 @@ class Editor:
         """Give the readers of `old` the same elements from `new`."""
         for reader in list(old.users):
             if _needs_copy(reader, old, new):
-                reader.replace_input_with(old, graphs.add_copy(reader, new, _layout(old)))
+                reader.replace_input_with(old, graphs.add_copy(reader, new, _layout_to_keep(old)))
             else:
                 reader.replace_input_with(old, new)
         if _differ_in_layout(old, new):
@@ -65,13 +65,17 @@ class Editor:
         sweep(self._module)
         for node in list(graphs.host_nodes(self._module)):
             if _takes_any_layout(node) and not self._relaid.isdisjoint(node.all_input_nodes):
-                before = {result: _layout(result) for result in graphs.tensor_results(node)}
-                graphs.retrace(node)
-                for result in (r for r, layout in before.items() if layout != _layout(r)):
-                    self._relaid.add(result)
-                    for reader in [u for u in result.users if not _takes_any_layout(u)]:
-                        copy = graphs.add_copy(reader, result, before[result])
-                        reader.replace_input_with(result, copy)
+                self._retrace(node)
+
+    def _retrace(self, node: fx.Node) -> None:
+        before = {r: (_layout(r), _layout_to_keep(r)) for r in graphs.tensor_results(node)}
+        graphs.retrace(node)
+        for result, (layout, to_keep) in before.items():
+            if _layout(result) != layout:
+                self._relaid.add(result)
+            if _layout(result) not in (layout, to_keep):
+                for reader in [user for user in result.users if not _takes_any_layout(user)]:
+                    reader.replace_input_with(result, graphs.add_copy(reader, result, to_keep))
 
 
 def sweep(module: fx.GraphModule) -> None:
@@ -94,6 +98,12 @@ def _takes_any_layout(node: fx.Node) -> bool:
 def _layout(node: fx.Node) -> tuple[int, ...]:
     val = node.meta["val"]
     return exir.dim_order(val) if isinstance(val, Tensor) else ()
+
+
+def _layout_to_keep(node: fx.Node) -> tuple[int, ...]:
+    """ExecuTorch copies into two layouts. Any other becomes row-major, as it does on the host."""
+    layout = _layout(node)
+    return layout if layout == (0, 2, 3, 1) else tuple(sorted(layout))
 
 
 def _differ_in_layout(old: fx.Node, new: fx.Node) -> bool:

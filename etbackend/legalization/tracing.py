@@ -285,18 +285,24 @@ def _respelled(op: OpOverload, args: Any) -> list[Any]:
             like = next(arg for arg in args if isinstance(arg, Tensor))
             args[index] = tools.number(args[index], like)
     if op is aten.view_copy.default:
-        sizes = list(map(exir.simplified, args[1]))
-        unknown = [n for n, size in enumerate(sizes) if not isinstance(size, int) or size == -1]
-        if len(unknown) == 1:
-            known = functools.reduce(operator.mul, tools.resized(sizes, unknown[0]), 1)
-            size = exir.simplified(args[0].numel() // known)
-            sizes[unknown[0]] = size if isinstance(size, int) else -1
-        args[1] = sizes
+        args[1] = _sizes_for_a_view(args[0], list(map(exir.simplified, args[1])))
     if op is aten.expand_copy.default:
         old = [None] * (len(args[1]) - args[0].dim()) + list(args[0].shape)
         pairs = zip(old, args[1], strict=True)
         args[1] = [-1 if not isinstance(n, int) and str(n) == str(o) else n for o, n in pairs]
     return args
+
+
+def _sizes_for_a_view(x: Tensor, sizes: list[Any]) -> list[Any]:
+    """Work out a -1 that is static, so that the one dynamic size can be the -1."""
+    unknown = [n for n, size in enumerate(sizes) if not isinstance(size, int) or size == -1]
+    for index in unknown:
+        if len(unknown) == 1 or str(sizes[index]) == "-1":
+            others = functools.reduce(operator.mul, tools.resized(sizes, index), 1)
+            size = exir.simplified(x.numel() // others)
+            sizes[index] = size if isinstance(size, int) else -1
+    dynamic = [n for n in unknown if not isinstance(sizes[n], int) or sizes[n] == -1]
+    return tools.resized(sizes, dynamic[0], -1) if len(dynamic) == 1 else sizes
 
 
 @functools.cache

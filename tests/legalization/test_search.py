@@ -1,5 +1,7 @@
 """What the search finds for chips with different operators, run in ExecuTorch's runtime."""
 
+import io
+import logging
 import math
 
 import pytest
@@ -10,7 +12,7 @@ from support import Model, weight
 from torch import nn
 from torch.export import Dim
 
-from etbackend import Unsupported
+from etbackend import Unsupported, rewrite
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +49,8 @@ def test_rules_run_both_ways_and_the_cheapest_chain_wins(model, operators, becom
 
 def activations(x):
     plain = [F.gelu, F.silu, F.mish, F.softplus, F.elu, F.celu, F.selu, F.leaky_relu, F.hardswish]
-    plain += [F.relu6, torch.abs, torch.tanh, lambda x: F.prelu(x, torch.tensor([0.3]))]
+    plain += [F.relu6, F.logsigmoid, torch.abs, torch.tanh]
+    plain += [lambda x: F.prelu(x, torch.tensor([0.3]))]
     return [*(f(x) for f in plain), x.softmax(1), F.normalize(x), x.var(1), x / (x * x + 1)]
 
 
@@ -65,6 +68,7 @@ def layers():
         *(nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm2d(6), nn.GroupNorm(2, 6)),
         *(nn.ZeroPad2d(1), nn.Conv2d(6, 4, 3), nn.InstanceNorm2d(4), nn.BatchNorm2d(4)),
         *(nn.AvgPool2d(3, 2, 1, True, False), nn.MaxPool2d(2, 1), nn.AdaptiveAvgPool2d((4, 3))),
+        nn.PReLU(4),
         *(nn.Flatten(2), nn.Conv1d(4, 4, 3, padding=1), nn.LayerNorm(12), nn.Linear(12, 3)),
     )
     model(IMAGE * 3 + 1)  # So that the batch norms have statistics.
@@ -76,8 +80,6 @@ def layers():
 )
 @pytest.mark.parametrize("family", ["activations", "movements", "layers"])
 def test_each_family_is_one_delegate(backend, family):
-    if family == "activations" and backend is not Twenty:
-        backend = lambda: chip(OTHER + " log")  # noqa: E731
     model = layers() if family == "layers" else does(globals()[family])
     assert Run(backend(), model, (IMAGE,), (IMAGE * 30,)).whole
 
@@ -152,6 +154,28 @@ def test_channels_last_stays_the_layout_of_the_result():
     assert len(run.delegates) == 1 and set(run.host) <= {"_clone_dim_order"}
 
 
+@pytest.mark.once
+def test_a_layout_that_no_copy_can_make_becomes_row_major():
+    def forward(m, x):
+        picked = x[:, :, torch.tensor([1, 0, 2])]  # Its axes lie in the order 0, 3, 2, 1.
+        return picked, picked.sin()
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    run = Run(Twenty(), Model(forward), (x,))
+    assert (len(run.delegates), run.host) == (1, ["sin"])
+
+
+@pytest.mark.once
+def test_a_kv_cache_is_written_in_the_delegate():
+    def forward(m, key, place):
+        m.cache[:, place] = key.tanh()
+        return m.cache @ key.transpose(1, 2)
+
+    model = Model(forward, cache=nn.Buffer(torch.zeros(2, 6, 8)))
+    calls = [(torch.randn(2, 1, 8), torch.tensor([place])) for place in (0, 1, -1, 0)]
+    assert len(Run(Twenty(), model, *calls).delegates) == 1
+
+
 class TestForms:
     def test_more_dimensions_than_the_chip_has(self):
         def forward(m, x):
@@ -207,6 +231,22 @@ class TestDynamicShapes:
         run = Run(chip(self.SIZES, dynamic=True), model, *calls, dynamic_shapes=self.ROWS)
         assert (run.delegates, run.host) == ([["maximum"]], ["mean"])
         assert "a rewrite would need a size that is dynamic" in run.report
+
+    @pytest.mark.once
+    def test_a_static_size_that_is_written_as_minus_one_is_worked_out(self):
+        model = does(lambda x: x.relu().view(x.shape[0], -1, 4).relu())
+        calls = [(X,), (torch.randn(7, 8),)]
+        assert Run(chip(self.SIZES, dynamic=True), model, *calls, dynamic_shapes=self.ROWS).whole
+
+    @pytest.mark.once
+    def test_a_rule_that_branches_on_the_size_declines_quietly(self, monkeypatch):
+        log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+        monkeypatch.setattr(log, "handlers", [logging.StreamHandler(logged := io.StringIO())])
+        rule = rewrite("sin")(lambda x: x.sin() if x.shape[0] > 4 else NotImplemented)
+        calls, backend = [(X,), (torch.randn(7, 8),)], chip(self.SIZES, dynamic=True)
+        run = Run(backend, does(torch.sin), *calls, dynamic_shapes=self.ROWS, rewrites=[rule])
+        assert "a rewrite would need a size that is dynamic" in run.report
+        assert "evaluate_expr" not in logged.getvalue()
 
     def test_two_dynamic_sizes_come_from_the_inputs(self):
         model = does(lambda x: (x.tanh() @ x.transpose(1, 2))[:, None, None].relu().sum(1))
