@@ -83,7 +83,7 @@ def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, m
 def test_a_new_project_passes_on_its_own_runtime_and_builds_with_cmake(tmp_path):
     folder = tmp_path / "my chip's"
     assert main(["new", str(folder), "--native"]) == 0
-    assert "17 passed" in script("-m", "pytest", cwd=folder).stdout
+    assert "18 passed" in script("-m", "pytest", cwd=folder).stdout
     cmake_build(folder, tmp_path / "build", f"-DETBACKEND_SDK={native.SDK}")
     assert list(tmp_path.glob("build/**/runtime.cpp.o"))
 
