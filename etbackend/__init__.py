@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from etbackend.fx import register_stray_tensors
     from etbackend.lowering import lower, prepare
     from etbackend.partitioning import AutoTagPartitioner, validate
+    from etbackend.quantization import quantize
     from etbackend.rewrites import rewrite
     from etbackend.saving import save
 
@@ -30,6 +31,7 @@ __all__ = [
     "op",
     "pattern",
     "prepare",
+    "quantize",
     "register_stray_tensors",
     "rewrite",
     "save",
@@ -42,6 +44,7 @@ _HOMES = {
     "fx": ("register_stray_tensors",),
     "lowering": ("lower", "prepare"),
     "partitioning": ("AutoTagPartitioner", "validate"),
+    "quantization": ("quantize",),
     "rewrites": ("rewrite",),
     "saving": ("save",),
     **dict.fromkeys(("partitioners", "runtime", "sample", "serialization", "testing"), ()),

@@ -1,7 +1,7 @@
 """Compiles one partition. It changes nothing, so a result can be kept and a call repeated."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,10 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Unsupported
-from etbackend.backend.graph import Graph
+from etbackend.backend.graph import Graph, Node, members
+from etbackend.backend.layout import Layout
+from etbackend.backend.rules import absorbers_first
+from etbackend.backend.units import Units
 from etbackend.backend.views import Views, in_order
 from etbackend.backend.weights import Spool, WeightStore
 from etbackend.errors import EtBackendError
@@ -51,7 +54,7 @@ def compile_partition(
         )
     handles = {}
     for node in graph.nodes:
-        found = (part.fx.meta.get("debug_handle") for part in node.operators)
+        found = (member.meta.get("debug_handle") for member in members(node))
         handles[node.label] = tuple(handle for handle in found if handle is not None)
     return Compiled(bytes(blob), len(graph.inputs), weights.output(), handles)
 
@@ -68,12 +71,40 @@ def read_graph(
     chains: dict[meta.Unit, list[fx.Node]] = defaultdict(list)
     for node in operators:
         chains[node.meta.get(meta.UNIT, meta.Unit(""))].append(node)
+    units = Units(views, Layout.of(backend))
     if planned and all(len(chain) == unit.size for unit, chain in chains.items()):
-        units = [views.unit(chains[unit], unit.emitter) for unit in sorted(chains)]
+        in_place = sorted(chains, key=lambda unit: (unit.partitioner, unit.position))
+        nodes = [_as_planned(unit, chains[unit], units) for unit in in_place]
     else:
-        matches = rules(backend).matches(backend, operators, views)
-        joined = {part.fx: unit for unit, refused in matches if not refused for part in unit.parts}
-        units = in_order(operators, {node: views.node(node) for node in operators} | joined)
+        nodes = _matched_again(backend, operators, units)
     state = {node: updates[entry.name] for node, entry in stored.items() if entry.mutated}
     inputs, outputs = programs.user_inputs(program), programs.user_outputs(program)
-    return views.graph(units, inputs, outputs, state, specs)
+    return views.graph(nodes, inputs, outputs, state, specs)
+
+
+def _as_planned(unit: meta.Unit, nodes: Sequence[fx.Node], units: Units) -> Node:
+    chain = [node for node in nodes if not node.meta.get(meta.ABSORBED)]
+    return units.forms(chain, unit.emitter, unit.scheme)[0]
+
+
+def _matched_again(backend: Backend, operators: Sequence[fx.Node], units: Units) -> list[Node]:
+    declared, found = rules(backend), dict[fx.Node, Node]()
+    for _, answer in declared.matches(backend, operators, units, lambda part: None):
+        if isinstance(answer, Node):
+            found |= dict.fromkeys(members(answer), answer)
+    for node in absorbers_first(operators):
+        if node in found:
+            continue
+        op, unit = graphs.op_name(node), units.views.node(node)
+        is_spatial = units.layout and units.layout.is_spatial(op) and op in declared.singles
+        if is_spatial or declared.takes_integers(op):
+            answer = declared.single(backend, node, units, lambda part: None)
+            if not isinstance(answer, Node):
+                raise EtBackendError(
+                    f"{backend.id} no longer takes {op} at {graphs.source_line(node)}: {answer}. "
+                    "Passes and changes of tags must keep an operator together with the "
+                    "quantizes, dequantizes and permutes around it."
+                )
+            unit = answer
+        found |= dict.fromkeys(members(unit), unit)
+    return in_order(operators, found)

@@ -1,5 +1,6 @@
 """The one comparison of a result with the expected one."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,10 @@ from torch import Tensor
 
 from etbackend import _text
 
-__all__ = ["Difference", "difference"]
+__all__ = ["Difference", "decibels", "difference"]
+
+MOSTLY_NOISE = 10.0  # In decibels: the error is a third of the signal.
+_EXACT = 200.0
 
 
 class Difference(NamedTuple):
@@ -53,3 +57,19 @@ def difference(got: Any, want: Any, tolerance: float | None = None) -> Differenc
         f"{int(wrong.sum()):,} of {want.numel():,} elements differ; at {list(index)} it is "
         f"{got[index].item():.6g}, not {want[index].item():.6g}",
     )
+
+
+def decibels(got: Tensor, want: Tensor) -> float:
+    """Return the ratio of signal to noise, from -200 to 200, where `want` is finite."""
+    finite = want.isfinite()
+    actual, expected = got.detach()[finite].double(), want.detach()[finite].double()
+    return ratio(float(expected.square().sum()), float((actual - expected).square().sum()))
+
+
+def ratio(signal: float, noise: float) -> float:
+    """Return `decibels` for two sums of squares."""
+    if not noise:
+        return _EXACT
+    if not signal or not math.isfinite(noise):
+        return -_EXACT
+    return max(-_EXACT, min(_EXACT, 10 * math.log10(signal / noise)))

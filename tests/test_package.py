@@ -14,7 +14,16 @@ from support import ROOT, python
 
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
 LAYERS += ["rewrites", "legalization", "passes", "compiling", "partitioning", "lowering", "saving"]
-LAYERS += ["runtime", "targets", "sample", "diagnostics", "testing", "cli", "__main__"]
+LAYERS += [
+    "quantization",
+    "runtime",
+    "targets",
+    "sample",
+    "diagnostics",
+    "testing",
+    "cli",
+    "__main__",
+]
 LAYERS += ["partitioners"]
 
 

@@ -31,6 +31,14 @@ def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
+def real_tensors(mode: FakeTensorMode) -> dict[int, torch.Tensor]:
+    """Return the living tensors that `mode` has made fakes of, by the id of the fake."""
+    converter = mode.fake_tensor_converter
+    numbers = converter.meta_converter.describer.lookup_tensor
+    fakes = ((converter.tensor_memo.get(number), real) for real, number in numbers.items())
+    return {id(fake): real for fake, real in fakes if fake is not None}
+
+
 def below_autograd() -> Any:
     """Return a context in which a dispatch mode sees composite operators and views whole."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

@@ -156,6 +156,37 @@ def pass_through(node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.No
     return added
 
 
+def place_after(node: fx.Node) -> fx.Node:
+    """Return the node before which a reader of `node` can first go."""
+    return first_step(node.graph) if node.op == "placeholder" else node.next
+
+
+def inherit_place(node: fx.Node, origin: fx.Node) -> None:
+    node.meta |= {key: origin.meta[key] for key in meta.PLACE if key in origin.meta}
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments that an operator was given, by name."""
+    names = [argument.name for argument in _compat.schema(exir.unwrap(node.target)).arguments]
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+def is_training(node: fx.Node) -> bool:
+    """Whether it is a dropout, or a batch norm with running statistics, in training mode."""
+    if "dropout" in family(node):
+        return bool(arguments(node).get("train") and arguments(node).get("p"))
+    is_norm = "batch_norm" in family(node) and arguments(node).get("running_mean") is not None
+    return is_norm and bool(arguments(node).get("training"))
+
+
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    positional = list(arguments(node))[: len(node.args)]
+    if name in positional:
+        node.update_arg(positional.index(name), value)
+    else:
+        node.update_kwarg(name, value)
+
+
 def retrace(node: fx.Node) -> None:
     """Describe the results of `node` anew, after a change to its arguments."""
     node.meta["val"] = _trace(node.graph, node.target, node.args, node.kwargs)

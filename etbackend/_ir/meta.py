@@ -12,6 +12,7 @@ KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
 RESULT = frozenset({"val", "tensor_meta"})  # These describe a node's value, and not its origin.
+PLACE = ("stack_trace", "nn_module_stack", "debug_handle")  # Where in the model a node is from.
 
 # Written by passes.
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
@@ -26,7 +27,15 @@ _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite
 _BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
 _REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log of the graph.
 
+# Written by quantization and by the change of layout, inside "custom".
+_TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
+_IN_FLOAT = "etbackend_in_float"  # Why an operator was left in floating point.
+_QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
+_MOVED = "etbackend_moved"  # On what now computes with its channels last.
+CHOSEN = "etbackend_chosen"  # Outside "custom": how an operator is to be annotated.
+
 # Written from a plan.
+ABSORBED = "etbackend_absorbed"  # On a quantize, dequantize or permute that is inside a unit.
 UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
 JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
 TARGET = "etbackend_target"  # On the graph module: who planned last, for `explain` to try more.
@@ -40,8 +49,9 @@ class Unit(NamedTuple):
     partitioner: str
     position: int = 0
     size: int = 0
-    """The number of its operators, or 0 for one that was tagged outside any plan."""
+    """The number of its nodes, or 0 for one that was tagged outside any plan."""
     emitter: str = ""
+    scheme: Any = None
 
 
 class Owner(NamedTuple):
@@ -60,6 +70,9 @@ class Kind(StrEnum):
     UNDECLARED = "undeclared"  # Neither the backend nor `ops` names it.
     AUTHOR = "author"  # A check, `supports`, or a pattern that does not occur.
     COMPANY = "company"  # It is acceptable, but its partition or its neighbour is not.
+    FORM = "form"  # It is declared, but in other integers, or with none.
+    UNPREPARED = "unprepared"  # It would be taken if the graph had been edited for the backend.
+    BOUNDARY = "boundary"  # It converts between the host's floats and the backend's integers.
     UNTAGGED = "untagged"  # Somebody else's code did not tag it, and gave no reason.
 
 
@@ -109,6 +122,48 @@ def blocked(node: fx.Node) -> str | None:
 
 def mark_blocked(node: fx.Node, reason: str) -> None:
     _set_custom(node, _BLOCKED, reason)
+
+
+def is_to_be_quantized(node: fx.Node) -> bool:
+    return _TO_QUANTIZE in node.meta.get("custom", {})
+
+
+def preferred_scheme(node: fx.Node) -> Any:
+    return node.meta.get("custom", {}).get(_TO_QUANTIZE)
+
+
+def mark_to_be_quantized(node: fx.Node, preferred_scheme: Any = None) -> None:
+    _set_custom(node, _TO_QUANTIZE, preferred_scheme)
+
+
+def unmark_to_be_quantized(node: fx.Node) -> None:
+    if is_to_be_quantized(node):
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _TO_QUANTIZE}
+
+
+def why_in_float(node: fx.Node) -> str | None:
+    return node.meta.get("custom", {}).get(_IN_FLOAT)
+
+
+def leave_in_float(node: fx.Node, reason: str) -> None:
+    unmark_to_be_quantized(node)
+    _set_custom(node, _IN_FLOAT, reason)
+
+
+def quantized_as(node: fx.Node) -> str | None:
+    return node.meta.get("custom", {}).get(_QUANTIZED)
+
+
+def mark_quantized(node: fx.Node) -> None:
+    _set_custom(node, _QUANTIZED, node.name)
+
+
+def is_moved(node: fx.Node) -> bool:
+    return _MOVED in node.meta.get("custom", {})
+
+
+def mark_moved(node: fx.Node) -> None:
+    _set_custom(node, _MOVED, True)
 
 
 def rewrites(nodes: Iterable[fx.Node]) -> dict[str, list[Rewrite]]:

@@ -1,6 +1,13 @@
 """Recognizes PT2E's quantization operators, in ATen and edge graphs alike."""
 
-from torch import fx
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from etbackend import _compat
+from etbackend._ir.integers import Quantization
 
 PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
 PER_CHANNEL = "quantized_decomposed::dequantize_per_channel"
@@ -23,3 +30,109 @@ def is_dequantize(node: fx.Node) -> bool:
 def needs_quantized_kernels(node: fx.Node) -> bool:
     """Whether the host finds its kernel in ExecuTorch's quantized library."""
     return operator_name(node).startswith("quantized_decomposed::")
+
+
+def is_choosing(node: fx.Node) -> bool:
+    """Whether it chooses a scale and a zero point at run time."""
+    return operator_name(node).startswith(("quantized_decomposed::choose_", "torchao::choose_"))
+
+
+def is_conversion(node: fx.Node) -> bool:
+    return is_quantize(node) or is_dequantize(node) or is_choosing(node)
+
+
+def is_per_tensor(node: fx.Node) -> bool:
+    return operator_name(node).endswith("quantize_per_tensor")
+
+
+def integers_read(node: fx.Node) -> fx.Node:
+    """Return what a dequantize reads, or any other node as it is."""
+    return node.all_input_nodes[0] if is_dequantize(node) else node
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """Return what such an operator was given, under the same names for all its spellings."""
+    op: Any = node.target
+    names = [argument.name for argument in _compat.schema(op).arguments]
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return {{"scales": "scale", "zero_points": "zero_point"}.get(k, k): v for k, v in given.items()}
+
+
+def integers_of(node: fx.Node) -> Tensor:
+    """Return a description of what a quantize makes, or of what a dequantize reads."""
+    return (node if is_quantize(node) else node.all_input_nodes[0]).meta["val"]
+
+
+def limits(node: fx.Node) -> tuple[int, int]:
+    """Return the least and the greatest integer of a quantize or a dequantize."""
+    given, whole = arguments(node), torch.iinfo(integers_of(node).dtype)
+    low, high = given.get("quant_min"), given.get("quant_max")
+    return whole.min if low is None else low, whole.max if high is None else high
+
+
+def read(node: fx.Node, constant: Callable[[fx.Node], Tensor | None]) -> Quantization | None:
+    """Return the parameters of a quantize or a dequantize, if they are known ahead of time.
+
+    Args:
+        constant: Gives the value of a node that reads a stored tensor, and None for any other.
+    """
+    given, integers = arguments(node), integers_of(node)
+    scale, zero_point = (
+        constant(each)
+        if isinstance(each, fx.Node)
+        else torch.tensor(each or 0, dtype=torch.float64)
+        for each in (given["scale"], given.get("zero_point"))
+    )
+    if scale is None or zero_point is None or integers.is_floating_point():
+        return None
+    if not all(isinstance(each, int) for each in limits(node)) or zero_point.double().frac().any():
+        return None
+    if (found := _granularity(node, integers)) is None:
+        return None
+    shape, axis, block_size = found
+    scale = scale.detach().double().reshape(shape)
+    zero_point = zero_point.long().reshape(shape if zero_point.numel() > 1 else ()).expand(shape)
+    return Quantization(integers.dtype, scale, zero_point.clone(), *limits(node), axis, block_size)
+
+
+def _granularity(
+    node: fx.Node, integers: Tensor
+) -> tuple[list[int], int | None, tuple[int, ...] | None] | None:
+    """Return the shape of the scale, the axis of the channels, and the size of a block."""
+    given, shape = arguments(node), integers.shape
+    if is_per_tensor(node):
+        return [], None, None
+    if "axis" in given:
+        return [-1], given["axis"] % len(shape), None
+    block = given.get("block_size") or [*[1] * (len(shape) - 1), given.get("group_size", shape[-1])]
+    if not all(isinstance(size, int) and size for size in (*shape, *block)):
+        return None
+    counts = [size // part for size, part in zip(shape, block, strict=True)]
+    divided = [dim for dim, count in enumerate(counts) if count > 1]
+    if not divided:
+        return [], None, None
+    if len(divided) == 1 and block[divided[0]] == 1:
+        return [-1], divided[0], None
+    return counts, None, tuple(block)
+
+
+def dynamic_steps(node: fx.Node) -> list[fx.Node]:
+    """For a dequantize at a scale that is chosen on each call: the choice, the quantize, itself."""
+    if not is_dequantize(node) or not is_quantize(quantize := node.all_input_nodes[0]):
+        return []
+    items = {item for each in (node, quantize) for item in each.all_input_nodes[1:]}
+    sources = {source for item in items for source in item.all_input_nodes or [item]}
+    if len(sources) != 1 or not is_choosing(choose := sources.pop()):
+        return []
+    return [choose, quantize, node] if choose.args[0] is quantize.args[0] else []
+
+
+def chooses_symmetrically(choose: fx.Node) -> bool:
+    if kind := arguments(choose).get("mapping_type"):
+        return kind != "ASYMMETRIC"
+    return operator_name(choose).endswith(("_symmetric", "_per_token"))
+
+
+def is_per_token(node: fx.Node) -> bool:
+    block = arguments(node).get("block_size")
+    return operator_name(node).endswith("_per_token") or (bool(block) and set(block[:-1]) <= {1})

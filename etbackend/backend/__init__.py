@@ -1,5 +1,6 @@
 """What a backend's author subclasses, declares and is given."""
 
+from etbackend._ir.integers import Quantization
 from etbackend.backend.base import Backend, Executor
 from etbackend.backend.declarations import Unsupported, op, pattern
 from etbackend.backend.graph import Dim, Graph, Node, Value
@@ -11,6 +12,7 @@ __all__ = [
     "Executor",
     "Graph",
     "Node",
+    "Quantization",
     "Unsupported",
     "Value",
     "Weights",

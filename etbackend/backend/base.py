@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from etbackend.backend.graph import Graph, Node
+from etbackend.backend.operators import Operator
 from etbackend.backend.rules import Rules
 from etbackend.backend.weights import Weights
 from etbackend.errors import EtBackendError
@@ -26,6 +27,12 @@ class Backend:
     """The name under which the runtime finds it. Defaults to the class name."""
     legalize: bool = False
     """Whether the operators that it refuses are rewritten into ones that it accepts."""
+    channels_last: bool = False
+    """Whether convolution and pooling arrive in NHWC, with OHWI weights."""
+    channels_last_operators: Sequence[Operator] = ()
+    """Further operators whose first operand and results then arrive in NHWC, such as a resize."""
+    depthwise_layout: str = "OHWI"
+    """The order in which a depthwise convolution's weight then arrives: this one, or "IHWO"."""
     owns_state: bool = False
     """Whether a delegate keeps the mutated buffers that only it uses. See `Graph.state`."""
     passes: Sequence[Callable[..., Any]] = ()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from etbackend.backend.graph import Node
 from etbackend.backend.operators import Operator, resolve
+from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -34,6 +35,7 @@ class Declaration:
     check: Check | str | None
     """On a class, a check that is a method stands by its name, so a subclass can override it."""
     preserve: bool
+    scheme: Scheme | None = None
     emitter: str = ""
 
     def ask(self, backend: object, node: Node) -> str | None:
@@ -57,7 +59,10 @@ class Declaration:
 
 
 def op(
-    *operators: Operator, check: Check | None = None, preserve: bool = True
+    *operators: Operator,
+    check: Check | None = None,
+    preserve: bool = True,
+    quantized: Scheme | None = None,
 ) -> Callable[[Method], Method]:
     """Declare that the decorated method emits these operators.
 
@@ -66,23 +71,26 @@ def op(
         check: Called with the `Node`, or with the backend and the node if it takes two
             arguments. Returns True, or False or `Unsupported(reason)` to leave it to the host.
         preserve: Keep the operator whole where ExecuTorch would decompose it.
+        quantized: Declare the operator's integer form in this scheme. An operator may have one
+            declaration in float, and one for each scheme. The first that fits takes a node.
     """
     if not operators:
         raise EtBackendError('@op needs at least one operator, as in @op("aten.relu").')
-    return _declare(Declaration((resolve(operators),), check, preserve))
+    return _declare(Declaration((resolve(operators),), check, preserve, quantized))
 
 
 def pattern(
-    *steps: Operator | list[Operator], check: Check | None = None
+    *steps: Operator | list[Operator], check: Check | None = None, quantized: Scheme | None = None
 ) -> Callable[[Method], Method]:
     """Declare that the decorated method emits a chain of operators, taken whole or not at all.
 
     Each step is an operator or a list of alternatives, and must be the only reader of the step
-    before it. The method and `check` get one `Node`, with the steps in `node.parts`.
+    before it. The method and `check` get one `Node`, with the steps in `node.parts`. With
+    `quantized`, what enters and leaves the chain is integers, and nothing is rounded inside it.
     """
     if len(steps) < 2:
         raise EtBackendError("@pattern needs at least two steps. For one operator, use @op.")
-    return _declare(Declaration(tuple(map(resolve, steps)), check, preserve=True))
+    return _declare(Declaration(tuple(map(resolve, steps)), check, True, quantized))
 
 
 def declared_on(method: object) -> tuple[Declaration, ...]:
@@ -90,8 +98,14 @@ def declared_on(method: object) -> tuple[Declaration, ...]:
 
 
 def _declare(declaration: Declaration) -> Callable[[Method], Method]:
+    if not isinstance(declaration.scheme, Scheme | None):
+        raise EtBackendError(
+            f"`quantized` takes a scheme, not {declaration.scheme!r}. "
+            "Give one such as etbackend.quantization.INT8."
+        )
+
     def decorate(method: Method) -> Method:
-        vars(method)["__etbackend_declarations__"] = (*declared_on(method), declaration)
+        vars(method)["__etbackend_declarations__"] = (declaration, *declared_on(method))
         return method
 
     return decorate

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from etbackend import _text
+from etbackend._ir.integers import Quantization
+from etbackend.backend.schemes import Scheme
 from etbackend.backend.weights import WeightStore
 from etbackend.errors import EtBackendError
 
@@ -45,6 +47,8 @@ class Value:
 
     It is None while partitioning, when ExecuTorch withholds the weights.
     """
+    quantization: Quantization | None = None
+    """What its integers stand for. `dtype`, `nbytes` and `data` are those of the integers."""
 
     @property
     def max_shape(self) -> tuple[int, ...]:
@@ -84,6 +88,12 @@ class Node:
     """The `torch.fx.Node` behind it, for what this view leaves out."""
     emitter: str = ""
     """The name of the backend's method whose declaration took it, once one has."""
+    scheme: Scheme | None = None
+    """That declaration's `quantized`."""
+    channels_last: bool = False
+    """Whether its tensors have their channels last, unlike those of PyTorch's operator."""
+    absorbed: tuple[Any, ...] = field(default=(), repr=False)
+    """The FX nodes around it that quantize, dequantize or transpose, and that it stands for too."""
 
     @property
     def operators(self) -> tuple["Node", ...]:
@@ -144,6 +154,11 @@ class Graph:
         lines += [f"state {old} <- {new.name}" for old, new in self.state.items()]
         lines += map(str, self.nodes)
         return "\n".join([*lines, "return " + ", ".join(value.name for value in self.outputs)])
+
+
+def members(unit: Node) -> list[Any]:
+    """Return all the FX operators that a node stands for, in the order of their graph."""
+    return sorted([*(part.fx for part in unit.operators), *unit.absorbed])
 
 
 def _values(argument: object) -> Iterator[Value]:

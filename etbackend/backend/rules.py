@@ -1,15 +1,21 @@
 """A backend class's declarations, and matching them against a graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import fx
 
-from etbackend._ir import graphs
+from etbackend._ir import graphs, meta, quantization
 from etbackend.backend.declarations import Declaration, declared_on
-from etbackend.backend.graph import Node
-from etbackend.backend.views import Views, obstacle
+from etbackend.backend.fitting import Misfit
+from etbackend.backend.graph import Node, members
+from etbackend.backend.schemes import Scheme
+from etbackend.backend.units import Units
+from etbackend.backend.views import obstacle
 from etbackend.errors import EtBackendError
+
+Veto = Callable[[Node], str | None]
+"""Says why a partitioner refuses an operator, whatever the backend thinks of it."""
 
 
 class Rules:
@@ -17,60 +23,137 @@ class Rules:
 
     def __init__(self, cls: type) -> None:
         self.name = cls.__name__
-        self.singles: dict[str, Declaration] = {}
+        self.singles: dict[str, list[Declaration]] = {}
+        """For each operator its declarations, in the order in which they are tried."""
         self.patterns: list[Declaration] = []
-        for base in reversed(cls.__mro__):  # So that a class overrides its bases.
-            own = _own_rules(base)
-            self.singles |= {op: rule for rule in own if not rule.steps[1:] for op in rule.steps[0]}
-            self.patterns[:0] = [rule for rule in own if rule.steps[1:]]
-        self.patterns.sort(key=lambda rule: -len(rule.steps))
+        for base in cls.__mro__:
+            for rule in _own_rules(base):
+                if rule.steps[1:]:
+                    self.patterns.append(rule)
+                    continue
+                for op in rule.steps[0]:
+                    known = self.singles.setdefault(op, [])
+                    if all(other.scheme != rule.scheme for other in known):  # Else overridden.
+                        known.append(rule)
+        for alternatives in self.singles.values():
+            alternatives.sort(key=_most_integers_first)
+        self.patterns.sort(key=lambda rule: (-len(rule.steps), _most_integers_first(rule)))
+        singles = [(op, rule) for op, known in self.singles.items() for rule in known]
         in_patterns = {op for rule in self.patterns for step in rule.steps for op in step}
         self.operators = frozenset(self.singles.keys() | in_patterns)
-        preserved = {op for op, rule in self.singles.items() if rule.preserve}
-        self.preserved = frozenset(preserved | in_patterns)
+        self.preserved = frozenset({op for op, rule in singles if rule.preserve} | in_patterns)
+        schemes = [rule.scheme for rule in (*(rule for _, rule in singles), *self.patterns)]
+        self.schemes = tuple(dict.fromkeys(filter(None, schemes)))
+        self.has_floats = None in schemes
 
     def emitter(self, node: Node) -> str:
         """Return the name of the method that emits `node`: that which took it, if it still fits."""
-        if node.parts:
-            steps = [[part.op] for part in node.parts]
-            if emitters := [rule.emitter for rule in self.patterns if rule.admits(steps)]:
-                return node.emitter if node.emitter in emitters else emitters[0]
-        if node.op in self.singles:
-            return self.singles[node.op].emitter
+        steps = [[part.op] for part in node.parts]
+        declared = [rule for rule in self.patterns if rule.admits(steps)] if steps else []
+        declared += self.singles.get(node.op, [])
+        if emitters := [rule.emitter for rule in declared if rule.scheme == node.scheme]:
+            return node.emitter if node.emitter in emitters else emitters[0]
+        form = "" if not declared else " in these integers" if node.scheme else " in float"
         raise EtBackendError(
-            f"{self.name} has no method for {node.op}. Declare one with @op, "
+            f"{self.name} has no method for {node.op}{form}. Declare one with @op, "
             "or leave the operator out of the partitioner's `ops`."
         )
 
+    def takes_integers(self, op: str) -> bool:
+        return any(rule.scheme for rule in self.singles.get(op, ()))
+
     def matches(
-        self,
-        backend: object,
-        nodes: Iterable[fx.Node],
-        views: Views,
-        veto: Callable[[Node], str | None] = lambda part: None,
-    ) -> Iterator[tuple[Node, str | None]]:
-        """Yield each occurrence of a pattern, with the reason if it is refused.
+        self, backend: object, nodes: Iterable[fx.Node], units: Units, veto: Veto
+    ) -> Iterator[tuple[list[fx.Node], Node | Misfit]]:
+        """Yield each occurrence of a pattern, with its unit or the reason why it is refused.
 
         Earlier and then longer occurrences win, and those that are taken never overlap.
         """
         used: set[fx.Node] = set()
         for first in nodes:
-            for rule in self.patterns:
-                chain = _chain(first, rule)
-                if chain and used.isdisjoint(chain):
-                    unit = views.unit(chain, rule.emitter)
-                    vetoes = filter(None, map(veto, unit.parts))
-                    reason = next(vetoes, None) or rule.ask(backend, unit)
-                    if reason is None:
-                        used.update(chain)
-                    yield unit, reason
+            for rule in _preferred_first(self.patterns, first):
+                chain = _chain(first, rule, units)
+                if chain and used.isdisjoint(chain) and not self._yields_to_integers(rule, chain):
+                    answer = _offer(backend, chain, [rule], units, veto)
+                    if isinstance(answer, Node):
+                        if not used.isdisjoint(answer.absorbed):
+                            continue
+                        used.update(members(answer))
+                    yield chain, answer
+
+    def single(self, backend: object, node: fx.Node, units: Units, veto: Veto) -> Node | Misfit:
+        """Return the unit of the first declaration that takes an operator, or why none does."""
+        alternatives = _preferred_first(self.singles[graphs.op_name(node)], node)
+        return _offer(backend, [node], alternatives, units, veto)
+
+    def _yields_to_integers(self, rule: Declaration, chain: Sequence[fx.Node]) -> bool:
+        """A float pattern does not keep its operators from being quantized one by one."""
+        waiting = filter(meta.is_to_be_quantized, chain)
+        return not rule.scheme and any(self.takes_integers(graphs.op_name(n)) for n in waiting)
+
+
+def absorbers_first(operators: Iterable[fx.Node]) -> list[fx.Node]:
+    """Order operators so that each comes before those that its unit may absorb."""
+
+    def rank(node: fx.Node) -> int:
+        if quantization.is_dequantize(node) or quantization.is_choosing(node):
+            return 3
+        return 2 if quantization.is_quantize(node) else graphs.family(node) == "permute_copy"
+
+    return sorted(operators, key=rank)
+
+
+def _offer(
+    backend: object,
+    chain: Sequence[fx.Node],
+    rules: Sequence[Declaration],
+    units: Units,
+    veto: Veto,
+) -> Node | Misfit:
+    """What a check says is more telling than that some other declaration does not fit."""
+    refusals, misfits = [], []
+    for rule in rules:
+        try:
+            forms = units.forms(chain, rule.emitter, rule.scheme)
+        except Misfit as misfit:
+            misfits.append(misfit)
+            continue
+        for unit in forms:
+            if unit.parts:
+                reason = next(filter(None, map(veto, unit.parts)), None) or rule.ask(backend, unit)
+            else:
+                reason = rule.ask(backend, unit) or veto(unit)
+            if reason is None:
+                return unit
+            refusals.append(Misfit(reason, meta.Kind.AUTHOR))
+    answers = refusals or misfits
+    return Misfit("; ".join(dict.fromkeys(map(str, answers))), answers[0].kind)
+
+
+def _most_integers_first(rule: Declaration) -> int:
+    """Each of these would also take a graph that was quantized for the one before it."""
+    if rule.scheme is None:
+        return 3
+    return 0 if rule.scheme.is_static else 1 if rule.scheme.dynamic else 2
+
+
+def _preferred_first(rules: Sequence[Declaration], node: fx.Node) -> Sequence[Declaration]:
+    preferred = meta.preferred_scheme(node)
+    if preferred is None:
+        return rules
+
+    def is_another(scheme: Scheme | None) -> bool:
+        return not scheme or replace(scheme, shares_scale=False, fixed_output=None) != preferred
+
+    return sorted(rules, key=lambda rule: is_another(rule.scheme))
 
 
 def _own_rules(cls: type) -> list[Declaration]:
     rules: list[Declaration] = []
     for method, value in vars(cls).items():
         for declaration in declared_on(value):
-            if rival := next((rule for rule in rules if rule.admits(declaration.steps)), None):
+            rivals = (rule for rule in rules if rule.scheme == declaration.scheme)
+            if rival := next((rule for rule in rivals if rule.admits(declaration.steps)), None):
                 raise EtBackendError(
                     f"{cls.__name__}.{rival.emitter} and {cls.__name__}.{method} declare the "
                     "same operator. Keep one declaration, and branch inside its method."
@@ -83,12 +166,12 @@ def _own_rules(cls: type) -> list[Declaration]:
 def _name_of_check(cls: type, declaration: Declaration) -> str | None:
     """Return the attribute under which `cls` has the check, if it has."""
     check = getattr(declaration.check, "__func__", declaration.check)
-    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    names = [name for name, value in members.items() if getattr(value, "__func__", value) is check]
+    found = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    names = [name for name, value in found.items() if getattr(value, "__func__", value) is check]
     return names[0] if check and names else None
 
 
-def _chain(first: fx.Node, rule: Declaration) -> list[fx.Node]:
+def _chain(first: fx.Node, rule: Declaration, units: Units) -> list[fx.Node]:
     """Return the occurrence of a pattern that starts at `first`, or nothing."""
     chain: list[fx.Node] = []
     candidates = {first}
@@ -98,7 +181,8 @@ def _chain(first: fx.Node, rule: Declaration) -> list[fx.Node]:
         node = candidates.pop()
         if not graphs.is_operator(node) or graphs.op_name(node) not in step or obstacle(node):
             return []
+        if units.owner(node):
+            return []
         chain.append(node)
-        results = [user for user in node.users if graphs.is_getitem(user)] or [node]
-        candidates = {reader for result in results for reader in result.users}
+        candidates = units.readers(node)
     return chain

@@ -1,5 +1,6 @@
 """Builds the backend's view of an FX graph."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, quantization
+from etbackend._ir.integers import Quantization
 from etbackend._ir.programs import Stored
 from etbackend.backend.graph import Dim, Graph, Node, Value
 from etbackend.backend.operators import bind
@@ -65,6 +67,12 @@ class Views:
         self._reserved = {entry.name for entry in stored.values()}
         self._values: dict[object, Value] = {}
         self._nodes: dict[fx.Node, Node] = {}
+        self._real: dict[int, Tensor] = {}
+        self._quantizations: dict[fx.Node, Quantization | None] = {}
+        self._forms: dict[Value, list[Value]] = {}
+        self._readers: Counter[str] = Counter()
+        for node, entry in stored.items():
+            self._readers[entry.name] += len(node.users)
 
     def value(self, node: fx.Node) -> Value:
         if entry := self._stored.get(node):
@@ -83,7 +91,7 @@ class Views:
             indices = range(len(val)) if isinstance(val, list | tuple) else [None]
             self._nodes[node] = Node(
                 op=graphs.op_name(node),
-                args=self._bind(node),
+                args=self.values(bind(exir.unwrap(node.target), node.args, node.kwargs)),
                 outputs=tuple(self._result(node, index) for index in indices),
                 name=node.name,
                 module=graphs.module_path(node),
@@ -91,14 +99,40 @@ class Views:
             )
         return self._nodes[node]
 
-    def unit(self, chain: Sequence[fx.Node], emitter: str) -> Node:
-        """Return the one node that stands for what a declaration took."""
-        first, last = self.node(chain[0]), self.node(chain[-1])
-        if len(chain) == 1:
-            return replace(first, emitter=emitter)
-        parts = tuple(map(self.node, chain))
-        name = "+".join(part.op for part in parts)
-        return replace(first, op=name, outputs=last.outputs, parts=parts, emitter=emitter)
+    def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._argument(given) for name, given in args.items()}
+
+    def constant(self, node: fx.Node) -> Tensor | None:
+        """Return what a constant holds, also while ExecuTorch hands out a fake in its place."""
+        entry = self._stored.get(node)
+        if entry is None or entry.is_state:
+            return None
+        if not _compat.is_fake(entry.tensor):
+            return entry.tensor
+        self._real = self._real or _compat.real_tensors(entry.tensor.fake_mode)  # type: ignore[attr-defined]
+        return self._real.get(id(entry.tensor))
+
+    def quantization(self, node: fx.Node) -> Quantization | None:
+        """Return the parameters of a quantize or a dequantize."""
+        if node not in self._quantizations:
+            self._quantizations[node] = quantization.read(node, self.constant)
+        return self._quantizations[node]
+
+    def as_integers(self, value: Value, wanted: Quantization, data: Tensor | None = None) -> Value:
+        """Return a value in these integers. Each form of it is one `Value`, with its own name."""
+        forms = self._forms.setdefault(value, [value])
+        for form in forms:
+            if form.quantization == wanted:
+                return form
+        name = value.name
+        if self._readers[name] > 1:
+            name += f"_{len(forms)}"
+            while name in self._reserved:
+                name += "_"
+            self._reserved.add(name)
+        data = data.contiguous() if self._with_data and data is not None else None
+        forms.append(replace(value, name=name, dtype=wanted.dtype, data=data, quantization=wanted))
+        return forms[-1]
 
     def graph(
         self,
@@ -124,16 +158,25 @@ class Views:
                 unused = all(item.args[1] != index for item in node.users)
             while name in self._reserved:
                 name += "_"
-            self._values[node, index] = describe(name, val, is_unused=unused)
+            found = self._meaning(node) if index is None else None
+            self._values[node, index] = describe(name, val, is_unused=unused, quantization=found)
         return self._values[node, index]
 
     def _stored_value(self, entry: Stored) -> Value:
         data = entry.tensor.detach().contiguous() if self._with_data else None
-        return describe(entry.name, _val(entry.node), is_constant=not entry.is_state, data=data)
+        fields = {"is_constant": not entry.is_state, "quantization": self._meaning(entry.node)}
+        return describe(entry.name, _val(entry.node), data=data, **fields)
 
-    def _bind(self, node: fx.Node) -> dict[str, Any]:
-        bound = bind(exir.unwrap(node.target), node.args, node.kwargs)
-        return {name: self._argument(given) for name, given in bound.items()}
+    def _meaning(self, node: fx.Node) -> Quantization | None:
+        """Return what integers were quantized with, or else what they are all dequantized with."""
+        val = _val(node)
+        if not isinstance(val, Tensor) or val.is_floating_point():
+            return None
+        if quantization.is_quantize(node):
+            return self.quantization(node)
+        readers = (u for u in node.users if quantization.is_dequantize(u) and u.args[0] is node)
+        found = set(map(self.quantization, readers))
+        return found.pop() if len(found) == 1 else None
 
     def _argument(self, given: Any) -> Any:
         if isinstance(given, list | tuple):

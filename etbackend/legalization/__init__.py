@@ -1,9 +1,20 @@
-"""Rewrites the operators that a backend refuses into ones that it accepts.
+"""Edits a graph to suit a backend: its operators, its integers and its layout.
 
 docs/architecture.md says how the parts fit together.
 """
 
+from etbackend.legalization.constants import Constants
 from etbackend.legalization.driver import has_authors_rule, legalize
+from etbackend.legalization.integers import attach
 from etbackend.legalization.target import Target, target_of
+from etbackend.legalization.transposing import move_channels
 
-__all__ = ["Target", "has_authors_rule", "legalize", "target_of"]
+__all__ = [
+    "Constants",
+    "Target",
+    "attach",
+    "has_authors_rule",
+    "legalize",
+    "move_channels",
+    "target_of",
+]

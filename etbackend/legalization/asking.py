@@ -9,6 +9,7 @@ from torch import fx
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta
 from etbackend._ir.programs import Stored
+from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, summary
 from etbackend.legalization import conversions
@@ -20,8 +21,8 @@ from etbackend.rewrites.rule import FLOATS
 class Asker:
     """Remembers each answer, until one turns out to depend on the place."""
 
-    def __init__(self, target: Target, mode: Any) -> None:
-        self._target, self._mode = target, mode
+    def __init__(self, target: Target, mode: Any, in_integers: bool) -> None:
+        self._target, self._mode, self._in_integers = target, mode, in_integers
         self._origin: Mapping[str, Any] = {}
         self._refusals: dict[Body, Refusals] = {}
         self._ranks: dict[tuple[torch.dtype, int], bool] = {}
@@ -65,10 +66,12 @@ class Asker:
         operators = list(filter(graphs.is_operator, body.graph.nodes))
         for node in operators:
             node.meta = {**self._origin, "val": node.meta["val"]}
+            if self._in_integers:
+                meta.mark_to_be_quantized(node, meta.preferred_scheme(node))
         constants = (node for node, fact in body.facts.items() if fact.is_constant)
         views = Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
         try:
-            verdicts = self._target.check(body.graph, views)
+            verdicts = self._target.check(body.graph, views, Assume.EITHER)
         except EtBackendError:
             raise
         except Exception as error:  # A check need not foresee a node that no model has.

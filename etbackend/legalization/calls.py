@@ -19,6 +19,7 @@ class Role(Enum):
     AHEAD = auto()  # The host can compute it before the first delegate. See `_ir.ahead`.
     SHARED = auto()  # A constant that has to stay as it is.
     RESHAPABLE = auto()  # The same, but its bytes may be given another shape.
+    INTEGERS = auto()  # A dequantized weight. It may be given another shape or order.
     OWN = auto()  # A constant that may be replaced by what is computed from it.
 
 

@@ -9,12 +9,12 @@ from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend._compat import exir
-from etbackend._ir import ahead, graphs, meta, quantization
+from etbackend._ir import ahead, graphs
 from etbackend.legalization import matching, ranges
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.constants import Constants
-from etbackend.legalization.search import Search
+from etbackend.legalization.searches import Searches
 from etbackend.legalization.target import Refusals, is_open
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms
@@ -28,15 +28,15 @@ class Choice:
 
 class Chooser:
     def __init__(
-        self, program: ExportedProgram, refusals: Refusals, search: Search, constants: Constants
+        self, program: ExportedProgram, refusals: Refusals, searches: Searches, constants: Constants
     ) -> None:
         self._nodes = list(graphs.host_nodes(program.graph_module))
-        self._refusals, self._search, self._constants = refusals, search, constants
+        self._refusals, self._searches, self._constants = refusals, searches, constants
         self._narrow = ranges.fitting_int32(program)
         self._ahead = ahead.nodes(program)
         if self._ahead.issuperset(graphs.operators(program.graph_module)):
             self._ahead = set()  # There is no other work for them to be ahead of.
-        self._quantized = _reading_integers(self._nodes, refusals)
+        self._quantized = searches.beyond_help(refusals)
 
     def choose(
         self, facts: Mapping[fx.Node, Fact], given_up: Mapping[fx.Node, str]
@@ -100,25 +100,13 @@ class Chooser:
 
     def _solve(self, call: Call, node: fx.Node, idiom: idioms.Idiom | None = None) -> Choice | str:
         rule = idiom.rule if idiom else None
-        answer = self._search.solve(call, node, rule)
+        search = self._searches.at(node)
+        answer = search.solve(call, node, rule)
         shared = [each for each, fact in call.operands.items() if fact.role is Role.SHARED]
         if isinstance(answer, Blocked) and shared:
             # Named data holds the same bytes once, but a backend may keep them in its blob.
             operands = {**call.operands, **dict.fromkeys(shared, Fact(Role.RESHAPABLE))}
-            answer = self._search.solve(call := replace(call, operands=operands), node, rule)
+            answer = search.solve(call := replace(call, operands=operands), node, rule)
         if isinstance(answer, Blocked):
             return str(answer)
         return Choice(call, answer) if self._constants.afford(answer.constants) else GROWS
-
-
-def _reading_integers(nodes: list[fx.Node], refusals: Refusals) -> dict[fx.Node, str]:
-    """Return the readers of a refused dequantize. The chip would get floats for its integers."""
-    sources: set[fx.Node] = set()
-    found = {}
-    for node in nodes:
-        if not sources.isdisjoint(node.all_input_nodes) and graphs.is_operator(node):
-            found[node] = "a rewrite would undo its quantization"
-        is_moved_weight = node in found and meta.FOLLOWS in node.meta
-        if (quantization.is_dequantize(node) and node in refusals) or is_moved_weight:
-            sources.add(node)
-    return {node: reason for node, reason in found.items() if not quantization.is_quantize(node)}

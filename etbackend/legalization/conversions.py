@@ -16,12 +16,21 @@ from etbackend.backend.operators import bind
 from etbackend.legalization import editing
 
 VIEW = exir.edge_ops.aten.view_copy.default
-_PERMUTE = exir.edge_ops.aten.permute_copy.default
+PERMUTE = exir.edge_ops.aten.permute_copy.default
 _CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 
 
 def is_view(node: fx.Node) -> bool:
     return node.target is VIEW
+
+
+def is_permute(node: fx.Node) -> bool:
+    return node.target is PERMUTE
+
+
+def order_of(permute: fx.Node) -> tuple[int, ...]:
+    dims: Any = permute.args[1]
+    return tuple(dim % len(dims) for dim in dims)
 
 
 def changes_width(node: fx.Node) -> bool:
@@ -48,7 +57,7 @@ def _two_casts(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
 # For each form: given two conversions in a row, the arguments of one that does the work of both.
 _MERGE: dict[Any, Callable[[fx.Node, fx.Node], tuple[Any, ...] | None]] = {
     VIEW: _two_views,
-    _PERMUTE: _two_permutes,
+    PERMUTE: _two_permutes,
     _CAST: _two_casts,
 }
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
-from etbackend.legalization import conversions, simplifying
+from etbackend.legalization import conversions, integers, simplifying
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Chooser
@@ -17,6 +17,7 @@ from etbackend.legalization.constants import Constants, Weight, facts_of, untied
 from etbackend.legalization.editing import sweep
 from etbackend.legalization.regrets import Outcome
 from etbackend.legalization.search import Search
+from etbackend.legalization.searches import Searches
 from etbackend.legalization.tables import fold_tables
 from etbackend.legalization.target import Target, is_open
 from etbackend.legalization.writing import Writer, Written
@@ -79,24 +80,31 @@ class _Job:
 
     def __init__(self, program: ExportedProgram, target: Target, constants: Constants) -> None:
         self._program, self._target, self._constants = program, target, constants
-        self._search = Search(target, exir.fake_mode(program.graph), constants.allowance)
+        self._searches = Searches(program, target, constants.allowance)
         self._logs = meta.rewrites(graphs.operators(program.graph_module))
         self._records = self._logs.get(target.name, [])
         self._given_up: dict[fx.Node, str] = {}
 
     def simplify(self, own: Collection[Weight]) -> None:
+        """Without `legalize`, this is all that is done for integers or another layout."""
         program, constants = self._program, self._constants
-        refusals = self._target.refusals(program)
+        target, searches = self._target, self._searches
+        refusals = target.refusals(program)
         self._records += simplifying.drop_idle(program, refusals)
-        self._records += fold_tables(program, refusals, constants)
+        if target.is_on:
+            self._records += fold_tables(program, refusals, constants)
         sweep(program.graph_module)
-        self._records += simplifying.absorb(program, refusals, self._search, constants, own)
+        is_moved = target.layout is not None
+        self._records += simplifying.absorb(program, refusals, searches, constants, own, is_moved)
+        if target.has_integers:
+            integers.attach(program, target, None)
         _tidy(program)
-        self._refusals = self._target.refusals(program)
-        self._chooser = Chooser(program, self._refusals, self._search, constants)
+        self._refusals = target.refusals(program) if target.is_on else {}
+        self._chooser = Chooser(program, self._refusals, searches, constants)
 
     def attempt(self, own: Collection[Weight]) -> _Attempt:
         facts = facts_of(self._program, own, self._constants.allowance)
+        facts |= self._searches.integer_weights()
         chosen, blocked = self._chooser.choose(facts, self._given_up)
         program = programs.copy_program(self._program)
         both = (graphs.host_nodes(each.graph_module) for each in (self._program, program))
@@ -110,12 +118,14 @@ class _Job:
                 blocked[node] = str(declined)
         writer.finish()
         for node, reason in blocked.items():
-            if is_open(self._refusals.get(node)):
+            if reason and is_open(self._refusals.get(node)):
                 meta.mark_blocked(copies[node], reason)
         refused = {copies[node] for node, refusal in self._refusals.items() if is_open(refusal)}
         excluded = {copies[node] for node in self._refusals} - refused
         made = {part for rewrite in rewrites for part in rewrite.parts}
         conversions.cancel(program.graph_module, made | refused, excluded)
+        if rewrites and self._target.has_integers:
+            integers.attach(program, self._target, self._constants)
         _tidy(program)
         left = set(graphs.host_nodes(program.graph_module))
         for rewrite in rewrites:

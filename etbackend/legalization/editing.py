@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs
+from etbackend._ir import graphs, quantization
 from etbackend.backend.views import obstacle
 
 _IDLE_AT_THE_SAME_TYPE = """alias_copy clone detach_copy lift_fresh_copy _clone_dim_order
@@ -92,6 +92,8 @@ def _takes_any_layout(node: fx.Node) -> bool:
     """The others are the results, control flow, delegates, and operators that are not ATen's."""
     op = exir.unwrap(node.target)
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")
+    if quantization.is_per_tensor(node):
+        return True
     return is_aten and "as_strided" not in str(op) and not obstacle(node)
 
 

@@ -27,15 +27,20 @@ _BYTES = 256  # Of new constants, that cost as much as a launch.
 
 
 class Search:
-    """The search for one program. Equal calls, as in the layers of a model, are solved once."""
+    """The search for one program. Equal calls, as in the layers of a model, are solved once.
 
-    def __init__(self, target: Target, mode: Any, allowance: int) -> None:
+    With `in_integers`, the backend is asked about the operators as they would be once quantized.
+    """
+
+    def __init__(
+        self, target: Target, mode: Any, allowance: int, in_integers: bool = False
+    ) -> None:
         self._target, self._mode, self._allowance = target, mode, allowance
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
         self._roots: dict[object, Answer] = {}
         self._price = functools.cache(_price)
-        self._asker = Asker(target, mode)
+        self._asker = Asker(target, mode, in_integers)
 
     def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
         """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""

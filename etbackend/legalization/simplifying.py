@@ -11,7 +11,7 @@ from etbackend.legalization import editing, matching
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.calls import Call
 from etbackend.legalization.constants import Constants, Weight, facts_of
-from etbackend.legalization.search import Search
+from etbackend.legalization.searches import Searches
 from etbackend.legalization.target import Refusals, is_open
 from etbackend.legalization.writing import Writer
 from etbackend.rewrites import idioms
@@ -36,11 +36,15 @@ def drop_idle(program: ExportedProgram, refusals: Refusals) -> list[meta.Rewrite
 def absorb(
     program: ExportedProgram,
     refusals: Refusals,
-    search: Search,
+    searches: Searches,
     constants: Constants,
     own: Collection[Weight],
+    is_channels_last: bool,
 ) -> list[meta.Rewrite]:
-    """Merge a refused pad or batch norm into its convolution, so that patterns can see past it."""
+    """Merge a refused pad or batch norm into its convolution, so that patterns can see past it.
+
+    A batch norm that the backend takes is merged too, if it would need transposes or rounding.
+    """
     facts, writer = facts_of(program, own, 0), Writer(program, constants)
     refusals, records = dict(refusals), []
     for node in graphs.operators(program.graph_module):
@@ -51,9 +55,12 @@ def absorb(
             )
             is_refused = convolution in refusals
             is_excluded = is_refused and not is_open(refusals[convolution])
-            if is_excluded or not is_open(refusals.get(other)) or len(first.users) > 1:
+            is_in_the_way = other is last and (is_channels_last or meta.is_to_be_quantized(first))
+            is_wanted = is_open(refusals.get(other)) or (is_in_the_way and other not in refusals)
+            if is_excluded or not is_wanted or len(first.users) > 1:
                 continue
             call, rule = Call.of(node, facts, match.arguments), match.idiom.rule
+            search = searches.at(convolution)
             body = search.body(call, rule)
             if isinstance(body, Blocked):
                 continue

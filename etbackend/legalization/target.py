@@ -9,6 +9,8 @@ from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.graph import Node
+from etbackend.backend.layout import Layout
+from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.rewrites.rule import Rule
 
@@ -21,7 +23,7 @@ class Target:
     name: str
     is_on: bool
     declares: Callable[[str], bool]
-    check: Callable[[fx.Graph, Views], Mapping[fx.Node, Node | meta.Refusal]]
+    check: Callable[[fx.Graph, Views, Assume], Mapping[fx.Node, Node | meta.Refusal]]
     plan: Callable[[ExportedProgram], tuple[Partitions, Refusals]]
     whole: frozenset[str]
     """The operators that it takes undecomposed."""
@@ -29,10 +31,21 @@ class Target:
     """Its author's own."""
     keeps_transposes: bool
     """Whether it looks for the transpose in front of a product, as ExecuTorch's backends do."""
+    units: Callable[[ExportedProgram, Assume], tuple[Sequence[Node], Refusals]]
+    """Plans as `partition` would, and gives the units of all the partitions."""
+    takes_integers: Callable[[str], bool]
+    has_integers: bool
+    has_floats: bool
+    layout: Layout | None
+
+    @property
+    def edits_graphs(self) -> bool:
+        return self.is_on or self.has_integers or self.layout is not None
 
     def refusals(self, program: ExportedProgram) -> dict[fx.Node, meta.Refusal]:
         views = Views(programs.stored(program))
-        verdicts = (self.check(body.graph, views) for body in graphs.bodies(program.graph_module))
+        bodies = graphs.bodies(program.graph_module)
+        verdicts = (self.check(body.graph, views, Assume.EITHER) for body in bodies)
         return {n: v for each in verdicts for n, v in each.items() if isinstance(v, meta.Refusal)}
 
     # It travels in a graph's metadata, for `explain`. It is shared by copies, and never saved.
@@ -50,4 +63,5 @@ def target_of(partitioner: object) -> Target | None:
 
 def is_open(refusal: meta.Refusal | None) -> bool:
     """Whether a rewrite may answer it. Nothing gets round `exclude`."""
-    return refusal is not None and refusal.kind in (meta.Kind.UNDECLARED, meta.Kind.AUTHOR)
+    kinds = meta.Kind.UNDECLARED, meta.Kind.AUTHOR, meta.Kind.FORM
+    return refusal is not None and refusal.kind in kinds

@@ -225,6 +225,8 @@ class _Recorder(_compat.TorchDispatchMode):
         roles = {self._facts[operand].role for operand in operands}
         if roles == {Role.RESHAPABLE} and op is aten.view_copy.default:
             return Role.RESHAPABLE
+        if roles == {Role.INTEGERS} and op in (aten.view_copy.default, aten.permute_copy.default):
+            return Role.INTEGERS
         if roles != {Role.OWN} or not isinstance(val, Tensor):
             return None
         vals = [operand.meta["val"] for operand in operands]

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
-from etbackend._compat import OpOverload
+from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend.legalization import conversions
 from etbackend.legalization.answers import Solution
@@ -63,7 +63,7 @@ class Writer:
         self._editor.finish()
 
     def _operand(self, node: fx.Node, fact: Fact) -> fx.Node | Constant:
-        if not fact.is_constant:
+        if not fact.is_constant or fact.role is Role.INTEGERS:
             return node
         entry = self._stored[node]
         weight = tensors.identity(entry.tensor)
@@ -80,7 +80,10 @@ class Writer:
         def value(node: fx.Node) -> Any:
             if node not in values:
                 fact = body.facts[node]
-                if node in body.recipes:
+                if fact.role is Role.INTEGERS:  # It is folded once its reader is there.
+                    op, args, _ = body.recipes[node]
+                    values[node] = graphs.add_call(origin, exir.edge(op), *map_arg(args, value))
+                elif node in body.recipes:
                     op, args, kwargs = body.recipes[node]
                     values[node] = _derived(op, *map_arg((args, kwargs), value))
                 elif fact.value is not None:

@@ -1,5 +1,8 @@
 """Applies `etbackend.fx.repair` to whatever form a traced or quantized model is given in."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
@@ -33,11 +36,17 @@ def repair_program(program: ExportedProgram) -> Request | None:
     if (repaired := repair(module)) is module:
         return None
     args, kwargs = program.example_inputs
-    shapes, inputs = ShapesCollection(), programs.user_inputs(program)
-    for node, example in zip(inputs, pytree.tree_leaves((args, kwargs)), strict=True):
+    vals = [node.meta.get("val") for node in programs.user_inputs(program)]
+    return Request(repaired, "forward", args, kwargs, dynamic_shapes_like(vals, args, kwargs))
+
+
+def dynamic_shapes_like(vals: Sequence[Any], args: Any, kwargs: Any) -> ShapesCollection:
+    """Return the dynamic sizes of an exported program's inputs, for exporting it again."""
+    shapes = ShapesCollection()
+    for val, example in zip(vals, pytree.tree_leaves((args, kwargs)), strict=True):
         if isinstance(example, torch.Tensor):
-            sizes = enumerate(describe("", node.meta["val"]).shape)
+            sizes = enumerate(describe("", val).shape)
             shapes[example] = {
                 d: Dim.DYNAMIC(max=s.max) for d, s in sizes if not isinstance(s, int)
             }
-    return Request(repaired, "forward", args, kwargs, shapes)
+    return shapes

@@ -41,16 +41,22 @@ def group(
     return [groups[number] for number in sorted(groups, reverse=True)]
 
 
-def group_graph(graph: fx.Graph, operators: Collection[fx.Node]) -> list[list[fx.Node]]:
-    """Group `operators`, each with the `getitem` nodes that unpack its results."""
+def group_graph(graph: fx.Graph, operators: Mapping[fx.Node, Node]) -> list[list[fx.Node]]:
+    """Group `operators`, each with its unit and the `getitem` nodes that unpack its results."""
     order = list(graph.nodes)
     taken = {node for node in order if graphs.producer(node) in operators}
     leaders = {}
     for node in taken:
-        if graphs.is_getitem(node) or node.meta.get(meta.FOLLOWS) == "producer":
+        if graphs.is_getitem(node) or _follows_its_producer(node, operators):
             leaders[node] = node.all_input_nodes[0]
     leaders = {node: leader for node, leader in leaders.items() if leader in taken}
     return group(order, _successors(order).__getitem__, taken, leaders)
+
+
+def _follows_its_producer(node: fx.Node, units: Mapping[fx.Node, Node]) -> bool:
+    if node not in units[node].absorbed:
+        return node.meta.get(meta.FOLLOWS) == "producer"
+    return node > units[node].operators[-1].fx
 
 
 def _successors(order: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
@@ -72,7 +78,8 @@ def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:
         node = graphs.producer(node)
         return node.op == "call_function" and (node not in taken or node in left)
 
-    followers = [n for n, unit in taken.items() if meta.FOLLOWS in n.meta and not unit.parts]
+    alone = (node for node, unit in taken.items() if not unit.parts and not unit.absorbed)
+    followers = [node for node in alone if meta.FOLLOWS in node.meta]
     for node in followers:
         if node.meta[meta.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):
             left[node] = "a quantize stays with its producer, which is not delegated here"

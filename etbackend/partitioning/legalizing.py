@@ -1,7 +1,6 @@
 """Joins a partitioner to legalization, on each of the routes."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,10 +8,13 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, quantization
+from etbackend.backend.base import Backend, rules
+from etbackend.backend.graph import Node
+from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendWarning
-from etbackend.legalization.target import Partitions, Target, is_open
+from etbackend.legalization.target import Partitions, Refusals, Target, is_open
 from etbackend.partitioning.plan import Plan, make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
 from etbackend.passes import stages
@@ -24,21 +26,38 @@ if TYPE_CHECKING:
 
 
 def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
-    def check(graph: fx.Graph, views: Views) -> Verdicts:
-        return SupportChecker(policy, partitioner.supports, views).check(graph)
+    def check(graph: fx.Graph, views: Views, assume: Assume) -> Verdicts:
+        checker = SupportChecker(replace(policy, assume=assume), partitioner.supports, views)
+        return checker.check(graph)
 
-    def plan(program: ExportedProgram) -> tuple[Partitions, Mapping[fx.Node, meta.Refusal]]:
-        made = make_plan(program, replace(policy, legalize=True), partitioner)
+    def plan(program: ExportedProgram) -> tuple[Partitions, Refusals]:
+        made = make_plan(program, replace(policy, legalize=True, assume=Assume.EITHER), partitioner)
         return [partition.nodes for partition in made.partitions], made.refusals
 
-    whole, is_foreign = frozenset(map(str, policy.preserved_ops)), policy.backend is None
+    def units(program: ExportedProgram, assume: Assume) -> tuple[list[Node], Refusals]:
+        made = make_plan(program, replace(policy, assume=assume), partitioner)
+        return [unit for partition in made.partitions for unit in partition.units], made.refusals
+
+    declared = rules(policy.backend or Backend())
     return Target(
-        policy.name, policy.legalize, policy.names, check, plan, whole, policy.rewrites, is_foreign
+        name=policy.name,
+        is_on=policy.legalize,
+        declares=policy.names,
+        check=check,
+        plan=plan,
+        whole=frozenset(map(str, policy.preserved_ops)),
+        rules=policy.rewrites,
+        keeps_transposes=policy.backend is None,
+        units=units,
+        takes_integers=declared.takes_integers,
+        has_integers=policy.has_integers,
+        has_floats=declared.has_floats or not policy.has_integers,
+        layout=policy.layout,
     )
 
 
 def on_aten(program: ExportedProgram, partitioner: "AutoTagPartitioner") -> ExportedProgram:
-    """Legalize for `to_edge_transform_and_lower`, whose only hook gets an ATen program.
+    """Edit the graph for `to_edge_transform_and_lower`, whose only hook gets an ATen program.
 
     The program goes to the edge dialect and back. `lower` has a later pass for it instead.
     """
@@ -57,11 +76,29 @@ def is_to_come(policy: Policy, program: ExportedProgram) -> bool:
 
 
 def warn_if_unprepared(policy: Policy, plan: Plan) -> None:
-    if any(map(is_open, plan.refusals.values())) and is_to_come(policy, plan.program):
-        warnings.warn(
-            f"{policy.name} has legalize on, but plain to_backend() lets no partitioner change the "
-            "graph, so nothing was rewritten. Call etbackend.prepare(edge, partitioner) first, or "
-            "use etbackend.lower().",
-            EtBackendWarning,
-            stacklevel=2,
+    if text := _missing_step(policy, plan):
+        warnings.warn(f"{policy.name} {text}", EtBackendWarning, stacklevel=2)
+
+
+def _missing_step(policy: Policy, plan: Plan) -> str | None:
+    kinds = {refusal.kind for refusal in plan.refusals.values()}
+    remedy = "Call etbackend.prepare(edge, partitioner) first, or use etbackend.lower()."
+    if policy.backend and not rules(policy.backend).has_floats and meta.Kind.FORM in kinds:
+        operators = graphs.operators(plan.program.graph_module)
+        if not any(quantization.is_dequantize(n) or meta.why_in_float(n) for n in operators):
+            return (
+                "takes only integer operators, and the model is not quantized, so all of it stays "
+                "on the host. Lower what etbackend.quantize() returns."
+            )
+    unexplained = (node for node in plan.refusals if not meta.blocked(node))
+    if any(plan.refusals[node].kind == meta.Kind.UNPREPARED for node in unexplained):
+        return (
+            "needs the graph edited for its layout or its integers, but plain to_backend() lets no "
+            f"partitioner do that, so operators stay on the host. {remedy}"
         )
+    if any(map(is_open, plan.refusals.values())) and is_to_come(policy, plan.program):
+        return (
+            "has legalize on, but plain to_backend() lets no partitioner change the graph, so "
+            f"nothing was rewritten. {remedy}"
+        )
+    return None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
@@ -16,7 +17,9 @@ from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, instance, rules
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
+from etbackend.backend.layout import Layout
 from etbackend.backend.operators import Operator, can_stay_whole, overload, resolve
+from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest
 from etbackend.legalization.target import is_open
@@ -77,7 +80,9 @@ class AutoTagPartitioner(Partitioner):
         whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
         label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
         name = type(self).__name__ + label
-        self._policy = Policy(name, self.backend, named, excluded, whole, bool(legalize), own)
+        self._policy = Policy(
+            name, self.backend, named, excluded, whole, bool(legalize), own, Layout.of(self.backend)
+        )
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -124,7 +129,7 @@ class AutoTagPartitioner(Partitioner):
             if name in policy.exclude:
                 refusal = policy.refuse(node, meta.Kind.EXCLUDED, "it is excluded")
                 meta.add_refusal(node, refusal._replace(operator=name))
-        return legalizing.on_aten(program, self) if policy.legalize else program
+        return legalizing.on_aten(program, self) if policy.edits_graphs else program
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -134,8 +139,8 @@ class AutoTagPartitioner(Partitioner):
 
         @functools.cache
         def verdicts(graph: fx.Graph) -> Verdicts:
-            views = Views(programs.stored(ep))
-            return SupportChecker(self._policy, self.supports, views).check(graph, names)
+            policy, views = replace(self._policy, assume=Assume.EITHER), Views(programs.stored(ep))
+            return SupportChecker(policy, self.supports, views).check(graph, names)
 
         is_to_come = legalizing.is_to_come(self._policy, ep)
         has_a_way = legalization.has_authors_rule(ep, self._legalization_target)

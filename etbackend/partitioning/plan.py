@@ -15,6 +15,7 @@ from etbackend.backend.base import Backend
 from etbackend.backend.declarations import reason_in
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import changes_nothing
+from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, in_order
 from etbackend.partitioning import grouping
 from etbackend.partitioning.ownership import assign_owners
@@ -118,7 +119,8 @@ def _candidates(
         refusals |= {node: no for node, no in verdicts.items() if isinstance(no, Refusal)}
         for node, reason in grouping.stranded(units).items():
             refusals[node] = policy.refuse(node, Kind.COMPANY, reason)
-        for nodes in grouping.group_graph(body.graph, units.keys() - refusals.keys()):
+        taken = {node: unit for node, unit in units.items() if node not in refusals}
+        for nodes in grouping.group_graph(body.graph, taken):
             tag = f"etbackend_{len(partitions)}"
             spec = DelegationSpec(options.backend_id, list(options.compile_specs))
             partitions.append(Partition(tag, spec, tuple(nodes), tuple(in_order(nodes, units))))
@@ -170,5 +172,8 @@ def _objection(partition: Graph, policy: Policy, options: "AutoTagPartitioner") 
         return "its partition would change nothing"
     if sum(len(node.operators) for node in partition.nodes) < options.min_nodes:
         return f"its partition would have fewer than min_nodes={options.min_nodes} operators"
+    is_to_be_moved = policy.layout and policy.assume is not Assume.NOTHING
+    if is_to_be_moved or any(meta.is_to_be_quantized(node.fx) for node in partition.nodes):
+        return None  # Its nodes are shown as they will be, and do not yet fit together as a graph.
     reason = reason_in(options.keep(partition), f"{policy.name}.keep()")
     return reason and f"its partition was not kept: {reason}"

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from torch import fx
 
 from etbackend._compat import OpOverload
-from etbackend._ir import decomposition, graphs
+from etbackend._ir import decomposition, graphs, meta, quantization
 from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Check, reason_in
-from etbackend.backend.graph import Node
+from etbackend.backend.fitting import Misfit
+from etbackend.backend.graph import Node, members
+from etbackend.backend.layout import Layout
 from etbackend.backend.operators import is_decomposed, overload, spellings
+from etbackend.backend.rules import absorbers_first
+from etbackend.backend.units import Assume, Units
 from etbackend.backend.views import Views, obstacle
 from etbackend.rewrites.rule import Rule
 
@@ -28,6 +32,17 @@ class Policy:
     preserved_ops: tuple[OpOverload, ...]
     legalize: bool = False
     rewrites: tuple[Rule, ...] = ()
+    layout: Layout | None = None
+    assume: Assume = Assume.NOTHING
+
+    @property
+    def has_integers(self) -> bool:
+        return self.backend is not None and bool(rules(self.backend).schemes)
+
+    @property
+    def edits_graphs(self) -> bool:
+        """Whether a program has to be edited for it, which `partition` may not do."""
+        return self.legalize or self.has_integers or self.layout is not None
 
     def names(self, op: str) -> bool:
         """Whether the operator is among those that it was told to take."""
@@ -48,6 +63,7 @@ class SupportChecker:
 
     def __init__(self, policy: Policy, supports: Check, views: Views) -> None:
         self._policy, self._supports, self._views = policy, supports, views
+        self._units = Units(views, policy.layout, policy.assume)
         self._preserved = set(map(str, policy.preserved_ops))
         self._composites = {name for name in policy.exclude if is_decomposed(overload(name))}
         self._parts: dict[str, set[str]] = {}
@@ -56,20 +72,25 @@ class SupportChecker:
         """Decide on the operators of `graph`: all of them, or at least those named in `only`."""
         policy, operators = self._policy, list(filter(graphs.is_operator, graph.nodes))
         verdicts: Verdicts = {}
-        lost_patterns: dict[fx.Node, str] = {}
+        lost_patterns: dict[fx.Node, Misfit] = {}
         if backend := policy.backend:
-            for unit, reason in rules(backend).matches(backend, operators, self._views, self._veto):
-                for part in unit.parts:
-                    if reason is None:
-                        verdicts[part.fx] = unit
-                    else:
-                        lost_patterns[part.fx] = f"its pattern was refused: {reason}"
-        for node in operators:
+            for chain, answer in rules(backend).matches(
+                backend, operators, self._units, self._veto
+            ):
+                if isinstance(answer, Node):
+                    verdicts |= dict.fromkeys(members(answer), answer)
+                else:
+                    lost_patterns |= dict.fromkeys(chain, answer)
+        for node in absorbers_first(operators) if policy.edits_graphs else operators:
             if node not in verdicts and (only is None or graphs.op_name(node) in only):
-                verdicts[node] = self._single(node)
-                if node in lost_patterns and isinstance(verdicts[node], Refusal):
-                    verdicts[node] = policy.refuse(node, Kind.AUTHOR, lost_patterns[node])
-        return verdicts
+                verdicts[node] = verdict = self._single(node)
+                if isinstance(verdict, Node):
+                    verdicts |= dict.fromkeys(verdict.absorbed, verdict)
+                elif (lost := lost_patterns.get(node)) and _says_more(lost, verdict):
+                    verdicts[node] = policy.refuse(
+                        node, lost.kind, f"its pattern was refused: {lost}"
+                    )
+        return {node: verdicts[node] for node in operators if node in verdicts}
 
     def _single(self, fx_node: fx.Node) -> Node | Refusal:
         policy, backend = self._policy, self._policy.backend
@@ -78,15 +99,29 @@ class SupportChecker:
         node = self._views.node(fx_node)
         if refusal := self._ruled_out(node):
             return refusal
-        if backend and (rule := rules(backend).singles.get(node.op)):
-            node = self._views.unit([fx_node], rule.emitter)
-            reason = rule.ask(backend, node)
-        elif backend and node.op in rules(backend).operators:
-            reason = "the backend takes it only as part of a pattern"
+        if policy.has_integers and (reason := self._why_at_the_edge(fx_node)):
+            return policy.refuse(fx_node, Kind.BOUNDARY, reason)
+        if backend and node.op in rules(backend).singles:
+            answer = rules(backend).single(backend, fx_node, self._units, self._ask_supports)
+            if isinstance(answer, Misfit):
+                return policy.refuse(fx_node, answer.kind, str(answer))
+            return answer
+        if backend and node.op in rules(backend).operators:
+            reason = meta.why_in_float(fx_node) or "the backend takes it only as part of a pattern"
         elif backend and policy.ops is None:
             return policy.refuse(fx_node, Kind.UNDECLARED, "the backend does not declare it")
         reason = reason or self._ask_supports(node)
         return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
+
+    def _why_at_the_edge(self, node: fx.Node) -> str | None:
+        """Speak for a quantize or a dequantize that no unit has absorbed, and none could be."""
+        assert self._policy.backend is not None
+        declared = rules(self._policy.backend).singles.get(graphs.op_name(node), [])
+        if not quantization.is_conversion(node) or any(not rule.scheme for rule in declared):
+            return None
+        if quantization.is_quantize(node) and quantization.is_dequantize(node.all_input_nodes[0]):
+            return None  # From one scale to another, which a backend may declare.
+        return "only integers enter and leave the backend's integer operators"
 
     def _veto(self, part: Node) -> str | None:
         refusal = self._ruled_out(part)
@@ -112,3 +147,9 @@ class SupportChecker:
             if inside := self._parts[key] & policy.exclude:
                 return refuse(Kind.EXCLUDED, f"it contains {min(inside)}, which is excluded")
         return None
+
+
+def _says_more(pattern: Misfit, alone: Refusal) -> bool:
+    """Whether a pattern's reason is worth giving in place of that of one of its operators."""
+    is_final = alone.kind == Kind.EXCLUDED and pattern.kind != Kind.AUTHOR
+    return not is_final and (pattern.kind == Kind.AUTHOR or str(pattern) != alone.reason)

@@ -10,6 +10,7 @@ from etbackend import _compat, validation
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
+from etbackend.backend.graph import members
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.partitioning.adapter import CompileJob
@@ -49,9 +50,9 @@ def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
     for node, tag in tags.items():
         node.meta[meta.TAG] = tag
     for position, unit in enumerate(u for partition in plan.partitions for u in partition.units):
-        mark = meta.Unit(plan.partitioner, position, len(unit.operators), unit.emitter)
-        for part in unit.operators:
-            part.fx.meta[meta.UNIT] = mark
+        mark = meta.Unit(plan.partitioner, position, len(members(unit)), unit.emitter, unit.scheme)
+        for node in members(unit):
+            node.meta[meta.UNIT], node.meta[meta.ABSORBED] = mark, node in unit.absorbed
     for node, refusal in plan.refusals.items():
         meta.add_refusal(node, refusal)
     for node, entry in programs.stored(plan.program).items():

@@ -8,8 +8,6 @@ from torch import fx
 from etbackend import _compat
 from etbackend._ir import graphs, meta
 
-_ORIGIN = ("stack_trace", "nn_module_stack", "debug_handle")
-
 Replaced = Mapping[tuple[fx.Graph, str], fx.Node]
 """For a graph and the name of a node in it, the operator whose readers that node took over."""
 
@@ -35,7 +33,7 @@ def inherit(added: Sequence[fx.Node], present: Collection[fx.Node], replaced: Re
     """
     sources: dict[fx.Node, fx.Node] = {}
     for node in reversed(added):
-        if node.op != "call_function" or any(key in node.meta for key in _ORIGIN):
+        if node.op != "call_function" or any(key in node.meta for key in meta.PLACE):
             continue
         candidates = [
             replaced.get((node.graph, node.name)),
@@ -44,5 +42,5 @@ def inherit(added: Sequence[fx.Node], present: Collection[fx.Node], replaced: Re
         ]
         if source := next(filter(None, candidates), None):
             sources[node] = source
-            keys = _ORIGIN if source in present else source.meta.keys() - meta.RESULT
+            keys = meta.PLACE if source in present else source.meta.keys() - meta.RESULT
             node.meta = {key: source.meta[key] for key in keys if key in source.meta} | node.meta

@@ -1,6 +1,7 @@
 """Every pass, in the order in which it runs. docs/architecture.md says when each stage does."""
 
 from etbackend.passes.anchor_as_strided import anchor_as_strided
+from etbackend.passes.attach_integers import attach_integers
 from etbackend.passes.attach_quantization import attach_quantization
 from etbackend.passes.avoid_reserved_names import avoid_reserved_names
 from etbackend.passes.convert_to_edge import convert_to_edge
@@ -19,6 +20,7 @@ from etbackend.passes.lift_literals import lift_literals
 from etbackend.passes.load_host_kernels import load_host_kernels
 from etbackend.passes.make_dense import make_dense
 from etbackend.passes.mark_shared_state import mark_shared_state
+from etbackend.passes.move_channels_last import move_channels_last
 from etbackend.passes.move_into_branches import move_into_branches
 from etbackend.passes.name_ties import name_ties
 from etbackend.passes.protect_cond_results import protect_cond_results
@@ -69,8 +71,10 @@ ON_EDGE: Stage = [
     each_program(register_strays),
     all_programs(mark_shared_state),
     _FOLD,
+    all_methods(attach_integers, calls_author=True),
     each_method(decompose_refused, calls_author=True),
     _FOLD,
+    all_methods(attach_integers, calls_author=True),
     each_program(attach_quantization),
     each_program(copy_unsafe_results),
     each_program(verify),
@@ -79,23 +83,34 @@ ON_EDGE: Stage = [
 BEFORE_EACH_PARTITIONER: Stage = [
     each_program(remove_tags),
     all_methods(legalize, calls_author=True),
+    all_methods(move_channels_last, calls_author=True),
     each_program(copy_unsafe_results),
     each_program(drop_unread_tensors),
     each_program(split_uncopyable),
 ]
 
-# For to_edge_transform_and_lower, which traces the result again. So no branch may hold a tensor.
-THERE_AND_BACK: Stage = [
-    *TO_EDGE,
+# What comes of these is traced again. So no branch may hold a tensor.
+_LEGALIZED: Stage = [
     each_program(register_strays),
     all_methods(fold_constants),
+    all_methods(attach_integers, calls_author=True),
     each_method(decompose_refused, calls_author=True),
     all_methods(fold_constants),
+    all_methods(attach_integers, calls_author=True),
     each_program(attach_quantization),
     all_methods(legalize, calls_author=True),
+]
+_TRACEABLE: Stage = [each_program(lift_literals), each_program(drop_unread_tensors)]
+
+BEFORE_QUANTIZING: Stage = [*_LEGALIZED, *_TRACEABLE]
+
+# For to_edge_transform_and_lower.
+THERE_AND_BACK: Stage = [
+    *TO_EDGE,
+    *_LEGALIZED,
+    all_methods(move_channels_last, calls_author=True),
     each_program(copy_unsafe_results),
-    each_program(lift_literals),
-    each_program(drop_unread_tensors),
+    *_TRACEABLE,
 ]
 
 # These run inside partition(), so they may change the signature and the metadata, but no graph.

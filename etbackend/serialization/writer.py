@@ -29,6 +29,8 @@ def seal(buffer: bytes) -> bytes:
 
 def why_not_writable(node: Node) -> str | None:
     """Return why the format cannot hold `node`, or None if it can."""
+    if node.scheme:
+        return "the format has no place for the scales of an integer node"
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in _DTYPE_CODES:
             return f"{value.dtype} is not a dtype that ExecuTorch runs"

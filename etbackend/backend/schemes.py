@@ -1,0 +1,130 @@
+"""Schemes: the integers that a chip computes an operator in."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from etbackend.errors import EtBackendError
+
+
+@dataclass(frozen=True)
+class Integers:
+    """The form of one kind of tensor."""
+
+    bits: int = 8
+    """From 2 to 16. They are held in the smallest dtype that has room."""
+    signed: bool = True
+    symmetric: bool = False
+    """Whether the zero point is 0, or for unsigned integers the middle of the range."""
+    narrow: bool = False
+    """Whether the least integer goes unused, as in -127 to 127."""
+    per: Literal["tensor", "channel", "token"] = "tensor"
+    """What has a scale of its own. Channels are for weights, tokens for dynamic activations."""
+    block_size: int | None = None
+    """For a matrix of weights: so many of one output channel's elements share a scale."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.bits, int) or not 2 <= self.bits <= 16:
+            raise EtBackendError(f"Integers have from 2 to 16 bits, not {self.bits!r}.")
+        if self.per not in ("tensor", "channel", "token"):
+            raise EtBackendError(f'`per` is "tensor", "channel" or "token", not {self.per!r}.')
+        size = self.block_size
+        if size is not None and (not isinstance(size, int) or size < 2):
+            raise EtBackendError(f"block_size must be a whole number from 2 up, not {size!r}.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.bits <= 8:
+            return torch.int8 if self.signed else torch.uint8
+        return torch.int16 if self.signed else torch.uint16
+
+    @property
+    def min(self) -> int:
+        return (-(2 ** (self.bits - 1)) if self.signed else 0) + self.narrow
+
+    @property
+    def max(self) -> int:
+        return 2 ** (self.bits - self.signed) - 1
+
+    @property
+    def middle(self) -> int:
+        """The zero point when it is symmetric."""
+        return 0 if self.signed else 2 ** (self.bits - 1)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The integer form of an operator, for `@op(..., quantized=scheme)`."""
+
+    activations: Integers | None
+    """Of its results, and of the operands that are no weights. None leaves them in float."""
+    weights: Integers | None = None
+    """Of the constant that a convolution, a matrix product or a lookup reads.
+
+    Its bias is int32 at the product of the two scales, unless the result is in float.
+    """
+    dynamic: bool = False
+    """Whether the chip gets and returns floats, and quantizes its operand on each call."""
+    shares_scale: bool = False
+    """Whether the operands and the results all have one scale and one zero point."""
+    fixed_output: tuple[float, int] | None = None
+    """The scale and the zero point that the result must have."""
+
+    def __post_init__(self) -> None:
+        activations, weights = self.activations, self.weights
+        if not all(isinstance(each, Integers | None) for each in (activations, weights)):
+            raise EtBackendError("A scheme's activations and weights are each Integers(), or None.")
+        if weights is None and not self.is_static:
+            raise EtBackendError("A scheme whose results are floats needs `weights`.")
+        if self.dynamic and (activations is None or activations.bits != 8):
+            raise EtBackendError("A dynamic scheme needs activations of 8 bits.")
+        if weights and weights.per == "token":
+            raise EtBackendError('Weights have no tokens. Give per="channel".')
+        granularities = ("tensor", "token") if self.dynamic else ("tensor",)
+        if activations and (activations.per not in granularities or activations.block_size):
+            raise EtBackendError(
+                "Activations have one scale for a tensor, or in a dynamic scheme for a token."
+            )
+        if (self.shares_scale or self.fixed_output) and not self.is_static:
+            raise EtBackendError("This scheme's results are floats, and have no scale to tie down.")
+        if self.shares_scale and self.fixed_output:
+            raise EtBackendError("A result's scale is either shared or fixed. Choose one.")
+        if self.fixed_output and activations:
+            scale, zero_point = self.fixed_output
+            if not 0 < scale < math.inf or zero_point not in range(
+                activations.min, activations.max + 1
+            ):
+                raise EtBackendError(
+                    f"A fixed scale must be above 0, and its zero point a whole number from "
+                    f"{activations.min} to {activations.max}. These are {scale} and {zero_point}."
+                )
+
+    @property
+    def is_static(self) -> bool:
+        """Whether integers enter and leave the operator."""
+        return self.activations is not None and not self.dynamic
+
+    def shared(self) -> "Scheme":
+        """Return it for an operator that only moves or picks integers, such as a max pool."""
+        return replace(self, shares_scale=True)
+
+    def fixed(self, scale: float, zero_point: int) -> "Scheme":
+        """Return it for an operator whose result has a known range, such as a sigmoid."""
+        return replace(self, fixed_output=(scale, zero_point))
+
+
+_CHANNELS = Integers(8, symmetric=True, narrow=True, per="channel")
+_BLOCKS = Integers(4, symmetric=True, block_size=32)
+
+INT8 = Scheme(Integers(8), _CHANNELS)
+INT8_PER_TENSOR = Scheme(Integers(8), replace(_CHANNELS, per="tensor"))
+INT8_SYMMETRIC = Scheme(Integers(8, symmetric=True), _CHANNELS)
+UINT8 = Scheme(Integers(8, signed=False), Integers(8, signed=False))
+INT8_INT4 = Scheme(Integers(8), Integers(4, symmetric=True, per="channel"))
+INT16 = Scheme(Integers(16, symmetric=True), _CHANNELS)
+WEIGHT_INT8 = Scheme(None, _CHANNELS)
+WEIGHT_INT4 = Scheme(None, _BLOCKS)
+DYNAMIC_INT8 = Scheme(Integers(8), _CHANNELS, dynamic=True)
+DYNAMIC_INT4 = Scheme(Integers(8, per="token"), _BLOCKS, dynamic=True)

@@ -1,0 +1,67 @@
+"""Which nodes are rewritten into float operators, which into integer ones, and which not at all."""
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs, quantization
+from etbackend.legalization import integers
+from etbackend.legalization.calls import Fact, Role
+from etbackend.legalization.search import Search
+from etbackend.legalization.target import Refusals, Target
+
+_UNDOING = "a rewrite would undo its quantization"
+
+
+class Searches:
+    def __init__(self, program: ExportedProgram, target: Target, allowance: int) -> None:
+        self._program, self._target = program, target
+        mode = exir.fake_mode(program.graph)
+        self._in_float = Search(target, mode, allowance)
+        self._in_integers = Search(target, mode, allowance, in_integers=True)
+        self._quantized: set[fx.Node] = set()
+
+    def at(self, node: fx.Node) -> Search:
+        is_integer = meta.is_to_be_quantized(node) or node in self._quantized
+        return self._in_integers if is_integer else self._in_float
+
+    def beyond_help(self, refusals: Refusals) -> dict[fx.Node, str]:
+        """Return the nodes to leave alone, each with the reason if its refusal does not give it."""
+        module = self._program.graph_module
+        if not self._target.has_integers:
+            return dict.fromkeys(_reading_refused_integers(module, refusals), _UNDOING)
+        reading = integers.reading_integers(module)
+        self._quantized = {node for node in reading if not meta.why_in_float(node)}
+
+        def is_hopeless(node: fx.Node, refusal: meta.Refusal) -> bool:
+            if quantization.is_conversion(node):
+                return True
+            if node in self._quantized:
+                return refusal.kind == meta.Kind.FORM  # No rewrite changes a scale.
+            return not meta.is_to_be_quantized(node) and not self._target.has_floats
+
+        return {node: "" for node, refusal in refusals.items() if is_hopeless(node, refusal)}
+
+    def integer_weights(self) -> dict[fx.Node, Fact]:
+        """Return the dequantized weights, for a backend to which those are constants."""
+        stored = programs.stored(self._program) if self._target.has_integers else {}
+        return {
+            user: Fact(Role.INTEGERS)
+            for node, entry in stored.items()
+            for user in node.users
+            if not entry.is_state and quantization.integers_read(user) is node
+        }
+
+
+def _reading_refused_integers(module: fx.GraphModule, refusals: Refusals) -> list[fx.Node]:
+    """The chip would get floats for the integers of such a node."""
+    sources: set[fx.Node] = set()
+    found = []
+    for node in graphs.host_nodes(module):
+        is_reader = not sources.isdisjoint(node.all_input_nodes) and graphs.is_operator(node)
+        if is_reader and not quantization.is_quantize(node):
+            found.append(node)
+        is_moved_weight = is_reader and meta.FOLLOWS in node.meta
+        if (quantization.is_dequantize(node) and node in refusals) or is_moved_weight:
+            sources.add(node)
+    return found

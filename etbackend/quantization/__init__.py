@@ -1,0 +1,46 @@
+"""Integer chips: their schemes, their arithmetic, and a quantizer from their declarations."""
+
+from etbackend._ir.integers import Quantization
+from etbackend.backend.schemes import (
+    DYNAMIC_INT4,
+    DYNAMIC_INT8,
+    INT8,
+    INT8_INT4,
+    INT8_PER_TENSOR,
+    INT8_SYMMETRIC,
+    INT16,
+    UINT8,
+    WEIGHT_INT4,
+    WEIGHT_INT8,
+    Integers,
+    Scheme,
+)
+from etbackend.quantization.arithmetic import activation_bounds, fixed_point, lookup_table, rescale
+from etbackend.quantization.edges import Edges, edges_of, with_integer_io
+from etbackend.quantization.pipeline import quantize
+from etbackend.quantization.quantizer import Quantizer
+
+__all__ = [
+    "DYNAMIC_INT4",
+    "DYNAMIC_INT8",
+    "INT8",
+    "INT8_INT4",
+    "INT8_PER_TENSOR",
+    "INT8_SYMMETRIC",
+    "INT16",
+    "UINT8",
+    "WEIGHT_INT4",
+    "WEIGHT_INT8",
+    "Edges",
+    "Integers",
+    "Quantization",
+    "Quantizer",
+    "Scheme",
+    "activation_bounds",
+    "edges_of",
+    "fixed_point",
+    "lookup_table",
+    "quantize",
+    "rescale",
+    "with_integer_io",
+]

@@ -1,0 +1,198 @@
+"""Legalizes a float program for an integer backend, and chooses what to quantize."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import networkx
+from executorch.exir.backend.partitioner import Partitioner
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs, quantization, tensors
+from etbackend.backend.base import Backend, instance, rules
+from etbackend.backend.graph import Node, Value
+from etbackend.backend.roles import roles
+from etbackend.backend.schemes import Scheme
+from etbackend.backend.units import Assume
+from etbackend.errors import EtBackendError, EtBackendWarning, nearest
+from etbackend.legalization import Target, integers, target_of
+from etbackend.partitioning import AutoTagPartitioner
+from etbackend.passes import stages
+from etbackend.passes.runner import Method, run
+from etbackend.quantization.annotating import Chosen
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to quantize for."""
+
+    partitioner: Partitioner
+    target: Target
+    in_float: tuple[str, ...]
+    prefer: Scheme | None
+
+    @classmethod
+    def of(
+        cls, backend: Backend | Partitioner, in_float: str | Iterable[str], prefer: Scheme | None
+    ) -> "Request":
+        is_given = isinstance(backend, Partitioner)
+        partitioner = backend if is_given else AutoTagPartitioner(instance(backend))
+        target = target_of(partitioner)
+        if target is None or not target.has_integers:
+            raise EtBackendError(
+                f"{type(backend).__name__} declares no integer operator, so there is nothing to "
+                "quantize for. Declare some on a Backend with @op(..., quantized=INT8)."
+            )
+        names = (in_float,) if isinstance(in_float, str) else tuple(in_float)
+        if wrong := [name for name in names if not isinstance(name, str)]:
+            raise EtBackendError(
+                f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
+                "model.named_modules() lists them."
+            )
+        declared = rules(getattr(partitioner, "inner", partitioner).backend).schemes
+        plain = [replace(each, shares_scale=False, fixed_output=None) for each in declared]
+        if prefer is not None and prefer not in plain:
+            raise EtBackendError(
+                f"{target.name} declares no operator in the scheme that `prefer` gives. "
+                "Give one that its @op declarations have as `quantized`."
+            )
+        return cls(partitioner, target, names, prefer)
+
+    def why_in_float(self, node: fx.Node) -> str | None:
+        name = next((name for name in self.in_float if name in _modules(node)), None)
+        return name and f"{name!r} was left in float"
+
+
+def legalized(program: ExportedProgram, request: Request) -> ExportedProgram:
+    """Return an edge program of the operators that the backend takes once they are quantized."""
+    _check_names(program, request.in_float)
+    method = Method(program, partitioners=[request.partitioner])
+    run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], [method])
+    module = method.program.graph_module
+    done = integers.reading_integers(module)
+    for node in graphs.operators(module):
+        if reason := request.why_in_float(node):
+            meta.leave_in_float(node, reason)
+        elif node.graph is not module.graph:
+            meta.leave_in_float(node, "what is inside control flow is not quantized")
+        elif node not in done and not quantization.is_conversion(node):
+            meta.mark_to_be_quantized(node, request.prefer)
+    run(stages.BEFORE_QUANTIZING, [method])
+    return method.program
+
+
+def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) -> ExportedProgram:
+    """Return a copy in which each operator is `Chosen`, or has the reason why it is not.
+
+    Args:
+        reasons: The operators to leave in float, by name.
+    """
+    program = programs.copy_program(edge)
+    for node in program.graph.nodes:
+        if node.name in reasons:
+            meta.leave_in_float(node, reasons[node.name])
+    while True:
+        planned, refusals = target.units(program, Assume.EITHER)
+        units = [unit for unit in planned if unit.scheme and meta.is_to_be_quantized(unit.fx)]
+        if not (idle := _only_moving(units, len(planned) + len(refusals))):
+            break
+        for node in idle:
+            meta.leave_in_float(node, "it only moves the results of operators that are in float")
+    for node, refusal in refusals.items():
+        if meta.is_to_be_quantized(node):
+            meta.leave_in_float(node, refusal.reason)
+    for node in graphs.operators(program.graph_module):
+        meta.unmark_to_be_quantized(node)
+    for unit in units:
+        for part in unit.operators:
+            part.fx.meta[meta.CHOSEN] = _chosen(part, part is unit.operators[-1])
+            meta.mark_quantized(part.fx)
+    return program
+
+
+def warn_if_empty(chosen: ExportedProgram) -> None:
+    operators = graphs.operators(chosen.graph_module)
+    if not any(meta.CHOSEN in node.meta for node in operators):
+        reasons = Counter(filter(None, map(meta.why_in_float, operators))).most_common(1)
+        why = f" The commonest reason for an operator is that {reasons[0][0]}." if reasons else ""
+        warnings.warn(f"Nothing was quantized.{why}", EtBackendWarning, stacklevel=2)
+
+
+def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
+    """Return a module of ATen operators, with state of its own, that is called as `like` is."""
+    program = programs.copy_program(edge)
+    for entry in programs.stored(program).values():
+        if entry.mutated:
+            programs.replace_tensor(program, entry, tensors.copy(entry.tensor))
+    exir.to_aten(program, like)
+    return program.module(check_guards=False)
+
+
+def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
+    """Return the operators that the backend turns down now that they have their scales."""
+    method = Method(programs.copy_program(quantized), partitioners=[request.partitioner])
+    before = [*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE]
+    run([*before, *stages.ON_EDGE, *stages.BEFORE_EACH_PARTITIONER], [method])
+    units, refusals = request.target.units(method.program, Assume.NOTHING)
+    reasons = {node: _first_reason(node, refusal) for node, refusal in refusals.items()}
+    in_float = (part.fx for unit in units if not unit.scheme for part in unit.operators)
+    reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")
+    found = {
+        meta.quantized_as(n): why for n, why in reasons.items() if not quantization.is_conversion(n)
+    }
+    return {name: reason for name, reason in found.items() if name}
+
+
+def _first_reason(node: fx.Node, refusal: meta.Refusal) -> str:
+    """An operator that was refused whole has since been decomposed, or left in its layout."""
+    is_unmoved = refusal.kind == meta.Kind.UNPREPARED
+    return (is_unmoved and meta.blocked(node)) or [*meta.refusals(node), refusal][0].reason
+
+
+def _chosen(part: Node, is_last: bool) -> Chosen:
+    assert part.scheme is not None
+    found = roles(part) if part.scheme.weights else None
+    if found:
+        weight, bias = (part.args.get(name) for name in (found.weight, found.bias))
+        is_weight = (
+            isinstance(weight, Value) and weight.is_constant and not part.scheme.shares_scale
+        )
+        is_bias = isinstance(bias, Value) and bias.is_constant
+        found = found._replace(weight=found.weight * is_weight, bias=found.bias * is_bias)
+    return Chosen(part.scheme, is_last, found)
+
+
+def _only_moving(units: Sequence[Node], total: int) -> list[fx.Node]:
+    """Return the views and the like that touch no other integer operator, and would only round."""
+    if len(units) == total:
+        return []
+    unit_of = {part.fx: unit for unit in units for part in unit.operators}
+    network = networkx.Graph()
+    network.add_nodes_from(units)
+    for node, unit in unit_of.items():
+        sources = (unit_of.get(graphs.producer(arg)) for arg in node.all_input_nodes)
+        network.add_edges_from((source, unit) for source in sources if source)
+    groups = networkx.connected_components(network)
+    idle = (
+        g for g in groups if all(integers.is_movement(unit.fx) and not unit.parts for unit in g)
+    )
+    return [unit.fx for group in idle for unit in group]
+
+
+def _modules(node: fx.Node) -> set[str]:
+    """Return the submodules that a node is in, at every depth."""
+    paths = [path.split(".") for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
+
+
+def _check_names(program: ExportedProgram, names: Sequence[str]) -> None:
+    known = set().union(*map(_modules, graphs.operators(program.graph_module))) - {""}
+    for name in names:
+        if name not in known:
+            raise EtBackendError(
+                f"in_float names {name!r}, and the model runs no operator in a submodule of that "
+                f"name.{nearest(name, known)} model.named_modules() lists them."
+            )

@@ -1,0 +1,99 @@
+"""Integers as a model's own inputs and outputs."""
+
+import warnings
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir, pytree
+from etbackend._ir import graphs, programs, quantization
+from etbackend._ir.integers import Quantization
+from etbackend.backend.views import Views
+from etbackend.errors import EtBackendError, EtBackendWarning
+
+
+@dataclass(frozen=True)
+class Edges:
+    """What the integers of each flattened input and output stand for. None for any other."""
+
+    inputs: tuple[Quantization | None, ...]
+    outputs: tuple[Quantization | None, ...]
+
+
+def edges_of(program: ExportedProgram) -> Edges:
+    """Return the scales that a caller needs for a program with integer inputs and outputs."""
+    views = Views(programs.stored(_checked(program)))
+
+    def meaning(node: object) -> Quantization | None:
+        is_tensor = isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
+        return views.value(node).quantization if is_tensor else None  # type: ignore[arg-type]
+
+    ends = programs.user_inputs(program), programs.user_outputs(program)
+    return Edges(*(tuple(map(meaning, nodes)) for nodes in ends))
+
+
+def with_integer_io(program: ExportedProgram) -> ExportedProgram:
+    """Return a copy of a quantized program that takes and returns the integers themselves.
+
+    An input or an output that float operators need stays as it is, with a warning.
+    """
+    program = programs.copy_program(_checked(program))
+    inputs, results = programs.user_inputs(program), graphs.results(program.graph)
+    returned = programs.user_outputs(program)
+    for node in inputs:
+        _take_integers(node)
+    results = [
+        node.args[0] if node in returned and _is_plain(node, quantization.is_dequantize) else node
+        for node in results
+    ]
+    program.graph.output_node().args = (tuple(results),)
+    for node in filter(lambda node: isinstance(node, fx.Node) and not node.users, set(returned)):
+        program.graph.erase_node(node)
+    programs.restore_invariants(program)
+    _warn_of_floats("input", inputs)
+    _warn_of_floats("output", programs.user_outputs(program))
+    if program.example_inputs:
+        leaves, structure = pytree.tree_flatten(program.example_inputs)
+        pairs = zip(leaves, edges_of(program).inputs, strict=True)
+        leaves = [q.quantize(x) if q and x.is_floating_point() else x for x, q in pairs]
+        program.example_inputs = structure.unflatten(leaves)
+    return program
+
+
+def _take_integers(node: fx.Node) -> None:
+    readers = [user for user in node.users if graphs.op_name(user) != "aten.sym_size.int"]
+    are_quantizes = all(_is_plain(user, quantization.is_quantize) for user in readers)
+    if are_quantizes and len({user.args[1:] for user in readers}) == 1:
+        node.meta["val"] = exir.fake_empty(exir.fake_mode(node.graph), readers[0].meta["val"])
+        node.meta.pop("tensor_meta", None)
+        for quantize in readers:
+            quantize.replace_all_uses_with(node)
+            node.graph.erase_node(quantize)
+
+
+def _is_plain(node: object, is_of_the_kind: object) -> bool:
+    if not isinstance(node, fx.Node) or not quantization.is_per_tensor(node):
+        return False
+    return is_of_the_kind(node) and len(node.all_input_nodes) == 1  # type: ignore[operator]
+
+
+def _warn_of_floats(kind: str, nodes: list[fx.Node]) -> None:
+    for index, node in enumerate(nodes):
+        val = node.meta.get("val") if isinstance(node, fx.Node) else None
+        if isinstance(val, Tensor) and val.is_floating_point() and node.users:
+            warnings.warn(
+                f"The model's {kind} {index} stays in float, since an operator beside it is not "
+                "quantized, or not at one scale. explain() says why.",
+                EtBackendWarning,
+                stacklevel=3,
+            )
+
+
+def _checked(program: ExportedProgram) -> ExportedProgram:
+    if not isinstance(program, ExportedProgram):
+        raise EtBackendError(
+            f"Expected an ExportedProgram, not a {type(program).__name__}. Give what "
+            "etbackend.quantize() returns, or export the quantized model first."
+        )
+    return program

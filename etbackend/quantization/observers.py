@@ -1,0 +1,177 @@
+"""What chooses the scales: torchao's observers for activations, and our own for the rest."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e.utils import create_getattr_from_value
+
+from etbackend._ir.integers import Quantization
+from etbackend.backend.schemes import Integers
+
+LEAST_SCALE = 1e-15  # The product of two is still a normal float32.
+_FAINTEST_CHANNEL = 2**-12  # Of the strongest. A finer scale would only overflow the bias.
+_LARGEST_BIAS = 2**30  # Half of int32, which leaves room for the sum of the products.
+
+
+class _Careful:
+    """Passes over infinities, such as the padding of a max pool, which saturate anyway."""
+
+    quant_min: int
+    quant_max: int
+    qscheme: torch.qscheme
+    min_val: Tensor
+    max_val: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        super().forward(x.detach().nan_to_num(0.0, 0.0, 0.0))  # type: ignore[misc]
+        return x
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        scale, zero_point = super().calculate_qparams()  # type: ignore[misc]
+        if self.min_val == self.max_val == 0:  # Any scale holds zeros, and a tiny one harms others.
+            scale = torch.full_like(scale, 1 / (self.quant_max - self.quant_min))
+        if self.qscheme == torch.per_tensor_symmetric:
+            zero_point = torch.full_like(zero_point, (self.quant_min + self.quant_max + 1) // 2)
+        return scale, zero_point
+
+
+class MinMax(_Careful, pt2e.MinMaxObserver):
+    pass
+
+
+class Histogram(_Careful, pt2e.HistogramObserver):
+    pass
+
+
+class MovingAverage(_Careful, pt2e.MovingAverageMinMaxObserver):
+    pass
+
+
+class Weight(pt2e.FakeQuantizeBase):
+    """Spans each channel or block of a weight, at a scale that also lets its bias fit in int32."""
+
+    def __init__(self, form: Quantization, symmetric: bool, qat: bool, **spec: Any) -> None:
+        super().__init__()
+        self.form, self.symmetric = form, symmetric
+        self.dtype, self.quant_min, self.quant_max = form.dtype, form.min, form.max
+        self.ch_axis = form.axis
+        self.qscheme = torch.per_tensor_affine if form.axis is None else torch.per_channel_affine
+        self.biases: list[tuple[Any, Tensor]] = []
+        """Each with the observer of the operand that its layer reads."""
+        self.register_buffer("low", torch.zeros(form.scale.shape))
+        self.register_buffer("high", torch.zeros(form.scale.shape))
+        self.enable_fake_quant(qat)
+
+    def observe(self, weight: Tensor) -> None:
+        groups = self._groups(weight.detach())
+        self.low, self.high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if self.observer_enabled[0]:
+            self.observe(weight)
+        if not self.fake_quant_enabled[0]:
+            return weight
+        scale, zero_point = self.calculate_qparams()
+        form = self.form
+        now = Quantization(
+            form.dtype, scale, zero_point, form.min, form.max, form.axis, form.block_size
+        )
+        return _straight_through(weight, now.dequantize(now.quantize(weight.detach())))
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        least, most, middle = self.form.min, self.form.max, self.form.zero_point
+        if self.symmetric:
+            scale = torch.maximum(self.low / (least - middle), self.high / (most - middle))
+        else:
+            scale = (self.high - self.low) / (most - least)
+        strongest = float(scale.max()) or 1 / most
+        scale = scale.clamp(min=max(strongest * _FAINTEST_CHANNEL, LEAST_SCALE))
+        for observer, bias in self.biases:
+            if _has_seen_data(observer):
+                needed = bias.detach().abs() / (observer.calculate_qparams()[0] * _LARGEST_BIAS)
+                scale = torch.maximum(scale, needed if scale.dim() else needed.max())
+        if self.symmetric:
+            return scale, middle.clone()
+        return scale, (least - self.low / scale).round().clamp(least, most).long()
+
+    def _groups(self, weight: Tensor) -> Tensor:
+        """Return the elements that share each scale, along a last dimension."""
+        if self.form.block_size:
+            (rows, columns), (height, width) = self.form.scale.shape, self.form.block_size
+            return weight.reshape(rows, height, columns, width).transpose(1, 2).flatten(2)
+        if self.form.axis is None:
+            return weight.flatten()
+        return weight.movedim(self.form.axis, 0).flatten(1)
+
+
+class Blocks(Weight):
+    def convert(self, model: fx.GraphModule, node: fx.Node) -> None:
+        """torchao calls this in place of its own conversion, which has no blocks."""
+        graph, (scale, zero_point), form = model.graph, self.calculate_qparams(), self.form
+        with graph.inserting_before(node):
+            held = [
+                create_getattr_from_value(model, graph, name, tensor)
+                for name, tensor in (
+                    ("_scale_", scale),
+                    ("_zero_point_", zero_point.to(form.dtype)),
+                )
+            ]
+            args = form.block_size, *held, form.dtype, form.min, form.max
+            integers = graph.call_function(torch.ops.torchao.quantize_affine, (node.args[0], *args))
+            real = graph.call_function(
+                torch.ops.torchao.dequantize_affine.default, (integers, *args)
+            )
+        node.replace_all_uses_with(real)
+        graph.erase_node(node)
+
+
+class Dynamic(pt2e.FakeQuantizeBase):
+    """Stands for an operand whose scale is chosen on each call."""
+
+    def __init__(self, integers: Integers, qat: bool, **spec: Any) -> None:
+        super().__init__()
+        self.integers, self.dtype = integers, integers.dtype
+        self.enable_fake_quant(qat)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.fake_quant_enabled[0]:
+            return x
+        return _straight_through(x, self._round_trip(x.detach(), lambda op, args: op(*args)))
+
+    def calculate_qparams(self) -> None:
+        """It has none ahead of time."""
+
+    def convert(self, model: fx.GraphModule, node: fx.Node) -> None:
+        with model.graph.inserting_before(node):
+            node.replace_all_uses_with(self._round_trip(node.args[0], model.graph.call_function))
+        model.graph.erase_node(node)
+
+    def _round_trip(self, x: Any, call: Callable[..., Any]) -> Any:
+        ops, form = torch.ops.quantized_decomposed, self.integers
+        if form.per == "token":
+            choose = ops.choose_qparams_per_token_asymmetric
+            choose = ops.choose_qparams_per_token if form.symmetric else choose
+            both = call(choose.default, (x, form.dtype))
+            there, back = ops.quantize_per_token.default, ops.dequantize_per_token.default
+        else:
+            choose = ops.choose_qparams_symmetric if form.symmetric else ops.choose_qparams
+            both = call(choose.tensor, (x, form.min, form.max, LEAST_SCALE, form.dtype))
+            there, back = ops.quantize_per_tensor.tensor, ops.dequantize_per_tensor.tensor
+        chosen = (call(operator.getitem, (both, index)) for index in range(2))
+        args = *chosen, form.min, form.max, form.dtype
+        result = [torch.float32] * (form.per == "token")
+        return call(back, (call(there, (x, *args)), *args, *result))
+
+
+def _straight_through(real: Tensor, rounded: Tensor) -> Tensor:
+    """Return the rounded numbers, with the gradient of the real ones."""
+    return real + (rounded - real).detach()
+
+
+def _has_seen_data(observer: Any) -> bool:
+    inner = getattr(observer, "activation_post_process", observer)
+    return not hasattr(inner, "min_val") or bool(inner.min_val.isfinite())

@@ -1,0 +1,153 @@
+"""`quantize()`: from a float model to one whose integer operators are exactly a backend's."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from executorch.exir.backend.partitioner import Partitioner
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.prepare import prepare
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+from etbackend import _progress, numerics
+from etbackend._compat import pytree
+from etbackend._ir import graphs, meta, programs, quantization
+from etbackend.backend.base import Backend
+from etbackend.backend.schemes import Scheme
+from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.fx import share_table_observers
+from etbackend.fx.quantized import LOOKUPS
+from etbackend.lowering import capture, repairs, tracing
+from etbackend.lowering.pipeline import Model
+from etbackend.quantization import calibration as calibrating
+from etbackend.quantization import choosing
+from etbackend.quantization.calibration import Call
+from etbackend.quantization.edges import with_integer_io
+from etbackend.quantization.quantizer import Quantizer
+
+
+@tracing.exclusively()
+def quantize(
+    model: Model,
+    args: Sequence[Any] | None,
+    backend: Backend | Partitioner,
+    *,
+    calibration: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    in_float: str | Iterable[str] = (),
+    prefer: Scheme | None = None,
+    observer: str = "minmax",
+    integer_io: bool = False,
+) -> ExportedProgram:
+    """Legalize a model for a backend, and quantize the operators that it takes in integers.
+
+    The model is not changed. Give the result to `lower`.
+
+    Args:
+        model: A module, a bound method of one, or an `ExportedProgram`, in eval mode.
+        args: Example positional inputs. An `ExportedProgram` has its own.
+        backend: A `Backend`, or the `AutoTagPartitioner` that will lower the result.
+        calibration: Typical inputs, each a tuple like `args`, or a dict like `kwargs`. A larger
+            batch is split up. They are held in memory, and weights alone need none.
+        kwargs: Example keyword inputs, which a tuple in `calibration` is also given.
+        dynamic_shapes: As for `torch.export.export`.
+        in_float: The dotted names of submodules to leave unquantized.
+        prefer: The scheme for the operators that are declared in several. By default the first.
+        observer: "minmax" spans all that it sees. "histogram" clips outliers where that pays.
+        integer_io: Take and return the integers themselves. `edges_of` gives their scales.
+    """
+    quantizer = Quantizer(backend, in_float=in_float, prefer=prefer, observer=observer, qat=False)
+    request = quantizer.request
+    with _progress.showing("etbackend.quantize"):
+        _progress.report("exporting")
+        program = capture.capture({"forward": model}, {"forward": [args, kwargs, dynamic_shapes]})
+        aten = program["forward"]
+        example = _example(aten, args, kwargs)
+        _refuse_training(aten)
+        edge = choosing.legalized(programs.copy_program(aten), request)
+        chosen = choosing.choose(edge, request.target, {})
+        samples = calibration if _needs_data(chosen) else [*calibration] or [example[0]]
+        calls = calibrating.calls_in(samples, example, aten)
+        ranges = calibrating.Ranges(choosing.as_module(chosen, aten))
+        in_floats = calibrating.run(ranges, calls, "measuring sample")
+        reasons, vals = ranges.unfit(), [n.meta.get("val") for n in programs.user_inputs(aten)]
+        while True:  # A check may go by the scales, which are known only at the end.
+            chosen = choosing.choose(edge, request.target, reasons) if reasons else chosen
+            module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
+            _progress.report("exporting")
+            shapes = repairs.dynamic_shapes_like(vals, *example)
+            result = capture.capture({"forward": module}, {"forward": [*example, shapes]})[
+                "forward"
+            ]
+            refused = choosing.not_taken(result, request)
+            if refused.keys() <= reasons.keys():
+                break
+            reasons = refused | reasons
+        choosing.warn_if_empty(chosen)
+        fresh = choosing.as_module(result, result)
+        _warn_of_noise(calibrating.run(fresh, calls[:1], "checking sample"), in_floats)
+    return with_integer_io(result) if integer_io else result
+
+
+def _example(program: ExportedProgram, args: Any, kwargs: Any) -> Call:
+    if args is None and kwargs is None:
+        if not program.example_inputs:
+            raise EtBackendError("The program has no example inputs. Give them as `args`.")
+        args, kwargs = program.example_inputs
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def _refuse_training(program: ExportedProgram) -> None:
+    if node := next(filter(graphs.is_training, graphs.operators(program.graph_module)), None):
+        raise EtBackendError(
+            f"{graphs.module_path(node) or graphs.op_name(node)!r} is in training mode, so its "
+            "numbers are not those of the deployed model. Call model.eval() first."
+        )
+
+
+def _needs_data(chosen: ExportedProgram) -> bool:
+    schemes = [n.meta[meta.CHOSEN].scheme for n in chosen.graph.nodes if meta.CHOSEN in n.meta]
+    return not schemes or any(scheme.is_static for scheme in schemes)
+
+
+def _calibrated(
+    module: fx.GraphModule, chosen: ExportedProgram, quantizer: Quantizer, calls: Sequence[Call]
+) -> fx.GraphModule:
+    """This is `prepare_pt2e` without its folding of batch norms, which spoils a shared weight."""
+    has_table = _may_share_tables(module, quantizer.request)
+    quantizer.annotate(module)
+    module = prepare(module, {}, False, quantizer.prepare_obs_or_fq_callback)
+    if has_table:
+        module = share_table_observers(module)
+    calibrating.run(module, calls, "calibrating on sample")
+    for entry in programs.stored(chosen).values():
+        if entry.mutated:
+            module.get_buffer(entry.name).copy_(entry.tensor)
+    _progress.report("choosing the scales")
+    return convert_pt2e(module)
+
+
+def _may_share_tables(module: fx.GraphModule, request: choosing.Request) -> bool:
+    """Whether a table that is tied to a quantized layer can be looked up in those integers."""
+    chosen = [node.meta[meta.CHOSEN] for node in module.graph.nodes if meta.CHOSEN in node.meta]
+    lookups = [node for node in module.graph.nodes if quantization.operator_name(node) in LOOKUPS]
+    tied = [node for node in lookups if len(node.all_input_nodes[0].users) > 1]
+    on_host = [node for node in tied if meta.CHOSEN not in node.meta]
+    has_blocks = any(each.scheme.weights and each.scheme.weights.block_size for each in chosen)
+    is_wanted_in_float = any(map(request.why_in_float, on_host))
+    return bool(chosen and on_host) and not has_blocks and not is_wanted_in_float
+
+
+def _warn_of_noise(got: Any, wanted: Any) -> None:
+    pairs = zip(pytree.tree_leaves(got), pytree.tree_leaves(wanted), strict=True)
+    floats = [pair for pair in pairs if isinstance(pair[1], Tensor) and pair[1].is_floating_point()]
+    worst = min((numerics.decibels(*pair) for pair in floats), default=numerics.MOSTLY_NOISE)
+    if worst < numerics.MOSTLY_NOISE:
+        warnings.warn(
+            f"The quantized model's output is mostly noise: {worst:.0f} dB against float. "
+            "etbackend.diagnostics.signal_to_noise() shows which layers to give as `in_float`.",
+            EtBackendWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,127 @@
+"""From the module that a user is about to train to a program for inference, and back."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from etbackend import _compat
+from etbackend._ir import decomposition, graphs, meta
+from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.fx.attributes import share_copy
+from etbackend.lowering import capture, repairs
+
+
+def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
+    """Export at the inputs that `module` was traced with, as if it had been in eval mode."""
+    inputs = module.graph.find_nodes(op="placeholder") if isinstance(module, fx.GraphModule) else []
+    structure = _compat.input_spec(module)
+    if structure is None or not all("val" in node.meta for node in inputs):
+        raise EtBackendError(
+            "The quantizer takes what torch.export.export(model, args).module() returns."
+        )
+    module = share_copy(module)
+    if _leave_training(module):
+        warnings.warn(
+            "The model was exported in training mode. It will train as it is deployed: without "
+            "dropout, and with its batch norms at their running statistics. Start from a trained "
+            "model, and export it in eval mode.",
+            EtBackendWarning,
+            stacklevel=2,
+        )
+    vals = [node.meta["val"] for node in inputs]
+    args, kwargs = structure.unflatten(list(map(_example, vals)))
+    shapes = repairs.dynamic_shapes_like(vals, args, kwargs)
+    return capture.capture({"forward": module}, {"forward": [args, kwargs, shapes]})["forward"]
+
+
+def trainable(module: fx.GraphModule, original: fx.GraphModule) -> fx.GraphModule:
+    """Make parameters of the weights that were computed from some, and let the batch size vary."""
+    trained = {
+        name for name, p in original.named_parameters(remove_duplicate=False) if p.requires_grad
+    }
+    of_layers = set(_weights_and_biases(module))
+    for node, tensor in graphs.tensor_attributes(module).items():
+        source, is_folded, _ = str(node.target).partition("_folded")
+        was_trained = source in trained or (trained and is_folded and node in of_layers)
+        if was_trained and tensor.is_floating_point() and not tensor.requires_grad:
+            path, _, name = str(node.target).rpartition(".")
+            delattr(module.get_submodule(path), name)
+            module.get_submodule(path).register_parameter(name, nn.Parameter(tensor))
+    _free_the_batch(module)
+    return module
+
+
+def _leave_training(module: fx.GraphModule) -> bool:
+    """Return whether anything was in training mode."""
+    found = list(filter(graphs.is_training, module.graph.nodes))
+    for node in found:
+        graphs.set_argument(
+            node, "train" if "train" in graphs.arguments(node) else "training", False
+        )
+    for counter in module.graph.find_nodes(op="get_attr"):
+        if str(counter.target).endswith("num_batches_tracked"):
+            for step in [user for user in counter.users if not user.users]:
+                module.graph.erase_node(step)
+    module.recompile()
+    return bool(found)
+
+
+def _example(val: Any) -> Any:
+    example = decomposition.example(val)
+    return example.zero_() if isinstance(example, Tensor) else example
+
+
+def _weights_and_biases(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in module.graph.nodes:
+        if (chosen := node.meta.get(meta.CHOSEN)) and chosen.roles:
+            yield from map(graphs.arguments(node).get, (chosen.roles.weight, chosen.roles.bias))  # type: ignore[misc]
+
+
+def _free_the_batch(module: fx.GraphModule) -> None:
+    """A model trains in large batches and is deployed in small ones, but a view has fixed sizes.
+
+    Each view leaves its first size open, provided that two batches in one then give what each did.
+    """
+    views = [n for n in module.graph.nodes if graphs.family(n) == "view_copy" and _is_static(n)]
+    vals = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    has_state = any(graphs.family(node) == "copy_" for node in module.graph.nodes)
+    if not views or has_state or not all(isinstance(x, Tensor) and _has_a_batch(x) for x in vals):
+        return
+    before = [view.args for view in views]
+    for view in views:
+        view.args = view.args[0], [-1, *view.meta["val"].shape[1:]]
+    if not _treats_batches_apart(module, vals):
+        for view, args in zip(views, before, strict=True):
+            view.args = args
+    module.recompile()
+
+
+def _is_static(view: fx.Node) -> bool:
+    return _has_a_batch(view.meta["val"])
+
+
+def _has_a_batch(val: Tensor) -> bool:
+    return bool(val.dim()) and all(isinstance(size, int) and size for size in val.shape)
+
+
+def _treats_batches_apart(module: fx.GraphModule, vals: list[Tensor]) -> bool:
+    def run(inputs: Any) -> Any:
+        return fx.Interpreter(module).run(*inputs, enable_io_processing=False)
+
+    generator = torch.Generator().manual_seed(0)
+    first, second = (
+        [torch.rand(val.shape, generator=generator).mul(2).to(val.dtype) for val in vals]
+        for _ in range(2)
+    )
+    try:
+        with torch.no_grad():
+            together = run(map(torch.cat, zip(first, second, strict=True)))
+            apart = list(map(torch.cat, zip(run(first), run(second), strict=True)))
+        torch.testing.assert_close(list(together), apart, rtol=1e-3, atol=1e-4)
+    except (AssertionError, RuntimeError, IndexError, TypeError):
+        return False
+    return True

@@ -1,0 +1,308 @@
+"""LiteRT's int8 kernels as an ExecuTorch backend. It needs `pip install ai-edge-litert`.
+
+Each partition becomes one complete `.tflite`, which an NPU's compiler such as Arm's Vela can take
+from there. The quantizer, the integer nodes and NHWC all follow from the declarations.
+
+    etbackend check examples/litert_backend.py:LiteRtBackend
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import flatbuffers
+import numpy as np
+import torch
+from ai_edge_litert import schema_py_generated as tflite
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from etbackend import Backend, Unsupported, op, pattern
+from etbackend.backend import Executor, Graph, Node, Value, Weights
+from etbackend.quantization import INT8, activation_bounds
+
+SAME_SCALE = INT8.shared()
+CLAMPS = ["relu", "relu6", "hardtanh", "clamp.default"]
+ARITHMETIC = ["add.Tensor", "sub.Tensor", "mul.Tensor"]
+TYPES = {torch.int8: tflite.TensorType.INT8, torch.int32: tflite.TensorType.INT32}
+UNARY = {"sigmoid": "LOGISTIC", "tanh": "TANH", "hardswish": "HARD_SWISH"}
+VALID = tflite.Padding.VALID
+
+
+def fits(node: Node) -> bool | Unsupported:
+    for value in (*node.inputs, node.output):
+        if value.is_dynamic or value.is_scalar or 0 in value.shape or len(value.shape) > 4:
+            return Unsupported("only static tensors of up to four dimensions are supported")
+        if not value.quantization:
+            return Unsupported(f"it computes in {value.dtype}")
+    return True
+
+
+def weighted(node: Node) -> bool | Unsupported:
+    if not all(value.is_constant for value in node.inputs[1:]):
+        return Unsupported("its weight or its bias is not a constant")
+    if "groups" in node.args and (len(node.output.shape) != 4 or node.args["transposed"]):
+        return Unsupported("only plain 2-D convolution is supported")
+    return len(node.args["weight"].shape) > 1 and fits(node)
+
+
+def two_tensors(node: Node) -> bool | Unsupported:
+    if not isinstance(node.args["other"], Value) or node.args.get("alpha", 1) != 1:
+        return Unsupported("it takes a Python number")
+    return fits(node) and within_reach(node)
+
+
+def within_reach(node: Node) -> bool | Unsupported:
+    """LiteRT's kernels abort on scales that are too far apart."""
+    scales = [float(value.quantization.scale) for value in (*node.inputs, node.output)]
+    is_far = "mul" not in node.op and max(scales) > 2**18 * scales[-1]
+    return not is_far or Unsupported("its result is too small beside its operands")
+
+
+def pools(node: Node) -> bool | Unsupported:
+    args = node.args
+    if args.get("dilation", [1, 1]) != [1, 1] or args.get("divisor_override"):
+        return Unsupported("it has a dilation or a divisor of its own")
+    counts_padding = args.get("count_include_pad") and not args["ceil_mode"]
+    if "avg" in node.op and not counts_padding and any(map(any, padding(node))):
+        return Unsupported("its windows at the edge have fewer elements")
+    return fits(node)
+
+
+def softens(node: Node) -> bool | Unsupported:
+    rank = len(node.output.shape)
+    if not rank or node.args["dim"] % rank != rank - 1:
+        return Unsupported("it is not along the last axis")
+    return fits(node) and (node.inputs[0].quantization.scale > 2**-25 or Unsupported("no range"))
+
+
+def padding(node: Node) -> list[list[int]]:
+    """Return what a convolution or a pool reads beyond each end of each dimension."""
+    args, x = node.args, node.inputs[0]
+    kernel = args.get("kernel_size") or args["weight"].shape[1:3]
+    pads = [[0, 0] for _ in range(4)]
+    for dim, step in enumerate(args["stride"] or kernel):
+        reach = (kernel[dim] - 1) * args.get("dilation", [1, 1])[dim] + 1
+        before, read = args["padding"][dim], (node.output.shape[dim + 1] - 1) * step + reach
+        pads[dim + 1] = [before, max(0, read - before - x.shape[dim + 1])]
+    return pads
+
+
+class LiteRtBackend(Backend):
+    legalize = channels_last = True
+    channels_last_operators = ("upsample_nearest2d.vec",)
+    depthwise_layout = "IHWO"
+
+    @op("convolution", check=weighted, quantized=INT8)
+    @pattern("convolution", CLAMPS, check=weighted, quantized=INT8)
+    def convolution(self, node: Node, out: "Writer") -> None:
+        args = node.args
+        operands = [out.padded(args["input"], padding(node)), args["weight"], bias(node)]
+        options = {"padding": VALID, "strideH": args["stride"][0], "strideW": args["stride"][1]}
+        options |= {"dilationHFactor": args["dilation"][0], "dilationWFactor": args["dilation"][1]}
+        if 1 < args["groups"] == args["input"].shape[3]:
+            options["depthMultiplier"] = node.output.shape[3] // args["groups"]
+            out.clamped("DEPTHWISE_CONV_2D", operands, node, "DepthwiseConv2D", **options)
+        else:
+            out.clamped("CONV_2D", operands, node, "Conv2D", **options)
+
+    @op("linear", check=weighted, quantized=INT8)
+    @pattern("linear", CLAMPS, check=weighted, quantized=INT8)
+    def linear(self, node: Node, out: "Writer") -> None:
+        operands = [node.args["input"], node.args["weight"], bias(node)]
+        out.clamped("FULLY_CONNECTED", operands, node, "FullyConnected", keepNumDims=True)
+
+    @op(*ARITHMETIC, check=two_tensors, quantized=INT8)
+    @pattern(ARITHMETIC, CLAMPS, check=two_tensors, quantized=INT8)
+    def arithmetic(self, node: Node, out: "Writer") -> None:
+        out.clamped(family(node).upper(), node.inputs, node, family(node).title())
+
+    @op("max_pool2d", "avg_pool2d", check=pools, quantized=SAME_SCALE)
+    def pool(self, node: Node, out: "Writer") -> None:
+        is_max, kernel = "max" in node.op, node.args["kernel_size"]
+        x = out.padded(node.inputs[0], padding(node), -np.inf if is_max else 0)
+        step = node.args["stride"] or kernel
+        options = {"filterHeight": kernel[0], "filterWidth": kernel[1], "padding": VALID}
+        options |= {"strideH": step[0], "strideW": step[1]}
+        out.add(
+            "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", [x], node.output, "Pool2D", **options
+        )
+
+    @op("mean.dim", check=lambda node: bool(node.inputs[0].shape) and fits(node), quantized=INT8)
+    def mean(self, node: Node, out: "Writer") -> None:
+        x, rank = node.inputs[0], len(node.inputs[0].shape)
+        axes = sorted(dim % rank for dim in node.args["dim"] or range(rank))
+        out.add("MEAN", [x, indices(axes)], node.output, "Reducer", keepDims=node.args["keepdim"])
+
+    @op(*CLAMPS, "quantize_per_tensor.default", check=fits, quantized=INT8)
+    def rescale(self, node: Node, out: "Writer") -> None:
+        out.clamped("QUANTIZE", node.inputs, node)
+
+    @op("hardswish", check=fits, quantized=INT8)
+    @op("sigmoid", check=fits, quantized=INT8.fixed(1 / 256, -128))
+    @op("tanh", check=fits, quantized=INT8.fixed(1 / 128, 0))
+    def activation(self, node: Node, out: "Writer") -> None:
+        out.add(UNARY[family(node)], node.inputs, node.output)
+
+    @op("gelu", check=fits, quantized=INT8)
+    def gelu(self, node: Node, out: "Writer") -> None:
+        is_tanh = node.args["approximate"] == "tanh"
+        out.add("GELU", node.inputs, node.output, "Gelu", approximate=is_tanh)
+
+    @op("leaky_relu", check=fits, quantized=INT8)
+    def leaky_relu(self, node: Node, out: "Writer") -> None:
+        slope = node.args["negative_slope"]
+        out.add("LEAKY_RELU", node.inputs, node.output, "LeakyRelu", alpha=slope)
+
+    @op("_softmax", check=softens, quantized=INT8.fixed(1 / 256, -128))
+    def softmax(self, node: Node, out: "Writer") -> None:
+        out.add("SOFTMAX", node.inputs, node.output, "Softmax", beta=1.0)
+
+    @op(
+        "constant_pad_nd", check=lambda n: min(n.args["pad"]) >= 0 and fits(n), quantized=SAME_SCALE
+    )
+    def pad(self, node: Node, out: "Writer") -> None:
+        sizes = [*node.args["pad"], *[0] * 8][: 2 * len(node.output.shape)]
+        pads = np.reshape(sizes, (-1, 2))[::-1].tolist()
+        out.padded(node.inputs[0], pads, node.args["value"], node.output)
+
+    @op("view.default", check=fits, quantized=SAME_SCALE)
+    def reshape(self, node: Node, out: "Writer") -> None:
+        out.add("RESHAPE", [node.inputs[0], indices(node.output.shape)], node.output)
+
+    @op("permute", check=fits, quantized=SAME_SCALE)
+    def transpose(self, node: Node, out: "Writer") -> None:
+        order = [dim % len(node.output.shape) for dim in node.args["dims"]]
+        out.add("TRANSPOSE", [node.inputs[0], indices(order)], node.output)
+
+    @op("cat.default", check=fits, quantized=SAME_SCALE)
+    def concatenation(self, node: Node, out: "Writer") -> None:
+        axis = node.args["dim"] % len(node.output.shape)
+        out.add("CONCATENATION", node.inputs, node.output, "Concatenation", axis=axis)
+
+    @op("slice.Tensor", check=lambda n: n.args["step"] == 1 and fits(n), quantized=SAME_SCALE)
+    def slice(self, node: Node, out: "Writer") -> None:
+        x, dim = node.inputs[0], node.args["dim"]
+        begin = [0] * len(x.shape)
+        begin[dim] = range(x.shape[dim])[node.args["start"] :].start
+        out.add("SLICE", [x, indices(begin), indices(node.output.shape)], node.output)
+
+    @op("upsample_nearest2d.vec", check=lambda n: enlarges(n) and fits(n), quantized=SAME_SCALE)
+    def resize(self, node: Node, out: "Writer") -> None:
+        operands = [node.inputs[0], indices(node.output.shape[1:3])]
+        out.add("RESIZE_NEAREST_NEIGHBOR", operands, node.output, "ResizeNearestNeighbor")
+
+    def compile(self, graph: Graph) -> bytes:
+        out = Writer()
+        for node in graph.nodes:
+            self.emit(node, out)
+        return out.finish(graph)
+
+    def load(self, blob: bytes, weights: Weights) -> Executor:
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        model = Interpreter(model_content=blob, experimental_op_resolver_type=kernels)
+        model.allocate_tensors()
+        inputs, outputs = model.get_input_details(), model.get_output_details()
+
+        def run(*given: torch.Tensor) -> list[torch.Tensor]:
+            for place, tensor in zip(inputs, given, strict=True):
+                model.set_tensor(place["index"], tensor.contiguous().numpy())
+            model.invoke()
+            return [torch.as_tensor(model.get_tensor(place["index"])) for place in outputs]
+
+        return run
+
+
+def family(node: Node) -> str:
+    return node.op.split(".")[1]
+
+
+def enlarges(node: Node) -> bool | Unsupported:
+    factors = [
+        new / old for new, old in zip(node.output.max_shape, node.inputs[0].max_shape, strict=True)
+    ]
+    is_whole = set(factors) <= {1, 2, 4, 8} and node.args["scale_factors"] in (None, factors[1:3])
+    return is_whole or Unsupported("only enlarging by 2, 4 or 8 is supported")
+
+
+def constant(data: torch.Tensor, **fields: Any) -> Value:
+    return Value("constant", data.dtype, tuple(data.shape), is_constant=True, data=data, **fields)
+
+
+def indices(numbers: Any) -> Value:
+    return constant(torch.tensor(numbers, dtype=torch.int32))
+
+
+def bias(node: Node) -> Value:
+    """LiteRT's convolutions need one."""
+    x, weight = node.args["input"].quantization, node.args["weight"].quantization
+    form = replace(weight, dtype=torch.int32, scale=x.scale * weight.scale, axis=0)
+    return node.args["bias"] or constant(torch.zeros_like(form.scale).int(), quantization=form)
+
+
+class Writer:
+    """Collects the tables of one `.tflite`."""
+
+    def __init__(self) -> None:
+        self.graph = tflite.SubGraphT(tensors=[], operators=[])
+        self.model = tflite.ModelT(3, [], [self.graph], "etbackend", [tflite.BufferT()])
+        self.tensors: dict[Value, int] = {}
+        self.codes: dict[str, int] = {}
+
+    def tensor(self, value: Value) -> int:
+        if value not in self.tensors:
+            self.tensors[value] = len(self.tensors)
+            tensor = tflite.TensorT(list(value.shape), TYPES[value.dtype], name=value.name)
+            if value.is_constant:
+                tensor.buffer = len(self.model.buffers)
+                self.model.buffers.append(tflite.BufferT(value.data.numpy().reshape(-1).view("u1")))
+            if found := value.quantization:
+                tensor.quantization = tflite.QuantizationParametersT(
+                    scale=found.scale.reshape(-1).float().numpy(),
+                    zeroPoint=found.zero_point.reshape(-1).numpy(),
+                    quantizedDimension=found.axis or 0,
+                )
+            self.graph.tensors.append(tensor)
+        return self.tensors[value]
+
+    def add(
+        self, code: str, inputs: Sequence[Value], result: Value, kind: str = "", **options: Any
+    ) -> None:
+        operator = tflite.OperatorT(self.codes.setdefault(code, len(self.codes)))
+        operator.inputs, operator.outputs = list(map(self.tensor, inputs)), [self.tensor(result)]
+        if kind:
+            operator.builtinOptionsType = getattr(tflite.BuiltinOptions, f"{kind}Options")
+            operator.builtinOptions = getattr(tflite, f"{kind}OptionsT")(**options)
+        self.graph.operators.append(operator)
+
+    def clamped(
+        self, code: str, inputs: Sequence[Value], node: Node, *kind: str, **options: Any
+    ) -> None:
+        """Add an operator with its activation. Saturation alone usually does that."""
+        low, high = activation_bounds(node)
+        limits = [("MAXIMUM", low)] * (low > -128) + [("MINIMUM", high)] * (high < 127)
+        results = [*(replace(node.output) for _ in limits), node.output]
+        self.add(code, inputs, results[0], *kind, **options)
+        for (name, limit), x, result in zip(limits, results, results[1:], strict=False):
+            bound = constant(torch.tensor(limit, dtype=torch.int8), quantization=x.quantization)
+            self.add(name, [x, bound], result)
+
+    def padded(self, x: Value, pads: list[list[int]], fill: float = 0, result: Any = None) -> Value:
+        if not result and not any(map(any, pads)):
+            return x
+        shape = tuple(size + sum(pad) for size, pad in zip(x.shape, pads, strict=True))
+        result = result or Value(f"{x.name}_padded", x.dtype, shape, quantization=x.quantization)
+        filler = constant(x.quantization.quantize(fill), quantization=x.quantization)
+        if filler.data == x.quantization.zero_point:
+            self.add("PAD", [x, indices(pads)], result)
+        else:
+            self.add("PADV2", [x, indices(pads), filler], result)
+        return result
+
+    def finish(self, graph: Graph) -> bytes:
+        self.graph.inputs = list(map(self.tensor, graph.inputs))
+        self.graph.outputs = list(map(self.tensor, graph.outputs))
+        for code in (getattr(tflite.BuiltinOperator, name) for name in self.codes):
+            self.model.operatorCodes.append(tflite.OperatorCodeT(min(code, 127), builtinCode=code))
+        builder = flatbuffers.Builder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
