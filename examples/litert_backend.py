@@ -14,7 +14,7 @@ import flatbuffers
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as tflite
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 
 from etbackend import Backend, Unsupported, op, pattern
 from etbackend.backend import Executor, Graph, Node, Value, Weights
@@ -198,8 +198,7 @@ class LiteRtBackend(Backend):
         return out.finish(graph)
 
     def load(self, blob: bytes, weights: Weights) -> Executor:
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        model = Interpreter(model_content=blob, experimental_op_resolver_type=kernels)
+        model = Interpreter(model_content=blob)
         model.allocate_tensors()
         inputs, outputs = model.get_input_details(), model.get_output_details()
 

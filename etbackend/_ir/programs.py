@@ -18,7 +18,7 @@ from torch.export.graph_signature import (
 
 from etbackend import _compat
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, tensors
 
 _ENDS = 32
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -103,6 +103,16 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
         new.name = old.name
     result.graph_module.recompile()
     return result
+
+
+def with_own_tensors(program: ExportedProgram) -> ExportedProgram:
+    """Return a copy that can be run without changing the given one. Tied tensors stay so."""
+    program, copies = copy_program(program), dict[object, Tensor]()
+    for entry in stored(program).values():
+        if (key := tensors.identity(entry.tensor)) not in copies:
+            copies[key] = entry.tensor.detach().clone()
+        replace_tensor(program, entry, copies[key])
+    return program
 
 
 def rename(program: ExportedProgram, names: Mapping[str, str]) -> None:

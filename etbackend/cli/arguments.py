@@ -41,6 +41,7 @@ def parser() -> argparse.ArgumentParser:
     new.add_argument("path", help="the folder to write to")
     new.add_argument("--name", help="what to call the backend (default: the folder's name)")
     new.add_argument("--native", action="store_true", help="add a C++ runtime")
+    new.add_argument("--int8", action="store_true", help="for a chip of int8 and NHWC")
 
     check = command(commands.check)
     check.add_argument("backend", help=_BACKEND)
@@ -49,27 +50,45 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument("--route", choices=ROUTES, default="lower", help="(default: lower)")
     check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for one case")
     check.add_argument("--list", action="store_true", help="name the cases without running them")
+    check.add_argument("--no-quantize", action="store_true", help="leave the cases in float")
     _running(check)
+
+    quantize = _quantizing(command(commands.quantize), measures=True)
+    quantize.add_argument("-o", "--output", required=True, metavar="PT2", help="the file to write")
+    quantize.add_argument("--html", metavar="FILE", help="also write a page with a plot")
 
     lower = _lowering(command(commands.lower))
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
     lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
 
-    explain = _lowering(command(commands.explain))
+    explain = _lowering(command(commands.explain), measures=True)
     explain.add_argument("--html", metavar="FILE", help="also write a page with a picture")
 
     compare = _lowering(command(commands.compare))
     compare.add_argument("--calls", type=int, default=2, metavar="N", help="(default: 2)")
     compare.add_argument("--method", default="forward", help="(default: forward)")
     compare.add_argument("--repro", metavar="FOLDER", help="on a mismatch, write a small program")
+    compare.add_argument(
+        "--steps", type=int, default=1, help="for an integer operator (default: 1)"
+    )
     _running(compare)
 
     command(commands.inspect).add_argument("pte", help="the file to read")
     return root
 
 
-def _lowering(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _lowering(command: argparse.ArgumentParser, measures: bool = False) -> argparse.ArgumentParser:
+    _quantizing(command, measures)
+    command.add_argument("--quantize", action="store_true", help="for the first backend")
+    command.add_argument("--no-fold", action="store_true", help="do not fold constants")
+    command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
+    return command
+
+
+def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.ArgumentParser:
+    """Add the model, its backends, and how to quantize it for the first."""
+    command.set_defaults(measures=measures)
     command.add_argument(
         "model",
         help="a .pt2 file (loading one can run code), or module:function or file.py:function "
@@ -86,8 +105,20 @@ def _lowering(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="OPS",
         help="operators to leave on the host, separated by commas",
     )
-    command.add_argument("--no-fold", action="store_true", help="do not fold constants")
-    command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
+    command.add_argument(
+        "--calibration",
+        metavar="DATA",
+        help="quantize on these inputs: a .pt file, or module:function or file.py:function",
+    )
+    command.add_argument(
+        "--in-float",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a submodule to leave unquantized; repeat for several",
+    )
+    command.add_argument("--observer", choices=("minmax", "histogram"), help="(default: minmax)")
+    command.add_argument("--integer-io", action="store_true", help="take and return the integers")
     return command
 
 

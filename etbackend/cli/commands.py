@@ -3,18 +3,19 @@
 import contextlib
 import io
 import json
+import operator
 import os
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import etbackend
 from etbackend import _files, _progress, _text, testing
-from etbackend.cli import models, project
+from etbackend.cli import models, project, quantizing
 from etbackend.errors import EtBackendError, nearest
 
 
@@ -29,7 +30,11 @@ class Answer:
 
 def new(options: Namespace) -> Answer:
     """Write a backend project that installs and passes its tests."""
-    layers = ("python", "native") if options.native else ("python",)
+    if options.int8 and options.native:
+        raise EtBackendError(
+            "--int8 comes with a simulator in Python, and --native with C++ for floats. Choose one."
+        )
+    layers = ["common", "int8" if options.int8 else "float", *["native"] * options.native]
     names, files = project.create(Path(options.path), options.name, layers)
     folder = os.path.abspath(options.path)
     steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]
@@ -42,7 +47,9 @@ def new(options: Namespace) -> Answer:
 def check(options: Namespace) -> Answer:
     """Run conformance cases against a backend, in ExecuTorch's runtime."""
     settings = {key: vars(options)[key] for key in ("route", "native", "timeout", "tolerance")}
-    with testing.Conformance(options.backend, **settings) as conformance:
+    with testing.Conformance(
+        options.backend, **settings, quantize=not options.no_quantize
+    ) as conformance:
         if options.list:
             names = conformance.names(options.suite, options.only)
             return Answer("\n".join(names), json.dumps(names, indent=2))
@@ -51,13 +58,38 @@ def check(options: Namespace) -> Answer:
     return Answer("\n".join([str(report), *logs]), report.to_json(), report.passed)
 
 
+def quantize(options: Namespace) -> Answer:
+    """Quantize a model for a backend, write it as a .pt2, and say what each layer loses."""
+    import torch
+
+    _check_outputs(options, options.output, options.html)
+    if not options.output.endswith(".pt2") or options.backend[1:]:
+        raise EtBackendError("Give one backend, and a name that ends in .pt2 as the output.")
+    request, partitioners = _request(options)
+    with _working(options):
+        result = quantizing.quantize(options, request, partitioners[0])
+    buffer = io.BytesIO()
+    torch.export.save(result.program, buffer)
+    files = {options.output: buffer.getvalue()}
+    if options.html is not None:
+        files[options.html] = result.noise.to_html().encode()
+    _files.write_atomically(
+        {path: operator.methodcaller("write", data) for path, data in files.items()}
+    )
+    edges, size = quantizing.edges(result.program), os.path.getsize(options.output)
+    lines = [str(result.noise), *quantizing.describe_edges(edges)]
+    data = {"files": {options.output: size}, "edges": edges, **result.noise.to_dict()}
+    text = "\n".join([*lines, f"Wrote {options.output} ({_text.size(size)})."])
+    return Answer(text, json.dumps(data, indent=2))
+
+
 def lower(options: Namespace) -> Answer:
     """Lower a model to a backend, and write the .pte."""
     from etbackend._ir import graphs
 
     paths = [path for path in (options.output, options.data_path) if path is not None]
     _check_outputs(options, *paths)
-    _, lowered = _lower(options)
+    request, lowered, _ = _lower(options)
     etbackend.save(
         lowered,
         options.output,
@@ -70,14 +102,19 @@ def lower(options: Namespace) -> Answer:
     sizes = {path: os.path.getsize(path) for path in paths}
     files = " and ".join(f"{path} ({_text.size(size)})" for path, size in sizes.items())
     counts = f"{_text.count(delegates, 'delegate')}, {_text.count(on_host, 'operator')}"
-    data = {"files": sizes, "delegates": delegates, "host_operators": on_host}
-    return Answer(f"Wrote {files}: {counts} on the host.", json.dumps(data, indent=2))
+    data: dict[str, Any] = {"files": sizes, "delegates": delegates, "host_operators": on_host}
+    lines = [f"Wrote {files}: {counts} on the host."]
+    if options.integer_io:
+        data["edges"] = edges = quantizing.edges(request["model"])
+        lines += quantizing.describe_edges(edges)
+    return Answer("\n".join(lines), json.dumps(data, indent=2))
 
 
 def explain(options: Namespace) -> Answer:
     """Say where every operator and tensor goes, and why."""
     _check_outputs(options, options.html)
-    explanation = etbackend.explain(_lower(options)[1])
+    _, lowered, noise = _lower(options)
+    explanation = etbackend.explain(lowered, noise=noise)
     if options.html is not None:
         _files.write_texts({options.html: explanation.to_html()})
     return Answer(str(explanation), explanation.to_json())
@@ -89,7 +126,7 @@ def compare(options: Namespace) -> Answer:
         raise EtBackendError(f"--calls must be 1 or more, not {options.calls}.")
     if options.tolerance is not None and not 0 <= options.tolerance < float("inf"):
         raise EtBackendError(f"--tolerance must be a number from 0 up, not {options.tolerance}.")
-    request, lowered = _lower(options, native=options.native)
+    request, lowered, _ = _lower(options, native=options.native)
     method = options.method
     if method not in lowered.methods:
         raise EtBackendError(
@@ -106,6 +143,7 @@ def compare(options: Namespace) -> Answer:
         method=method,
         tolerance=tolerance,
         native=options.native,
+        steps=options.steps,
     )
     script, hint = None, "--repro FOLDER writes a small program that shows it."
     if options.repro is not None and comparison.culprit and comparison.culprit.program:
@@ -122,8 +160,25 @@ def inspect(options: Namespace) -> Answer:
     return Answer(str(contents), contents.to_json())
 
 
-def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], Any]:
-    """Return the model, as arguments for `etbackend.lower`, and what that makes of it."""
+def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], Any, Any]:
+    """Return the arguments for `etbackend.lower`, its result, and any noise of quantizing."""
+    is_quantized = quantizing.is_wanted(options)
+    request, partitioners = _request(options, native)
+    folder, noise = options.dump_passes, None
+    dumping = etbackend.diagnostics.dump_passes(folder) if folder else contextlib.nullcontext()
+    with _working(options), dumping:
+        if is_quantized:
+            result = quantizing.quantize(options, request, partitioners[0])
+            kept = {key: request[key] for key in ("passes", "fold_constants") if key in request}
+            request, noise = {"model": result.program, **kept}, result.noise
+        request = {key: value for key, value in request.items() if key != "calibration"}
+        if options.no_fold:
+            request["fold_constants"] = False
+        return request, etbackend.lower(**request, partitioner=partitioners), noise
+
+
+def _request(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], list[Any]]:
+    """Return what the user named as the model, and the partitioners."""
     models.check_name(options.model)
     from etbackend.targets import Target
 
@@ -131,18 +186,17 @@ def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any],
     partitioners = [target.partitioner(options.exclude) for target in targets]
     for target in targets:
         target.backend(native)  # Fails before the work if there is no C++ to run.
-    request = models.load(options.model)
-    if options.no_fold:
-        request = {**request, "fold_constants": False}
-    # A failed export prints its whole partial graph, so hold what is printed until it succeeds.
+    return models.load(options.model), partitioners
+
+
+@contextlib.contextmanager
+def _working(options: Namespace) -> Iterator[None]:
+    """A failed export prints its whole partial graph, so hold what is printed until it succeeds."""
     held = io.StringIO()
     stream = sys.stderr if options.verbose else held
-    folder = options.dump_passes
-    dumping = etbackend.diagnostics.dump_passes(folder) if folder else contextlib.nullcontext()
-    with _progress.showing("etbackend"), contextlib.redirect_stderr(stream), dumping:
-        lowered = etbackend.lower(**request, partitioner=partitioners)
+    with _progress.showing("etbackend"), contextlib.redirect_stderr(stream):
+        yield
     sys.stderr.write(held.getvalue())
-    return request, lowered
 
 
 def _check_outputs(options: Namespace, *paths: str | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from etbackend import _loading
 from etbackend.errors import EtBackendError, summary
 
-_KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes", "fold_constants")
+_KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes", "fold_constants", "calibration")
 
 
 def require_file(path: str) -> None:

@@ -22,7 +22,7 @@ _TAKEN = "cpu cuda metal neutron openvino qnn sample vgf vulkan xnnpack"
 
 
 def create(
-    folder: Path, name: str | None = None, layers: Sequence[str] = ("python",)
+    folder: Path, name: str | None = None, layers: Sequence[str] = ("common", "float")
 ) -> tuple[dict[str, str], list[str]]:
     """Write a project, or nothing if a file is in the way. Return its names and its files."""
     names = derive_names(Path(os.path.abspath(folder)).name if name is None else name)

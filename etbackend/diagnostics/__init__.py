@@ -3,6 +3,17 @@
 from etbackend.diagnostics.comparison import Comparison, compare
 from etbackend.diagnostics.contents import Contents, inspect
 from etbackend.diagnostics.explanation import Explanation, explain
+from etbackend.diagnostics.noise import Noise, signal_to_noise
 from etbackend.passes.watching import dump_passes
 
-__all__ = ["Comparison", "Contents", "Explanation", "compare", "dump_passes", "explain", "inspect"]
+__all__ = [
+    "Comparison",
+    "Contents",
+    "Explanation",
+    "Noise",
+    "compare",
+    "dump_passes",
+    "explain",
+    "inspect",
+    "signal_to_noise",
+]

@@ -23,7 +23,7 @@ def advise(
     for step in steps:
         if step.why and meta.Kind.COMPANY in step.why.kinds:
             willing.add(step)
-        elif step.why and step.why.kinds.isdisjoint((meta.Kind.HOST_ONLY, meta.Kind.BOUNDARY)):
+        elif step.why and meta.Kind.HOST_ONLY not in step.why.kinds and not step.is_conversion:
             wanted[step.why.operator][step] = step.why.call
 
     @functools.cache

@@ -3,26 +3,31 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import EdgeProgramManager
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from etbackend import _files, _text
+from etbackend import _files, _text, numerics
 from etbackend._compat import exir, pytree
-from etbackend._ir import tensors
+from etbackend._ir import quantization, tensors
 from etbackend._ir.attributes import restoring, restoring_arrays, substitute
 from etbackend.diagnostics import narrowing
+from etbackend.diagnostics import steps as stepwise
 from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
+from etbackend.diagnostics.steps import Judged
 from etbackend.errors import EtBackendError
 from etbackend.lowering import tracing
 from etbackend.numerics import difference
 from etbackend.validation import Lowered, methods_of
+
+_LEANING = 0.2  # Steps, on average. Such errors add up from layer to layer.
+_ROUNDING_ALONE = 15.0  # Decibels that a right backend keeps against the quantized model.
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Comparison(Report):
     culprit: narrowing.Culprit | None = None
     note: str | None = None
     """What is known when there is a mismatch and no culprit."""
+    operators: tuple[Judged, ...] = ()
+    """The integer operators of the delegates, the furthest off first."""
+    decibels: float | None = None
+    """With those, the signal-to-noise of the worst output against the model."""
 
     def __bool__(self) -> bool:
         return self.matches
@@ -62,12 +71,7 @@ class Comparison(Report):
         return "\n".join(self._lines(repro_hint))
 
     def _lines(self, repro_hint: str) -> Iterator[str]:
-        if self.matches:
-            calls = _text.count(self.calls, "call")
-            yield f"Matches PyTorch on {calls}, to {self.error:.1e} of the largest output."
-            return
-        first = self.mismatches[0]
-        yield f"Output {first.output} of call {first.call} is wrong: {first.problem}."
+        yield from self._in_steps() if self.decibels is not None else self._headline()
         if self.note:
             yield self.note
         if culprit := self.culprit:
@@ -87,6 +91,34 @@ class Comparison(Report):
                 yield "Its operators are right with static shapes, so check how it handles sizes."
             elif not culprit.operators:
                 yield "No smaller program shows it, so check what it assumes of the whole."
+        if others := [each for each in self.operators if each.problem][1:]:
+            yield "These are off too:"
+            yield _text.table([(each.op, each.module, each.problem) for each in others[:8]])
+
+    def _headline(self) -> Iterator[str]:
+        if self.matches:
+            calls = _text.count(self.calls, "call")
+            yield f"Matches PyTorch on {calls}, to {self.error:.1e} of the largest output."
+        else:
+            first = self.mismatches[0]
+            yield f"Output {first.output} of call {first.call} is wrong: {first.problem}."
+
+    def _in_steps(self) -> Iterator[str]:
+        if self.culprit:
+            yield f"An operator is wrong for the inputs that it got: {self.culprit.problem}."
+        elif not self.matches:
+            yield from self._headline()
+        else:
+            most = _text.count(max(each.steps for each in self.operators), "step")
+            yield (
+                f"Matches PyTorch on {_text.count(self.calls, 'call')}: none of "
+                f"{_text.count(len(self.operators), 'integer operator')} is more than {most} off."
+            )
+        leaning = [o for o in self.operators if abs(o.drift) > _LEANING and not o.problem]
+        for each in sorted(leaning, key=lambda each: -abs(each.drift))[:3]:
+            place = f" in {each.module}" if each.module else ""
+            yield f"{each.op}{place} is {each.drift:+.2f} steps off on average: check its rounding."
+        yield f"The worst output has a signal-to-noise of {self.decibels:.1f} dB against the model."
 
 
 @exir.quiet()
@@ -100,6 +132,7 @@ def compare(
     tolerance: float | None = None,
     native: bool | None = None,
     narrow: bool = True,
+    steps: int = 1,
 ) -> Comparison:
     """Run a lowered program in ExecuTorch's runtime and the model in PyTorch, and compare them.
 
@@ -113,7 +146,11 @@ def compare(
         native: Which of a backend's runtimes to use. By default the registered one, or Python.
             What is registered stays as it is.
         narrow: On a mismatch, look for the delegate and the operator that cause it.
+        steps: How far an integer operator may be off. A program with those is judged operator by
+            operator, and `model` may be the quantized program or the float model.
     """
+    if not isinstance(steps, int) or steps < 0:
+        raise EtBackendError(f"`steps` must be a whole number from 0 up, not {steps!r}.")
     methods_of(lowered)  # Refuses anything else.
     sequence = [calls] if isinstance(calls, tuple) else calls
     if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
@@ -124,7 +161,7 @@ def compare(
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     running = narrowing.load(lowered, native)[method]
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
-    expected, mismatches, error = _run_eagerly(model, method, theirs), [], 0.0
+    expected, pairs = _run_eagerly(model, method, theirs), {}
     for number, (own, other, want) in enumerate(zip(ours, theirs, expected, strict=True)):
         got = pytree.tree_leaves(running(*own[0], **own[1]))
         if len(got) != len(want):
@@ -133,19 +170,62 @@ def compare(
                 "Pass the model that was lowered."
             )
         # The inputs come last, in case the model changes them.
-        pairs = zip(got + running.flatten(*own), want + running.flatten(*other), strict=True)
-        for index, found in enumerate(difference(*pair, tolerance) for pair in pairs):
-            error = max(error, found.error)
-            mismatches += [Mismatch(number, index, found.problem)] if found.problem else []
+        both = zip(got + running.flatten(*own), want + running.flatten(*other), strict=True)
+        pairs |= {(number, index): pair for index, pair in enumerate(both)}
+    found = {place: difference(*pair, tolerance) for place, pair in pairs.items()}
+    error = max((each.error for each in found.values()), default=0.0)
+    mismatches = [Mismatch(*place, each.problem) for place, each in found.items() if each.problem]
+    flat = [running.flatten(*_copy((args, kwargs or {}))) for args in sequence]
+    options, program = {"tolerance": tolerance, "native": native}, lowered.exported_program(method)
+    if stepwise.has_integers(program):
+        operators, culprit = stepwise.judge(
+            lowered, method, flat, options | {"steps": steps}, narrow
+        )
+        plain = Comparison(False, len(sequence), error, tuple(mismatches), culprit)
+        return _of_integers(replace(plain, operators=tuple(operators)), pairs, _is_quantized(model))
     culprit = note = None
     if mismatches and narrow:
-        flat = [running.flatten(args, kwargs or {}) for args in sequence[: mismatches[0].call + 1]]
-        culprit = narrowing.narrow(
-            lowered, method, flat, {"tolerance": tolerance, "native": native}
-        )
+        flat = flat[: mismatches[0].call + 1]
+        culprit = narrowing.narrow(lowered, method, flat, options)
         if culprit is None:
-            note = _no_culprit(lowered.exported_program(method), flat, expected, tolerance)
+            note = _no_culprit(program, flat, expected, tolerance)
     return Comparison(not mismatches, len(sequence), error, tuple(mismatches), culprit, note)
+
+
+def _of_integers(
+    plain: Comparison, pairs: Mapping[tuple[int, int], tuple[Any, Any]], is_quantized: bool
+) -> Comparison:
+    """Rounding makes the outputs differ. That is a mismatch if it cannot account for them."""
+    least = _ROUNDING_ALONE if is_quantized else numerics.MOSTLY_NOISE
+    ratios = {each: _decibels(*pairs[each.call, each.output]) for each in plain.mismatches}
+    worst = min(ratios.values(), default=numerics.ratio(1, 0))
+    if plain.culprit:
+        first = Mismatch(plain.culprit.call, 0, plain.culprit.problem)
+        return replace(plain, mismatches=plain.mismatches or (first,), decibels=worst)
+    wrong = tuple(each for each, ratio in ratios.items() if ratio < least)
+    note = (
+        "No backend is at fault: each operator is right for its inputs. Check your passes, and "
+        "that this is the model that was lowered. signal_to_noise() shows what quantization costs."
+    )
+    return replace(
+        plain, matches=not wrong, mismatches=wrong, note=note if wrong else None, decibels=worst
+    )
+
+
+def _decibels(got: Any, want: Any) -> float:
+    if not isinstance(got, Tensor) or not isinstance(want, Tensor):
+        return numerics.ratio(0, 1)
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return numerics.ratio(0, 1)
+    if want.dtype in (torch.bool, torch.int32, torch.int64):
+        return numerics.ratio(1, 0)  # One step can turn a choice, such as that of `argmax`.
+    middle = 0 if want.is_floating_point() else want.float().mean()
+    return numerics.decibels(got - middle, want - middle)
+
+
+def _is_quantized(model: Any) -> bool:
+    nodes = model.graph.nodes if isinstance(model, ExportedProgram | fx.GraphModule) else ()
+    return any(map(quantization.is_dequantize, nodes))
 
 
 def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any]]:

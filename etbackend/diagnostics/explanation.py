@@ -1,34 +1,42 @@
 """`explain()`: where every node and tensor of a lowered program went, and why."""
 
-import html
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _files, _text
+from etbackend._compat import exir
 from etbackend._ir import graphs, host, meta, programs
+from etbackend.backend.graph import Value
+from etbackend.backend.layout import Layout
+from etbackend.backend.views import describe
+from etbackend.compiling import read_graph
 from etbackend.diagnostics import page
 from etbackend.diagnostics.advice import advise
 from etbackend.diagnostics.flow import Flow, Step, nbytes
 from etbackend.diagnostics.forecast import forecast
+from etbackend.diagnostics.noise import Noise
 from etbackend.diagnostics.placements import (
     Block,
     Cut,
     Delegate,
+    Layer,
     Method,
     Operation,
     Refusal,
     Rewrite,
     StoredTensor,
+    noise_lines,
     shared_start,
 )
 from etbackend.diagnostics.reasons import why_on_host
 from etbackend.diagnostics.report import Report
+from etbackend.diagnostics.steps import is_integer
+from etbackend.errors import EtBackendError
 from etbackend.validation import Lowered, methods_of
 
 
@@ -37,29 +45,35 @@ class Explanation(Report):
     """The result of `explain`. Print it, or show it in a notebook."""
 
     methods: tuple[Method, ...]
+    layers: tuple[Layer, ...] = ()
+    """Those of the `noise` that it was given."""
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self.methods))
+        noise = ["\n".join(noise_lines(self.layers))] if self.layers else []
+        return "\n\n".join([*map(str, self.methods), *noise])
 
     def to_html(self) -> str:
         """Return one page that needs no other file and no network."""
-        return page.render(self.methods)
+        return page.render(self.methods, self.layers)
 
     def save(self, path: _files.StrPath) -> None:
         """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
-        formats = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
-        _files.write_texts({path: formats.get(Path(path).suffix.lower(), self.__str__)() + "\n"})
+        page.save(self, path)
 
     def _repr_html_(self) -> str:
-        return (
-            '<iframe title="Partitions" sandbox="allow-scripts" style="width: 100%; height: 640px; '
-            f'border: 0" srcdoc="{html.escape(self.to_html())}"></iframe>'
-        )
+        return page.framed(self.to_html())
 
 
-def explain(lowered: Lowered) -> Explanation:
-    """Report on a program that any partitioner lowered. Only etbackend's record their reasons."""
-    return Explanation(tuple(_method(*item) for item in methods_of(lowered).items()))
+def explain(lowered: Lowered, *, noise: Noise | None = None) -> Explanation:
+    """Report on a program that any partitioner lowered. Only etbackend's record their reasons.
+
+    Args:
+        noise: What `signal_to_noise` returned, to show it on the same page.
+    """
+    if not isinstance(noise, Noise | None):
+        raise EtBackendError("`noise` is what etbackend.diagnostics.signal_to_noise() returns.")
+    methods = tuple(_method(*item) for item in methods_of(lowered).items())
+    return Explanation(methods, noise.layers if noise else ())
 
 
 def _method(name: str, program: ExportedProgram) -> Method:
@@ -71,17 +85,26 @@ def _method(name: str, program: ExportedProgram) -> Method:
     missing = host.without_kernel(program)
     urgent = {why_on_host(node).operator for nodes in missing.values() for node in nodes}
     advice = advise(flows, [delegate.backend_id for delegate in delegates.values()], urgent)
+    steps = [step for flow in flows for step in flow.steps if not step.is_absorbed]
+    has_layout = any(Layout.of(exir.delegate_info(each)) for each in delegates.values())
+    transposes = sum(graphs.family(step.node) == "permute_copy" for step in steps)
+    weights = list(map(_weights, delegates.values()))
     return Method(
         name=name,
-        delegates=tuple(_delegate(numbers[call], call, d) for call, d in delegates.items()),
+        delegates=tuple(
+            _delegate(number, call, delegates[call], weights[number])
+            for call, number in numbers.items()
+        ),
         blocks=blocks,
         cuts=cuts,
-        tensors=_tensors(program, list(delegates.values()), numbers),
+        tensors=_tensors(program, weights, numbers),
         refusals=tuple(sorted(_refusals(flows), key=lambda each: urgent.isdisjoint(each.ops))),
         advice=advice,
         unrunnable=tuple(_unrunnable(str(op), nodes) for op, nodes in missing.items()),
         rewrites=_rewrites(flows),
         with_legalize=forecast(program),
+        transposes=transposes if has_layout else None,
+        conversions=sum(step.is_conversion for step in steps),
     )
 
 
@@ -112,37 +135,50 @@ def _blocks(flows: Sequence[Flow]) -> tuple[tuple[Block, ...], tuple[Cut, ...]]:
                 maker = flow.maker[value]
                 if maker and maker.delegate != step.delegate:
                     crossing[position[maker], here].add(value)
-    blocks = (Block(run[0].delegate, body, tuple(map(_operation, run))) for body, run in runs)
+    blocks = (
+        Block(run[0].delegate, body, tuple(_operation(s) for s in run if not s.is_absorbed))
+        for body, run in runs
+    )
     cuts = (Cut(*ends, len(values), sum(map(nbytes, values))) for ends, values in crossing.items())
     return tuple(blocks), tuple(cuts)
 
 
-def _delegate(number: int, call: fx.Node, delegate: Any) -> Delegate:
+def _weights(delegate: Any) -> list[Value]:
+    """Return what a delegate owns. An integer backend's scales are a part of its integers."""
+    inner, backend = delegate.original_module, exir.delegate_info(delegate)
+    if is_integer(delegate):
+        graph = read_graph(backend, inner, {})  # type: ignore[arg-type]
+        return [*graph.constants, *graph.state]
+    entries = {entry.name: entry for entry in programs.stored(inner).values()}
+    return [describe(name, e.tensor, is_constant=not e.is_state) for name, e in entries.items()]
+
+
+def _delegate(number: int, call: fx.Node, delegate: Any, weights: Sequence[Value]) -> Delegate:
     inner = delegate.original_module
-    weights = {entry.name: entry.tensor.nbytes for entry in programs.stored(inner).values()}
+    operators = filter(graphs.is_operator, inner.graph.nodes)
     return Delegate(
         number=number,
         backend=delegate.backend_id,
-        operators=sum(map(graphs.is_operator, inner.graph.nodes)),
+        operators=sum(not node.meta.get(meta.ABSORBED) for node in operators),
         input_bytes=sum(map(nbytes, call.all_input_nodes)),
         output_bytes=sum(map(nbytes, call.users)),
-        weight_bytes=sum(weights.values()),
+        weight_bytes=sum(value.nbytes for value in weights),
         blob_bytes=len(delegate.processed_bytes),
         modules=_modules(graphs.operators(inner.graph_module)),
     )
 
 
 def _tensors(
-    program: ExportedProgram, delegates: Sequence[Any], numbers: Mapping[fx.Node, int]
+    program: ExportedProgram, weights: Sequence[Sequence[Value]], numbers: Mapping[fx.Node, int]
 ) -> tuple[StoredTensor, ...]:
-    entries: dict[str, programs.Stored] = {}
+    entries: dict[str, Value] = {}
     owners: dict[str, dict[int, None]] = defaultdict(dict)
     why_host: dict[str, str] = {}
-    for number, delegate in enumerate(delegates):
-        for entry in programs.stored(delegate.original_module).values():
-            entries[entry.name], owners[entry.name][number] = entry, None
+    for number, values in enumerate(weights):
+        for value in values:
+            entries[value.name], owners[value.name][number] = value, None
     for node, entry in programs.stored(program).items():
-        entries[entry.name] = entry
+        entries[entry.name] = describe(entry.name, entry.tensor, is_constant=not entry.is_state)
         reason = "the host reads it" if node.users else "nothing reads it"
         if any(user in numbers for user in node.users):
             reason = "it was not tagged, so it is passed to a delegate at run time"
@@ -150,11 +186,11 @@ def _tensors(
             "it is state" if entry.is_state else reason
         )
     tensors = []
-    for name, entry in entries.items():
-        own = "the backend keeps this state" if entry.mutated else "only delegates read it"
-        kind = _text.signature(entry.tensor.dtype, entry.tensor.shape)
+    for name, value in entries.items():
+        own = "only delegates read it" if value.is_constant else "the backend keeps this state"
+        kind = _text.signature(value.dtype, value.shape)
         place = tuple(owners[name]), name in why_host, why_host.get(name, own)
-        tensors.append(StoredTensor(name, kind, entry.tensor.nbytes, entry.is_state, *place))
+        tensors.append(StoredTensor(name, kind, value.nbytes, not value.is_constant, *place))
     return tuple(sorted(tensors, key=lambda tensor: -tensor.nbytes))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import graphs, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.views import describe
 from etbackend.diagnostics.reasons import Why, why_on_host
 from etbackend.partitioning.grouping import group
@@ -21,6 +21,16 @@ class Step:
     delegate: int | None
     reads: list[fx.Node]  # The nodes that first hold its inputs.
     why: Why | None  # For an operator on the host.
+
+    @property
+    def is_absorbed(self) -> bool:
+        """Whether it is a quantize, a dequantize or a permute that its delegate never sees."""
+        return self.delegate is not None and self.node.meta.get(meta.ABSORBED, False)
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether the host runs it to give a delegate integers, or to read them."""
+        return self.why is not None and meta.Kind.BOUNDARY in self.why.kinds
 
 
 def nbytes(node: fx.Node) -> int:
@@ -79,6 +89,7 @@ class Flow:
 
         The `optional` steps join a partition, but do not make one by themselves.
         """
+        optional = {*optional, *self._conversions_beside(taken)}
         groups = group(self.steps, lambda step: self._readers[step], {*taken, *optional}, {})
         groups = [steps for steps in groups if any(step in taken for step in steps)]
         place = {step: number for number, steps in enumerate(groups) for step in steps}
@@ -89,3 +100,9 @@ class Flow:
                 if ends[0] != ends[1]:
                     crossings.update((value, end) for end in ends if end is not None)
         return len(groups), sum(nbytes(value) for value, _ in crossings)
+
+    def _conversions_beside(self, taken: Collection[Step]) -> Iterator[Step]:
+        """An operator that left the host would take in its dequantizes and its quantizes."""
+        for step in (step for step in self.steps if step.why and step in taken):
+            neighbours = (*map(self.maker.get, step.reads), *self._readers[step])
+            yield from (other for other in neighbours if other and other.is_conversion)

@@ -13,6 +13,7 @@ from etbackend import constraints, runtime
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
+from etbackend.backend.graph import members
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import repro
 from etbackend.diagnostics.reference import Reference
@@ -73,7 +74,7 @@ def narrow(
     manager = copy_manager(manager)
     program = manager.exported_program(method)
     reference = Reference(programs.copy_program(program))
-    taps = _tap(program)
+    taps = tap(program)
     running = load(manager, options["native"])[method]
     for number, inputs in enumerate(calls):
         actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
@@ -89,22 +90,26 @@ def narrow(
             reference(inputs, check)
         except _Found as found:
             node, problem = found.args
-            return _blame(reference, number, node, problem, options)
+            return blame(reference, number, node, problem, options)
     return None
 
 
-def _tap(program: ExportedProgram) -> list[str]:
+def tap(program: ExportedProgram) -> list[str]:
     computed = [node for node in program.graph.nodes if node.op == "call_function"]
     nodes = [node for node in computed if isinstance(node.meta.get("val"), Tensor)]
+    return_too(program, nodes)
+    return [node.name for node in nodes]
+
+
+def return_too(program: ExportedProgram, nodes: Sequence[fx.Node]) -> None:
     program.graph.output_node().args = ((*graphs.results(program.graph), *nodes),)
     program.graph_signature.output_specs += [
         OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes
     ]
     program.graph_module.recompile()
-    return [node.name for node in nodes]
 
 
-def _blame(
+def blame(
     reference: Reference, call: int, node: fx.Node, problem: str, options: Mapping[str, Any]
 ) -> Culprit:
     delegates = graphs.delegates(reference.program.graph_module)
@@ -117,14 +122,14 @@ def _blame(
         given = reference.delegate_calls[delegate]
         if given and (smallest := _shrink(delegate, given, options)):
             nodes, program = smallest
-            suspects = tuple(map(_suspect, nodes))
+            suspects = tuple(suspect(node) for node in nodes if not node.meta.get(meta.ABSORBED))
             return replace(found, operators=suspects, state=program.state, program=program)
         if candidate is node:
             return found
-    return Culprit(call, problem, None, None, (_suspect(node),))
+    return Culprit(call, problem, None, None, (suspect(node),))
 
 
-def _suspect(node: fx.Node) -> Suspect:
+def suspect(node: fx.Node) -> Suspect:
     op, place = graphs.op_name(node), (graphs.module_path(node), graphs.source_line(node))
     if meta.is_rewritten(node):
         return Suspect(graphs.users_call(node)[0], *place, part=op)
@@ -138,7 +143,7 @@ def _shrink(
     program, backend = delegate.original_module, exir.delegate_info(delegate)
     units = [[node] for node in graphs.operators(program.graph_module)]
     if isinstance(backend, Backend):
-        units = [[p.fx for p in node.operators] for node in read_graph(backend, program, {}).nodes]
+        units = list(map(members, read_graph(backend, program, {}).nodes))
     replay, calls = Reference(program), []
     for inputs in given:
         values: dict[fx.Node, Any] = {}

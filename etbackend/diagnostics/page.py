@@ -6,14 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
-from etbackend import _text
+from etbackend import _files, _text
+from etbackend.diagnostics import plot
 from etbackend.diagnostics.placements import (
     DELEGATE_COLUMNS,
+    LAYER_COLUMNS,
     TENSOR_COLUMNS,
     Block,
+    Layer,
     Method,
     Operation,
+    noise_advice,
     shared_start,
     short_name,
 )
@@ -24,13 +29,37 @@ _FOLDERS = re.compile(r"^[^:]*/(?=[^/:]*/[^/:]*:\d)")
 _LANES = {True: 46, False: 150}  # The top of the delegates' lane, and of the host's.
 
 
-def render(methods: Sequence[Method]) -> str:
+def render(methods: Sequence[Method], layers: Sequence[Layer] = ()) -> str:
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    parts = (part for number, method in enumerate(methods) for part in _method(number, method))
-    return template.replace("<!-- methods -->", "\n".join(parts))
+    parts: list[str] = []
+    for number, method in enumerate(methods):
+        parts += _method(number, method, () if number else layers)
+    return template.replace("<!-- methods -->", "\n".join(parts or _noise(layers)))
 
 
-def _method(number: int, method: Method) -> Iterator[str]:
+def save(report: Any, path: _files.StrPath) -> None:
+    formats = {".html": report.to_html, ".htm": report.to_html, ".json": report.to_json}
+    _files.write_texts({path: formats.get(Path(path).suffix.lower(), report.__str__)() + "\n"})
+
+
+def framed(page: str) -> str:
+    """Return a page in a form that a notebook can show without mixing it with its own."""
+    return (
+        '<iframe title="Partitions" sandbox="allow-scripts" style="width: 100%; height: 640px; '
+        f'border: 0" srcdoc="{escape(page)}"></iframe>'
+    )
+
+
+def _noise(layers: Sequence[Layer]) -> Iterator[str]:
+    if layers:
+        yield "<h2>Signal-to-noise against the float model</h2>"
+        yield f'<p class="gain">{escape(noise_advice(layers))}</p>'
+        yield from plot.noise(layers)
+        rows = ([*layer.row(), _sources([layer.source])] for layer in layers)
+        yield _details("Layers", _table((*LAYER_COLUMNS, "source"), rows))
+
+
+def _method(number: int, method: Method, layers: Sequence[Layer]) -> Iterator[str]:
     yield f"<h1>{escape(method.name)}</h1><p>{escape(method.summary())}.</p>"
     if method.unrunnable:
         yield "<h2>It will not load: the host has no kernel for these</h2>"
@@ -40,6 +69,7 @@ def _method(number: int, method: Method) -> Iterator[str]:
     yield from _picture(number, method)
     if gain := method.gain():
         yield f'<p class="gain">{escape(gain)}</p>'
+    yield from _noise(layers)
     if method.advice:
         yield "<h2>Add next</h2><ol>"
         yield from (f"<li>{escape(str(advice))}</li>" for advice in method.advice[:5])

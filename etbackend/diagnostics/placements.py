@@ -146,6 +146,41 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One quantized layer, with its signal-to-noise against the float model in decibels."""
+
+    module: str
+    op: str
+    source: str | None
+    so_far: float
+    """With the noise of the layers before it."""
+    alone: float
+    """On the float model's own inputs."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module} ({self.op})" if self.module else self.op
+
+    def row(self) -> list[object]:
+        return [self.module, self.op, f"{self.alone:.1f}", f"{self.so_far:.1f}"]
+
+
+LAYER_COLUMNS = ("module", "operator", "dB alone", "dB so far")
+
+
+def noise_lines(layers: Sequence[Layer]) -> Iterator[str]:
+    yield "Signal-to-noise against the float model:"
+    yield _text.table([LAYER_COLUMNS, *(layer.row() for layer in layers)])
+    yield noise_advice(layers)
+
+
+def noise_advice(layers: Sequence[Layer]) -> str:
+    worst = min(layers, key=lambda layer: layer.alone)
+    remedy = f" in_float=[{worst.module!r}] leaves it unquantized." if worst.module else ""
+    return f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB.{remedy}"
+
+
+@dataclass(frozen=True)
 class Method:
     name: str
     delegates: tuple[Delegate, ...]
@@ -161,6 +196,10 @@ class Method:
     rewrites: tuple[Rewrite, ...] = ()
     with_legalize: Forecast | None = None
     """For a backend that has it off, if turning it on would gain anything."""
+    transposes: int | None = None
+    """For a backend with `channels_last`, the permutes that remain, on the chip and on the host."""
+    conversions: int = 0
+    """The host's quantizes and dequantizes beside integer delegates. `summary` sets them apart."""
 
     def gain(self) -> str | None:
         """Return what `with_legalize` says, beside what there is now."""
@@ -174,14 +213,20 @@ class Method:
         )
 
     def summary(self) -> str:
-        total = sum(len(block.operations) for block in self.blocks)
+        total = sum(len(block.operations) for block in self.blocks) - self.conversions
         taken = sum(delegate.operators for delegate in self.delegates)
         owned = sum(bool(tensor.delegates) for tensor in self.tensors)
+        extras = [f"{_text.count(self.conversions, 'conversion')} on the host"] * bool(
+            self.conversions
+        )
+        if self.transposes is not None:
+            extras.append(_text.count(self.transposes, "transpose"))
         return (
             f"{taken:,} of {_text.count(total, 'operator')} in "
             f"{_text.count(len(self.delegates), 'delegate')}, "
             f"which own{'s' * (len(self.delegates) == 1)} {owned:,} of "
             f"{_text.count(len(self.tensors), 'tensor')}"
+            f"{'; ' * bool(extras)}{' and '.join(extras)}"
         )
 
     def __str__(self) -> str:

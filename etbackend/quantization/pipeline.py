@@ -17,6 +17,7 @@ from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.fx import share_table_observers
+from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import LOOKUPS
 from etbackend.lowering import capture, repairs, tracing
 from etbackend.lowering.pipeline import Model
@@ -86,7 +87,7 @@ def quantize(
                 break
             reasons = refused | reasons
         choosing.warn_if_empty(chosen)
-        fresh = choosing.as_module(result, result)
+        fresh = programs.with_own_tensors(result).module(check_guards=False)
         _warn_of_noise(calibrating.run(fresh, calls[:1], "checking sample"), in_floats)
     return with_integer_io(result) if integer_io else result
 
@@ -124,7 +125,7 @@ def _calibrated(
     calibrating.run(module, calls, "calibrating on sample")
     for entry in programs.stored(chosen).values():
         if entry.mutated:
-            module.get_buffer(entry.name).copy_(entry.tensor)
+            fetch(module, entry.name).detach().copy_(entry.tensor)
     _progress.report("choosing the scales")
     return convert_pt2e(module)
 

@@ -40,6 +40,7 @@ class Settings:
     native: bool
     timeout: float
     tolerance: float | None
+    quantize: bool = True
 
 
 class Conformance:
@@ -52,6 +53,8 @@ class Conformance:
         native: Run the backend's C++ sources rather than its Python `load`.
         timeout: The seconds that lowering or running one case may take before it is a hang.
         tolerance: As for `etbackend.compare`.
+        quantize: Quantize each case, if the backend has integer operators. Turn it off to test
+            the float operators of one that has both.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Conformance:
         native: bool = False,
         timeout: float = 120,
         tolerance: float | None = None,
+        quantize: bool = True,
     ) -> None:
         if route not in ROUTES:
             raise EtBackendError(f"There is no route {route!r}. Choose from {', '.join(ROUTES)}.")
@@ -71,7 +75,7 @@ class Conformance:
             raise EtBackendError(f"The tolerance must be a number from 0 up, not {tolerance}.")
         named = getattr(backend, "__name__", type(backend).__name__)
         self._name = backend if isinstance(backend, str) else named
-        self._settings = Settings(*_describe(backend), route, native, timeout, tolerance)
+        self._settings = Settings(*_describe(backend), route, native, timeout, tolerance, quantize)
         self._stop: Any = None
 
     def names(self, suite: str = "ownership", only: str | Iterable[str] = ()) -> list[str]:

@@ -10,6 +10,7 @@ from etbackend import _text
 MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG = "matched", "not delegated", "cannot run", "wrong"
 OUTCOMES = (MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG)
 MISMATCH, OWNERSHIP, ERROR, CRASH, HANG = "mismatch", "ownership", "error", "crash", "hang"
+_FEW = 20
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,12 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether nothing is wrong and something matched. Delegating nothing proves nothing."""
-        return not self.wrong and self.counts[MATCHED] > 0
+        """Whether nothing is wrong, and at least one in twenty of the cases that ran matched.
+
+        To delegate next to nothing proves next to nothing.
+        """
+        matched, left = self.counts[MATCHED], self.counts[NOT_DELEGATED]
+        return not self.wrong and matched > 0 and _FEW * matched >= matched + left
 
     def to_json(self) -> str:
         data = {"passed": self.passed, "counts": self.counts, **dataclasses.asdict(self)}
@@ -73,6 +78,12 @@ class Report:
             faults = Counter(result.fault for result in self.wrong)
             lines.append(f"\nWrong ({', '.join(f'{n} {fault}' for fault, n in faults.items())}):")
             lines += (f"  {result}" for result in self.wrong)
+        elif matched := 0 if self.passed else self.counts[MATCHED]:
+            lines.append(
+                f"\nOnly {matched} of {matched + self.counts[NOT_DELEGATED]} cases were delegated "
+                "and run, which is too few for a pass. Name the groups that the backend should "
+                "take, or see in `etbackend explain` why it refuses the others."
+            )
         elif not self.passed:
             lines.append("\nNo case was delegated and run, so this says nothing about the backend.")
         return "\n".join(lines)

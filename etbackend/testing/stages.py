@@ -1,5 +1,6 @@
 """The two halves of a case. They run in different processes, so only bytes carry the answer."""
 
+import copy
 import io
 import warnings
 from collections.abc import Iterator
@@ -12,15 +13,18 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from etbackend import runtime, saving
-from etbackend._compat import pytree
-from etbackend._ir import graphs
+from etbackend._compat import exir, pytree
+from etbackend._ir import graphs, programs, quantization
+from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
 from etbackend.legalization import target_of
 from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
 from etbackend.targets import Target
-from etbackend.testing import ownership, suites
+from etbackend.testing import integers, ownership, suites
 from etbackend.testing.case import Builder, Case
+
+_MARGIN = 1.001  # One step in float32 is not always the same size.
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,10 @@ class Built:
 class Compiler:
     """Lowers cases, and judges who owns their tensors."""
 
-    def __init__(self, target: Target, route: str) -> None:
+    def __init__(self, target: Target, route: str, quantize: bool = True) -> None:
         self._target, self._route = target, route
+        found = target_of(target.partitioner())
+        self._quantizes = quantize and found is not None and found.has_integers
 
     def names(self, suite: str, only: Any) -> list[str]:
         return suites.names(suite, only, self._target)
@@ -61,17 +67,25 @@ class Compiler:
         """Lower independent calls, leaving out those that the backend does not take whole."""
         if not case.labels:
             return Built(cannot_run="PyTorch has no such sample")
-        edge = self._lower(case, self._target.partitioner())
-        host = ownership.host_operators(edge.exported_program())
+        partitioner, quantized = self._target.partitioner(), None
+        if self._quantizes:  # Its second call has NaN and infinity, which integers do not.
+            quantized = integers.quantized(replace(case, calls=case.calls[:1]), partitioner)
+        edge = self._lower(case, partitioner, quantized)
+        nodes = graphs.operators(edge.exported_program().graph_module)
+        nodes = [node for node in nodes if not (quantized and quantization.is_conversion(node))]
+        host = tuple(sorted({getattr(node.target, "__name__", "") for node in nodes}))
         if host and not self._target.is_host:
             assert case.without
-            nodes = graphs.operators(edge.exported_program().graph_module)
             rest = case.without(set(map(graphs.module_path, nodes)))
             if not rest.labels:
                 return Built(host_operators=host)
             if rest.labels != case.labels:
                 return self._build_calls(rest)
-        payload = _pack(saving.to_executorch(edge).buffer, case, _expected(case))
+        pte = saving.to_executorch(edge).buffer
+        if quantized:
+            payload = _pack_quantized(pte, replace(case, calls=case.calls[:1]), quantized)
+        else:
+            payload = _pack(pte, case, _expected(case))
         return Built(payload, len(ownership.delegates(edge.exported_program())), host)
 
     def _build(self, builder: Builder, delegate: bool) -> Built:
@@ -83,10 +97,12 @@ class Compiler:
         except Exception as error:
             return Built(cannot_run=f"PyTorch cannot run or export it ({summary(error)})")
         excluded = case.host_ops if self._target.can_exclude else ()
-        partitioner = self._target.partitioner(excluded) if delegate else None
+        partitioner = self._target.partitioner(excluded)
         keys = list(case.model.state_dict())
         try:
-            edge = self._lower(case, partitioner)
+            quantized = integers.quantized(case, partitioner) if self._quantizes else None
+            partitioner = partitioner if delegate else None
+            edge = self._lower(case, partitioner, quantized)
             program = edge.exported_program()
             faults = list(self._faults(program, source, partitioner, excluded))
             counts = len(ownership.delegates(program)), ownership.host_operators(program)
@@ -100,17 +116,29 @@ class Compiler:
         faults += ownership.repeats(pte, source, on_host)
         if list(case.model.state_dict()) != keys:
             faults.append("the caller's model was changed")
+        if quantized:
+            return Built(_pack_quantized(pte, builder(), quantized), *counts, tuple(faults))
         return Built(_pack(pte, builder(), expected), *counts, tuple(faults))
 
-    def _lower(self, case: Case, partitioner: Any) -> EdgeProgramManager:
+    def _lower(
+        self, case: Case, partitioner: Any, quantized: ExportedProgram | None
+    ) -> EdgeProgramManager:
+        if self._route == "lower" and quantized:
+            return lower(quantized, partitioner=partitioner)
         if self._route == "lower":
             return lower(case.model, case.calls[0], partitioner, dynamic_shapes=case.dynamic_shapes)
-        if self._route == "to_backend":
-            edge, target = to_edge(_export(case)), target_of(partitioner)
-            edge = prepare(edge, partitioner) if target and target.is_on else edge
-            return edge.to_backend(partitioner) if partitioner else edge
-        chain = [partitioner] if partitioner else None
-        return to_edge_transform_and_lower(_export(case), partitioner=chain)
+        program = programs.copy_program(quantized) if quantized else _export(case)
+        if self._route == "to_edge_transform_and_lower":
+            return to_edge_transform_and_lower(
+                program, partitioner=[partitioner] if partitioner else None
+            )
+        target, config = target_of(partitioner), None
+        if quantized and partitioner:  # Its parts would have no scales.
+            whole = filter(can_stay_whole, partitioner.ops_to_not_decompose(program)[0])
+            config = exir.unchecked(whole)
+        edge = to_edge(program, compile_config=config)
+        edge = prepare(edge, partitioner) if target and target.edits_graphs else edge
+        return edge.to_backend(partitioner) if partitioner else edge
 
     def _faults(
         self, program: ExportedProgram, source: ExportedProgram, partitioner: Any, excluded: Any
@@ -133,7 +161,7 @@ class Runner:
 
     def run(self, payload: bytes) -> str | None:
         """Return the first difference from PyTorch, or None."""
-        pte, calls, expected, labels = torch.load(io.BytesIO(payload), weights_only=False)
+        pte, calls, expected, labels, slack = torch.load(io.BytesIO(payload), weights_only=False)
         program = runtime.load(pte)
         names = {f"output {index}": label for index, label in enumerate(labels)}
         for number, (call, wanted) in enumerate(zip(calls, expected, strict=True), start=1):
@@ -141,7 +169,8 @@ class Runner:
             if found.keys() != wanted.keys():
                 return f"call {number} has {', '.join(found)}, and PyTorch has {', '.join(wanted)}"
             for label, want in wanted.items():
-                if problem := difference(found[label], want, self._tolerance).problem:
+                got = _snapped(found[label], want, slack.get((number, label)))
+                if problem := difference(got, want, self._tolerance).problem:
                     return f"call {number}, {names.get(label, label)}: {problem}"
         return None
 
@@ -164,7 +193,28 @@ def _observe(run: Any, call: tuple[Any, ...]) -> dict[str, Tensor]:
     return seen
 
 
-def _pack(pte: bytes, case: Case, expected: list[dict[str, Tensor]]) -> bytes:
+def _snapped(got: Tensor, want: Tensor, slack: float | None) -> Tensor:
+    """Return what is expected in place of each element that is within `slack` of it."""
+    if slack is None or (got.dtype, got.shape) != (want.dtype, want.shape) or want.is_complex():
+        return got
+    return torch.where((got.double() - want.double()).abs() <= slack * _MARGIN, want, got)
+
+
+def _pack_quantized(pte: bytes, case: Case, program: ExportedProgram) -> bytes:
+    def observed(run: Any) -> list[dict[str, Tensor]]:
+        return [_observe(run, copy.deepcopy(call)) for call in case.calls]
+
+    expected, slack = observed(integers.exactly(program)), dict[tuple[int, str], float]()
+    for run in integers.one_step_off(program):
+        for number, (found, wanted) in enumerate(zip(observed(run), expected, strict=True), 1):
+            for label, want in wanted.items():
+                if found[label].shape == want.shape and want.numel() and not want.is_complex():
+                    errors = (found[label].double() - want.double()).abs().nan_to_num(0.0, 0.0)
+                    slack[number, label] = max(slack.get((number, label), 0), float(errors.max()))
+    return _pack(pte, case, expected, slack)
+
+
+def _pack(pte: bytes, case: Case, expected: list[dict[str, Tensor]], slack: Any = None) -> bytes:
     buffer = io.BytesIO()
-    torch.save((pte, case.calls, expected, case.labels), buffer)
+    torch.save((pte, case.calls, expected, case.labels, slack or {}), buffer)
     return buffer.getvalue()

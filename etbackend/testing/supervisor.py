@@ -27,7 +27,9 @@ class Supervisor:
 
     def __init__(self, settings: Settings) -> None:
         self._timeout, self._is_host = settings.timeout, settings.backend == "host"
-        self._compiler = Worker("lowering", lambda: Compiler(_target(settings), settings.route))
+        self._compiler = Worker(
+            "lowering", lambda: Compiler(_target(settings), settings.route, settings.quantize)
+        )
         self._runner = Worker(
             "running", lambda: Runner(_target(settings), settings.native, settings.tolerance)
         )

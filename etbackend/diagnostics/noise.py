@@ -1,0 +1,153 @@
+"""`signal_to_noise()`: what quantization costs each layer, against the float model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from etbackend import _files, numerics
+from etbackend._compat import pytree
+from etbackend._ir import programs, quantization
+from etbackend.backend import layout
+from etbackend.diagnostics import layers as finding
+from etbackend.diagnostics import page
+from etbackend.diagnostics.placements import Layer, noise_lines
+from etbackend.diagnostics.reference import Reference
+from etbackend.diagnostics.report import Report
+from etbackend.errors import EtBackendError
+from etbackend.lowering import capture, tracing
+from etbackend.validation import Lowered, methods_of
+
+Sums = dict[fx.Node, Tensor]
+"""For each layer, the energies of its signal and of its noise."""
+
+
+@dataclass(frozen=True)
+class Noise(Report):
+    """The result of `signal_to_noise`. Print it, show it in a notebook, or give it to `explain`."""
+
+    layers: tuple[Layer, ...]
+    """In the order in which they run."""
+
+    @property
+    def worst(self) -> Layer:
+        """The layer that loses the most by itself."""
+        return min(self.layers, key=lambda layer: layer.alone)
+
+    def __str__(self) -> str:
+        return "\n".join(noise_lines(self.layers))
+
+    def to_html(self) -> str:
+        """Return one page with the plot and the table."""
+        return page.render((), self.layers)
+
+    def save(self, path: _files.StrPath) -> None:
+        """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
+        page.save(self, path)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
+
+@tracing.exclusively()
+def signal_to_noise(
+    model: nn.Module | ExportedProgram | Callable[..., Any],
+    quantized: ExportedProgram | Lowered,
+    calls: tuple[Any, ...] | Sequence[tuple[Any, ...]],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Noise:
+    """Run a float model and its quantized form in PyTorch, and compare them after each layer.
+
+    Args:
+        quantized: What `quantize` returned, any other PT2E program, or one that has been lowered.
+        calls: A tuple of inputs, or a list of such tuples.
+        kwargs: Keyword inputs for every call.
+    """
+    sequence = [calls] if isinstance(calls, tuple) else calls
+    if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
+        raise EtBackendError(
+            "`calls` is a tuple of inputs, such as (x,), or a list of such tuples."
+        )
+    if not isinstance(quantized, ExportedProgram):
+        quantized = next(iter(methods_of(quantized).values()))
+    quantized = programs.with_own_tensors(quantized)
+    runs = [Reference(quantized, looks_inside=True) for _ in range(2)]
+    sums: list[Sums] = [defaultdict(lambda: torch.zeros(2, dtype=torch.float64)) for _ in runs]
+    exported: dict[str, Reference] = {}
+    for args in sequence:
+        inputs = _inputs(args, kwargs, quantized)
+        if (shapes := str([getattr(each, "shape", each) for each in inputs])) not in exported:
+            program = capture.capture({"forward": model}, {"forward": [args, kwargs, None]})
+            exported[shapes] = Reference(programs.with_own_tensors(program["forward"]))
+        taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
+        _run(exported[shapes], inputs, _recorder({tap.reference for tap in taps}, wanted))
+        for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
+            _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
+    layers = [
+        Layer(
+            tap.module, tap.op, tap.source, *(numerics.ratio(*s[tap.node].tolist()) for s in sums)
+        )
+        for tap in taps
+        if tap.node in sums[0]
+    ]
+    if not layers:
+        raise EtBackendError(
+            "No quantized layer comes from an operator of this model. Give the float model first, "
+            "and what was quantized from it second."
+        )
+    return Noise(tuple(layers))
+
+
+def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any]) -> None:
+    reference(pytree.tree_map_only(Tensor, Tensor.clone, inputs), observe)
+
+
+def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
+    inputs = pytree.tree_leaves((args, dict(kwargs or {})))
+    vals = [node.meta.get("val") for node in programs.user_inputs(program)]
+    given, wanted = ([getattr(x, "dtype", None) for x in each] for each in (inputs, vals))
+    if given != wanted:
+        raise EtBackendError(
+            f"The program takes {wanted}, and the model is given {given}. Give inputs like the "
+            "example, and a program that was quantized without integer_io."
+        )
+    return inputs
+
+
+def _recorder(names: set[str], values: dict[str, Tensor]) -> Callable[..., Any]:
+    def record(node: fx.Node, value: Any) -> Any:
+        if node.name in names and isinstance(first := pytree.tree_leaves(value)[0], Tensor):
+            values[node.name] = first.clone()
+        return value
+
+    return record
+
+
+def _comparer(
+    taps: Sequence[finding.Tap], wanted: Mapping[str, Tensor], sums: Sums, is_alone: bool
+) -> Callable[..., Any]:
+    """Alone, each layer hands on what the float model has, so that no noise reaches the next."""
+    by_node = {tap.node: tap for tap in taps}
+
+    def compare(node: fx.Node, value: Any) -> Any:
+        tap = by_node.get(node)
+        if tap is None or (want := wanted.get(tap.reference)) is None:
+            return value
+        if tap.is_moved and want.dim() > 2 and want.dim() == value.dim():
+            want = want.permute(layout.last(want.dim())).contiguous()
+        if want.shape != value.shape:
+            return value
+        is_integer = quantization.is_quantize(node)
+        got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
+        finite = want.isfinite()
+        sums[node] += torch.stack([x[finite].square().sum() for x in (want.double(), got - want)])
+        if not is_alone:
+            return value
+        return node.target(want, *node.args[1:]) if is_integer else want  # type: ignore[operator]
+
+    return compare

@@ -1,0 +1,237 @@
+"""Judges each integer operator in steps, on the integers that it was really given.
+
+One step of rounding is nobody's fault, but it spreads: later operators get other inputs, and the
+outputs drift apart. So each delegate is compiled again with all its values as outputs.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from executorch.exir import EdgeProgramManager
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend import _text, numerics
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs, quantization
+from etbackend.backend.graph import Node, members
+from etbackend.compiling import read_graph
+from etbackend.diagnostics import narrowing, repro
+from etbackend.diagnostics.narrowing import Culprit
+from etbackend.diagnostics.reference import Reference
+from etbackend.errors import EtBackendError, summary
+from etbackend.lowering.manager import copy_manager
+from etbackend.partitioning import AutoTagPartitioner
+from etbackend.partitioning.adapter import INPUT_COUNT
+
+_DYNAMIC_TOLERANCE = 2e-2  # One of the operand's integers may round the other way.
+_MANY = 32  # Integers, for their mean error to say anything.
+_ALIKE = 25.0  # Decibels between two compilations, of which one may fuse what the other rounds.
+
+
+@dataclass(frozen=True)
+class Judged:
+    """How far one of a delegate's integer operators was from PyTorch, at its worst."""
+
+    op: str
+    module: str
+    source: str | None
+    delegate: int
+    steps: int
+    problem: str | None
+    drift: float = 0.0
+    """Its mean error in steps. A right operator's is near 0, and one that truncates has -0.5."""
+
+
+def has_integers(program: ExportedProgram) -> bool:
+    return any(map(is_integer, graphs.delegates(program.graph_module).values()))
+
+
+def is_integer(delegate: Any) -> bool:
+    units = (node.meta.get(meta.UNIT) for node in delegate.original_module.graph.nodes)
+    return any(unit and unit.scheme for unit in units)
+
+
+def judge(
+    manager: EdgeProgramManager,
+    method: str,
+    calls: Sequence[Sequence[Any]],
+    options: Mapping[str, Any],
+    wants_repro: bool,
+) -> tuple[list[Judged], Culprit | None]:
+    """Return the integer operators, the worst first, and whatever is most at fault."""
+    manager = copy_manager(manager)
+    program = manager.exported_program(method)
+    reference = _Stepwise(programs.copy_program(program), options)
+    taps = narrowing.tap(program)
+    running = narrowing.load(manager, options["native"])[method]
+    elsewhere = None
+    for number, inputs in enumerate(calls):
+        reference.call = number
+        actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
+        faults = reference.check(inputs, actual)
+        if faults and not elsewhere:
+            elsewhere = reference.blame(*faults[0])
+    judged = sorted(reference.findings.values(), key=lambda each: each.rank, reverse=True)
+    culprit = elsewhere
+    if judged and judged[0].judged.problem:
+        culprit = judged[0].culprit(options if wants_repro else None)
+    return [each.judged for each in judged if each.unit.scheme], culprit
+
+
+@dataclass(frozen=True)
+class _Finding:
+    judged: Judged
+    call: int
+    delegate: Any
+    unit: Node
+    values: repro.Values
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        return self.judged.problem is not None, self.judged.steps
+
+    def culprit(self, options: Mapping[str, Any] | None) -> Culprit:
+        """With `options`, it has a small program, if that shows the fault too."""
+        assert self.judged.problem is not None
+        piece = options and repro.build(self.delegate, members(self.unit), [self.values], options)
+        return Culprit(
+            call=self.call,
+            problem=self.judged.problem,
+            delegate=self.judged.delegate,
+            backend=self.delegate.backend_id,
+            operators=tuple(narrowing.suspect(part.fx) for part in self.unit.operators),
+            program=piece if piece and piece.fails(exir.delegate_info(self.delegate)) else None,
+        )
+
+
+class _Stepwise(Reference):
+    """Goes on from what the chip made of each operator."""
+
+    def __init__(self, program: ExportedProgram, options: Mapping[str, Any]) -> None:
+        super().__init__(program)
+        self.call = 0
+        self.findings: dict[fx.Node, _Finding] = {}
+        self._options = options
+        self._numbers = list(graphs.delegates(program.graph_module).values())
+        self._opened: dict[Any, _Opened] = {}
+
+    def check(self, inputs: Sequence[Any], actual: Mapping[str, Any]) -> list[tuple[fx.Node, str]]:
+        """Make one call. Return what is wrong outside the integer operators."""
+        faults = []
+
+        def observe(node: fx.Node, expected: Any) -> Any:
+            if node.name not in actual:
+                return expected
+            if problem := self._problem(graphs.producer(node), actual[node.name], expected):
+                faults.append((graphs.producer(node), problem))
+            return actual[node.name]
+
+        self(inputs, observe)
+        return faults
+
+    def blame(self, node: fx.Node, problem: str) -> Culprit:
+        delegate = self._integer_delegate(node)
+        if delegate is None:
+            return narrowing.blame(self, self.call, node, problem, self._options)
+        return Culprit(self.call, problem, self._numbers.index(delegate), delegate.backend_id, ())
+
+    def call_delegate(self, delegate: Any, *inputs: Any) -> list[Any]:
+        if not is_integer(delegate):
+            return super().call_delegate(delegate, *inputs)
+        if delegate not in self._opened:
+            self._opened[delegate] = _Opened(delegate, self._options["native"])
+        opened = self._opened[delegate]
+        actual, values = opened.run(inputs), dict[fx.Node, Any]()
+
+        def observe(node: fx.Node, expected: Any) -> Any:
+            values[node] = actual.get(node, expected)
+            if node in actual and node in opened.units:
+                self._note(delegate, opened.units[node], actual[node], expected, values)
+            return values[node]
+
+        return opened.reference(inputs, observe)
+
+    def _note(self, delegate: Any, unit: Node, got: Any, want: Any, values: repro.Values) -> None:
+        tolerance = self._options["tolerance"]
+        if unit.scheme and unit.scheme.dynamic and tolerance is None:
+            tolerance = _DYNAMIC_TOLERANCE
+        steps, drift, problem = 0, 0.0, numerics.difference(got, want, tolerance).problem
+        if any(value.quantization for value in unit.outputs) and _are_integers(got, want):
+            steps, problem = _in_steps(got, want, self._options["steps"])
+            drift = float((got.double() - want).mean()) if want.numel() >= _MANY else 0.0
+        place = unit.module, graphs.source_line(unit.fx), self._numbers.index(delegate)
+        found = _Finding(
+            Judged(unit.op, *place, steps, problem, drift), self.call, delegate, unit, values
+        )
+        if unit.fx not in self.findings or found.rank > self.findings[unit.fx].rank:
+            self.findings[unit.fx] = found
+
+    def _problem(self, node: fx.Node, got: Any, want: Any) -> str | None:
+        problem = numerics.difference(got, want, self._options["tolerance"]).problem
+        is_rounded = quantization.is_quantize(node) or self._integer_delegate(node)
+        if problem and is_rounded and _are_integers(got, want):
+            problem = _in_steps(got, want, self._options["steps"])[1]
+        if problem and self._integer_delegate(node) and got.shape == want.shape:
+            middle = 0 if want.is_floating_point() else want.float().mean()
+            return problem if numerics.decibels(got - middle, want - middle) < _ALIKE else None
+        return problem
+
+    def _integer_delegate(self, node: fx.Node) -> Any:
+        delegate = graphs.is_delegate_call(node) and graphs.attribute(node.all_input_nodes[0])
+        return delegate if delegate in self._opened else None
+
+
+class _Opened:
+    """One delegate, compiled again so that it returns the results of all its operators."""
+
+    def __init__(self, delegate: Any, native: bool | None) -> None:
+        inner, backend = delegate.original_module, exir.delegate_info(delegate)
+        self.reference = Reference(inner)
+        self.units: dict[fx.Node, Node] = {}
+        for unit in read_graph(backend, inner, {}).nodes:  # type: ignore[arg-type]
+            inside = set(members(unit))
+            for result in (each for node in members(unit) for each in graphs.tensor_results(node)):
+                if not inside.issuperset(result.users):
+                    self.units[result] = unit
+        copy = programs.copy_program(inner)
+        copies = dict(zip(inner.graph.nodes, copy.graph.nodes, strict=True))
+        hidden = [node for node in self.units if node not in graphs.results(inner.graph)]
+        narrowing.return_too(copy, [copies[node] for node in hidden])
+        self._results = [*programs.user_outputs(inner), *hidden]
+        partitioner = AutoTagPartitioner(
+            backend,  # type: ignore[arg-type]
+            ops=map(graphs.op_name, graphs.operators(inner.graph_module)),
+            compile_specs=[spec for spec in delegate.compile_specs if spec.key != INPUT_COUNT],
+            legalize=False,
+        )
+        manager = EdgeProgramManager({"forward": copy}, compile_config=exir.unchecked())
+        try:
+            self._running = narrowing.load(manager.to_backend(partitioner), native)["forward"]
+        except Exception as error:
+            raise EtBackendError(
+                f"To judge its operators one by one, compare() has {delegate.backend_id} compile a "
+                f"partition with every value as an output, and that failed ({summary(error)}). Let "
+                "compile() take a value that is both read and returned."
+            ) from error
+
+    def run(self, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
+        results = self._running.execute(inputs)[-len(self._results) :]
+        return dict(zip(self._results, results, strict=True))
+
+
+def _are_integers(got: Any, want: Any) -> bool:
+    are_tensors = isinstance(got, Tensor) and isinstance(want, Tensor)
+    is_alike = are_tensors and (got.dtype, got.shape) == (want.dtype, want.shape)
+    return is_alike and not want.is_floating_point() and want.numel() > 0
+
+
+def _in_steps(got: Tensor, want: Tensor, allowed: int) -> tuple[int, str | None]:
+    errors = (got.long() - want.long()).abs()
+    if (most := int(errors.max())) <= allowed:
+        return most, None
+    return most, (
+        f"{int((errors > allowed).sum()):,} of {want.numel():,} integers are more than "
+        f"{_text.count(allowed, 'step')} off, by up to {most}"
+    )
