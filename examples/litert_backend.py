@@ -18,7 +18,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from etbackend import Backend, Unsupported, op, pattern
 from etbackend.backend import Executor, Graph, Node, Value, Weights
-from etbackend.quantization import INT8, activation_bounds
+from etbackend.quantization import INT8, RESCALE, activation_bounds
 
 SAME_SCALE = INT8.shared()
 CLAMPS = ["relu", "relu6", "hardtanh", "clamp.default"]
@@ -133,7 +133,7 @@ class LiteRtBackend(Backend):
         axes = sorted(dim % rank for dim in node.args["dim"] or range(rank))
         out.add("MEAN", [x, indices(axes)], node.output, "Reducer", keepDims=node.args["keepdim"])
 
-    @op(*CLAMPS, "quantize_per_tensor.default", check=fits, quantized=INT8)
+    @op(*CLAMPS, RESCALE, check=fits, quantized=INT8)
     def rescale(self, node: Node, out: "Writer") -> None:
         out.clamped("QUANTIZE", node.inputs, node)
 

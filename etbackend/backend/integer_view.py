@@ -43,7 +43,7 @@ class IntegerView:
         map_arg([dict(wiring.args) for wiring in wirings], read.append)
         is_quantized = any(map(quantization.is_dequantize, read))
         is_quantized |= any(quantization.is_quantize(user) for user in chain[-1].users)
-        require(self._is_assumed or is_quantized, meta.why_in_float(chain[0]) or NOT_QUANTIZED)
+        require(self._is_assumed or is_quantized, NOT_QUANTIZED)
 
     def args(self, node: fx.Node, wiring: Wiring) -> dict[str, Any]:
         role = roles(self._views.node(node)) if self._scheme.weights else None

@@ -126,6 +126,12 @@ def _offer(
             if reason is None:
                 return unit
             refusals.append(Misfit(reason, meta.Kind.AUTHOR))
+    if (
+        not refusals
+        and (reason := meta.why_in_float(chain[0]))
+        and misfits[0].kind == meta.Kind.FORM
+    ):
+        return Misfit(reason)
     answers = refusals or misfits
     return Misfit("; ".join(dict.fromkeys(map(str, answers))), answers[0].kind)
 

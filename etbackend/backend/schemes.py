@@ -115,6 +115,9 @@ class Scheme:
         return replace(self, fixed_output=(scale, zero_point))
 
 
+RESCALE = "quantized_decomposed.quantize_per_tensor.default"
+"""Declared with a scheme, the operator that takes integers from one scale to another."""
+
 _CHANNELS = Integers(8, symmetric=True, narrow=True, per="channel")
 _BLOCKS = Integers(4, symmetric=True, block_size=32)
 

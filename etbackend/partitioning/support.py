@@ -16,6 +16,7 @@ from etbackend.backend.graph import Node, members
 from etbackend.backend.layout import Layout
 from etbackend.backend.operators import is_decomposed, overload, spellings
 from etbackend.backend.rules import absorbers_first
+from etbackend.backend.schemes import RESCALE
 from etbackend.backend.units import Assume, Units
 from etbackend.backend.views import Views, obstacle
 from etbackend.rewrites.rule import Rule
@@ -99,8 +100,8 @@ class SupportChecker:
         node = self._views.node(fx_node)
         if refusal := self._ruled_out(node):
             return refusal
-        if policy.has_integers and (reason := self._why_at_the_edge(fx_node)):
-            return policy.refuse(fx_node, Kind.BOUNDARY, reason)
+        if policy.has_integers and (refusal := self._as_a_conversion(fx_node)):
+            return refusal
         if backend and node.op in rules(backend).singles:
             answer = rules(backend).single(backend, fx_node, self._units, self._ask_supports)
             if isinstance(answer, Misfit):
@@ -113,15 +114,19 @@ class SupportChecker:
         reason = reason or self._ask_supports(node)
         return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
 
-    def _why_at_the_edge(self, node: fx.Node) -> str | None:
-        """Speak for a quantize or a dequantize that no unit has absorbed, and none could be."""
-        assert self._policy.backend is not None
-        declared = rules(self._policy.backend).singles.get(graphs.op_name(node), [])
+    def _as_a_conversion(self, node: fx.Node) -> Refusal | None:
+        """Speak for a quantize or a dequantize that no unit has absorbed."""
+        policy = self._policy
+        assert policy.backend is not None
+        declared = rules(policy.backend).singles.get(graphs.op_name(node), [])
         if not quantization.is_conversion(node) or any(not rule.scheme for rule in declared):
             return None
-        if quantization.is_quantize(node) and quantization.is_dequantize(node.all_input_nodes[0]):
-            return None  # From one scale to another, which a backend may declare.
-        return "only integers enter and leave the backend's integer operators"
+        source = node.all_input_nodes[0]
+        if graphs.op_name(node) == RESCALE and quantization.is_dequantize(source):
+            reason = "it takes integers to another scale, and the backend does not declare RESCALE"
+            return None if declared else policy.refuse(node, Kind.UNDECLARED, reason)
+        reason = "only integers enter and leave the backend's integer operators"
+        return policy.refuse(node, Kind.BOUNDARY, reason)
 
     def _veto(self, part: Node) -> str | None:
         refusal = self._ruled_out(part)

@@ -61,7 +61,7 @@ def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
                     specs[operand, node] = ao.SharedQuantizationSpec(first)
             elif scheme.dynamic and roles and name == roles.input:
                 ctr = observers.Dynamic.with_args(integers=scheme.activations, qat=qat)
-                specs[operand, node] = ao.QuantizationSpec(torch.int8, ctr, is_dynamic=True)
+                specs[operand, node] = ao.QuantizationSpec(torch.int8, ctr)
             elif scheme.is_static and not (roles and name == roles.bias):
                 operands[node].append((operand, node))
         if chosen.is_last and scheme.is_static:

@@ -1,0 +1,171 @@
+"""A chip of any scheme and layout, which knows only what its nodes and values say."""
+
+import io
+
+import torch
+from support import delegates, host_ops, load
+
+import etbackend
+from etbackend import Backend, op, pattern
+from etbackend._compat import exir
+from etbackend.backend import Quantization, Value
+from etbackend.compiling import read_graph
+from etbackend.numerics import decibels
+from etbackend.quantization import INT8
+
+CLAMPS = ["relu", "hardtanh"]
+PRODUCTS = "convolution linear"
+ARITHMETIC = "add.Tensor mul.Tensor mean.dim relu hardtanh clamp.default sigmoid hardswish"
+MOVEMENT = "max_pool2d avg_pool2d view.default permute cat.default constant_pad_nd slice.Tensor"
+
+
+class Simulator(Backend):
+    """Runs PyTorch's kernel on what each value stands for, and rounds the result."""
+
+    id = "AnyChip"
+
+    def compile(self, graph):
+        def encode(x):
+            if isinstance(x, list | tuple):
+                return [encode(item) for item in x]
+            if not isinstance(x, Value):
+                return x
+            assert x.data is None or (x.data.dtype, x.data.shape) == (x.dtype, x.shape)
+            form = x.quantization and vars(x.quantization)
+            return {"name": x.name, "form": form, "data": x.data, "shape": x.max_shape}
+
+        steps = []
+        for node in graph.nodes:
+            self.emit(node)
+            for part in node.operators:
+                args = {name: encode(given) for name, given in part.args.items()}
+                dynamic = part.scheme and part.scheme.dynamic and part.scheme.activations.per
+                steps.append((part.op, args, encode(part.outputs), part.channels_last, dynamic))
+        buffer = io.BytesIO()
+        torch.save((encode(graph.inputs), encode(graph.outputs), steps), buffer)
+        return buffer.getvalue()
+
+    def load(self, blob, weights):
+        inputs, outputs, steps = torch.load(io.BytesIO(blob))
+
+        def run(*given):
+            values = {x["name"]: tensor for x, tensor in zip(inputs, given, strict=True)}
+
+            def real(x):
+                if not isinstance(x, dict):
+                    return [real(item) for item in x] if isinstance(x, list) else x
+                held = values[x["name"]] if x["data"] is None else x["data"]
+                return Quantization(**x["form"]).dequantize(held) if x["form"] else held
+
+            for name, args, results, is_nhwc, dynamic in steps:
+                args = {key: real(given) for key, given in args.items()}
+                for x, made in zip(
+                    results, self.kernel(name, args, is_nhwc, dynamic), strict=False
+                ):
+                    form = x["form"] and Quantization(**x["form"])
+                    values[x["name"]] = form.quantize(made) if form else made
+            return [values[x["name"]] for x in outputs]
+
+        return run
+
+    def kernel(self, name, args, is_nhwc, dynamic):
+        first = next(iter(args))
+        if "quantize_per_tensor" in name:
+            return [args[first]]
+        if dynamic:
+            args[first] = rounded(args[first], dynamic)
+        if is_nhwc:
+            args[first] = args[first].movedim(-1, 1)
+        if is_nhwc and "weight" in args:
+            weight = args["weight"]
+            args["weight"] = weight.movedim(-1, 0 if args.get("transposed") else 1)
+        space, packet, overload = name.split(".")
+        made = getattr(getattr(getattr(torch.ops, space), packet), overload)(**args)
+        made = [made] if isinstance(made, torch.Tensor) else made
+        return [x.movedim(1, -1).contiguous() if is_nhwc else x for x in made]
+
+
+def rounded(x, per):
+    rows = x if per == "token" else x.flatten()
+    low, high = rows.amin(-1, True).clamp(max=0), rows.amax(-1, True).clamp(min=0)
+    scale = (high - low) / 255
+    zero_point = (-128 - low / scale).round()
+    return (((x / scale).round() + zero_point).clamp(-128, 127) - zero_point) * scale
+
+
+def chip(*declarations, base=Simulator, **members):
+    """Return a backend with these `@op` and `@pattern` decorators on one method."""
+
+    def instruction(self, node):
+        return node
+
+    for declare in reversed(declarations):
+        declare(instruction)
+    return type("AnyChip", (base,), {"instruction": instruction} | members)()
+
+
+def npu(scheme=INT8, *more, check=None, without="", fuses=True, **members):
+    """Return a typical chip for images, in one static scheme or in float."""
+
+    def declare(names, form):
+        kept = [name for name in names.split() if name not in without.split()]
+        return op(*kept, check=check, quantized=form)
+
+    fused = pattern([*PRODUCTS.split(), "add.Tensor"], CLAMPS, check=check, quantized=scheme)
+    plain = (
+        declare(f"{PRODUCTS} {ARITHMETIC}", scheme),
+        declare(MOVEMENT, scheme and scheme.shared()),
+    )
+    members = {"legalize": True, "channels_last": True} | members
+    return chip(*more, *plain, *[fused] * fuses, **members)
+
+
+def graphs_of(lowered):
+    """Return each delegate's graph, as its backend was given it."""
+    return [read_graph(exir.delegate_info(d), d.original_module, {}) for d in delegates(lowered)]
+
+
+def short(op):
+    return "+".join(part.split(".")[1].removesuffix("_copy") for part in op.split("+"))
+
+
+class Deployed:
+    """A program that has been lowered, and has matched in the runtime what it does in PyTorch."""
+
+    def __init__(self, backend, program, *calls, lowered=None, least=40, **options):
+        partitioner = etbackend.AutoTagPartitioner(backend, **options)
+        self.program, self.backend = program, backend
+        self.lowered = lowered or etbackend.lower(program, calls[0], partitioner)
+        self.host = [short(n) for n in host_ops(self.lowered) if "." in n and "quantize" not in n]
+        is_module = isinstance(program, torch.nn.Module)
+        reference, run = program if is_module else program.module(), load(self.lowered, backend)
+        for call in calls:
+            got, want = run(*call), reference(*call)
+            pairs = zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]
+            for self.output, wanted in pairs:
+                assert self.output.shape == wanted.shape
+                assert decibels(self.output, wanted) > least
+        self.graphs = graphs_of(self.lowered)
+        self.nodes = [node for graph in self.graphs for node in graph.nodes]
+        self.ops = [short(node.op) for node in self.nodes]
+
+    @classmethod
+    def quantized(cls, backend, model, x, **options):
+        """Quantize for the backend first, on the example and a stronger one."""
+        calls = [(x,), (1.2 * x.flip(-1),)]
+        program = etbackend.quantize(model.eval(), (x,), backend, calibration=calls, **options)
+        return cls(backend, program, (x,))
+
+    @property
+    def report(self):
+        return etbackend.explain(self.lowered).methods[0]
+
+    @property
+    def reasons(self):
+        return " ".join(refusal.reason for refusal in self.report.refusals)
+
+    @property
+    def whole(self):
+        """The operators of the one delegate that is all there is."""
+        assert (len(self.graphs), self.host) == (1, []), self.report
+        return self.ops

@@ -1,0 +1,269 @@
+"""`quantize`, the `Quantizer` and integers at a model's edges."""
+
+import copy
+import io
+
+import pytest
+import torch
+from quantization.any_chip import Deployed, chip, npu
+from support import Model, load, weight
+from torch import nn
+from torch.nn import functional as F
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
+
+import etbackend
+from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op
+from etbackend import quantization as schemes
+from etbackend.errors import EtBackendWarning
+from etbackend.numerics import decibels
+from etbackend.quantization import INT8, INT16, Quantizer, edges_of
+from etbackend.sample import SampleBackend
+
+X = torch.randn(2, 3, 6, 8, generator=torch.Generator().manual_seed(0))
+ROWS = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+
+
+def net():
+    torch.manual_seed(0)
+    stem = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU6())
+    stem[1].running_mean.normal_(std=0.2)
+    layers = {"stem": stem, "middle": nn.Conv2d(4, 4, 1), "head": nn.Linear(96, 5)}
+    return Model(lambda m, x: m.head(m.middle(m.stem(x)).flatten(1)), **layers)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
+
+
+def dequantizes(program):
+    return sum("dequantize" in node.name for node in program.graph.nodes)
+
+
+def test_a_model_is_one_delegate_and_stays_as_it_was():
+    model = net()
+    before = copy.deepcopy(model.state_dict())
+    run = Deployed.quantized(npu(), model, X)
+    assert run.whole == ["permute", "convolution+hardtanh", "convolution", "view", "linear"]
+    assert decibels(run.output, model(X)) > 30
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    stored = {**run.program.state_dict, **run.program.constants}
+    assert stored["head.weight_quantized"].dtype == torch.int8
+    assert not [name for name, x in stored.items() if x.is_floating_point() and x.dim() > 1]
+    assert run.report.summary().startswith("6 of 6 operators in 1 delegate")
+    assert run.report.delegates[0].weight_bytes == 108 + 16 + 480 + 4 * (4 + 4 + 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bits", "least"),
+    [
+        ("INT8_PER_TENSOR", torch.int8, 8, 30),
+        ("INT8_SYMMETRIC", torch.int8, 8, 30),
+        ("UINT8", torch.uint8, 8, 30),
+        ("INT8_INT4", torch.int8, 4, 17),
+        ("INT16", torch.int16, 8, 40),
+        ("WEIGHT_INT8", torch.float32, 8, 40),
+        ("WEIGHT_INT4", torch.float32, 4, 17),
+        ("DYNAMIC_INT8", torch.float32, 8, 35),
+        ("DYNAMIC_INT4", torch.float32, 4, 17),
+    ],
+)
+def test_each_named_scheme(name, dtype, bits, least):
+    scheme, model = getattr(schemes, name), mlp()
+    backend = chip(
+        op("linear", quantized=scheme), op("relu", quantized=scheme if scheme.is_static else None)
+    )
+    data = {"calibration": [(ROWS,)]} if scheme.is_static else {}
+    run = Deployed(backend, etbackend.quantize(model, (ROWS,), backend, **data), (ROWS,))
+    assert run.whole == ["linear", "relu", "linear"] and decibels(run.output, model(ROWS)) > least
+    assert {(n.scheme, n.output.dtype, n.inputs[1].quantization.bits) for n in run.nodes[::2]} == {
+        (scheme, dtype, bits)
+    }
+
+
+def test_what_the_backend_refuses_stays_in_float():
+    def check(node):
+        return node.inputs[-1].shape != (4,) or node.inputs[1].shape[1] == 3 or Unsupported("1x1")
+
+    model = net()
+    run = Deployed.quantized(npu(check=check, legalize=False), model, X)
+    assert run.host == ["convolution"] and "1x1" in run.reasons
+    assert torch.equal(run.program.state_dict["middle.weight"], model.middle.weight)
+
+
+def test_so_does_what_it_refuses_only_for_its_scales():
+    def check(node):
+        return "mul" not in node.op or node.output.quantization.scale < 2 or Unsupported("coarse")
+
+    model = Model(lambda m, x: (y := x + x) * m.gain + y * m.small, gain=weight(8), small=weight(8))
+    model.gain.data *= 1000
+    run = Deployed.quantized(npu(check=check), model, X)
+    assert run.host == ["mul"] and "coarse" in run.reasons and "mul" in run.ops
+    assert run.program.state_dict["gain"].dtype == torch.float32
+
+
+def test_a_submodule_is_left_in_float():
+    model = net()
+    run = Deployed.quantized(npu(), model, X, in_float="middle")
+    assert run.host == ["convolution"] and "'middle' was left in float" in run.reasons
+    both = npu(INT8, op("convolution"))
+    run = Deployed.quantized(both, model, X, in_float=["middle"])
+    assert [node.scheme for node in run.nodes if node.channels_last] == [INT8, None]
+    with pytest.raises(EtBackendError, match="Did you mean 'middle'"):
+        Deployed.quantized(both, model, X, in_float=["midle"])
+
+
+def test_a_view_among_float_operators_is_not_rounded():
+    model = Model(lambda m, x: (x.sin().flatten(1).cos(), x + x))
+    run = Deployed.quantized(npu(), model, X)
+    assert run.ops == ["add"] and dequantizes(run.program) == 2
+
+
+def test_shared_and_fixed_scales_meet_in_a_concatenation():
+    fixed = op("tanh", quantized=INT8.fixed(1 / 128, 0))
+    backend = npu(INT8, fixed, op(schemes.RESCALE, quantized=INT8))
+    model = Model(
+        lambda m, x: torch.cat([x.tanh().flatten(2), (x + x).flatten(2), x.flatten(2)], 1)
+    )
+    run = Deployed.quantized(backend, model, X)
+    assert run.whole.count("quantize_per_tensor") == 1 and decibels(run.output, model(X)) > 30
+    assert run.nodes[0].output.quantization.scale == 1 / 128
+    assert len({value.quantization for value in run.nodes[-1].inputs}) == 1
+
+
+def test_a_preferred_scheme():
+    backend = npu(INT8, op("linear", "relu", quantized=INT16), fuses=False)
+    assert Deployed.quantized(backend, mlp(), ROWS).nodes[0].scheme == INT16
+    assert Deployed.quantized(backend, mlp(), ROWS, prefer=INT8).nodes[0].scheme == INT8
+
+
+def test_a_mask_is_not_rounded_but_the_padding_of_a_maximum_is():
+    mask = torch.zeros(8).index_fill(0, torch.tensor([1, 5]), torch.finfo(torch.float32).min)
+    model = Model(lambda m, x: (x * x + m.mask).softmax(-1) * x, mask=mask)
+    run = Deployed.quantized(
+        npu(INT8, op("_softmax", quantized=INT8)), model, X, observer="histogram"
+    )
+    assert run.host == ["add", "_softmax"] and "mask" in run.reasons
+    assert decibels(run.output, model(X)) > 25
+
+    backend = npu(check=lambda node: "pool" not in node.op or not any(node.args["padding"]))
+    run = Deployed.quantized(backend, pool := nn.MaxPool2d(3, 1, 1), X - 2)
+    assert "constant_pad_nd" in run.whole and decibels(run.output, pool(X - 2)) > 35
+
+
+def test_dead_channels_and_dead_layers_keep_their_bias():
+    model = nn.Sequential(nn.Linear(64, 4), nn.ReLU(), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].bias.data.fill_(-100)
+    model[3].weight.data *= torch.tensor([1e-9, 0, 1e-12, 1e-10])[:, None]
+    run = Deployed.quantized(npu(), model, ROWS)
+    assert len(run.whole) == 3 and decibels(run.output, model(ROWS)) > 35
+
+
+def test_a_layer_that_is_used_twice_has_one_weight_and_two_biases():
+    model = Model(lambda m, x: m.a(m.a(x * 9)), a=nn.Linear(64, 64))
+    run = Deployed.quantized(npu(), model, ROWS)
+    first, second = run.nodes[1:]
+    assert first.inputs[1] is second.inputs[1] and first.inputs[2].name != second.inputs[2].name
+
+
+def test_a_tied_table_is_stored_in_integers_only():
+    table, head = nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)
+    head.weight = table.weight
+    model, ids = Model(lambda m, x: m.head(m.table(x)), table=table, head=head), torch.arange(6)
+    program = etbackend.quantize(model, (ids,), npu(), calibration=[(ids,)])
+    assert {x.dtype for x in program.state_dict.values() if x.dim() == 2} == {torch.int8}
+    assert Deployed(npu(), program, (ids,)).ops == ["linear"]
+
+
+def test_state_starts_where_it_did():
+    model = Model(lambda m, x: m.total.add_(x) * x, total=nn.Buffer(torch.ones(8)))
+    program = etbackend.quantize(model, (X[0, 0, 0],), npu(), calibration=[(X[0, 0, 0],)] * 3)
+    assert model.total.eq(1).all() and program.state_dict["total"].eq(1).all()
+
+
+def test_dynamic_shapes_keywords_and_larger_batches():
+    class Net(nn.Module):
+        def forward(self, x, *, y):
+            return x * y
+
+    x, y = ROWS[:1], ROWS[1:]
+    size = {1: torch.export.Dim("n", max=9)}
+    options = {"kwargs": {"x": x, "y": y}, "dynamic_shapes": {"x": size, "y": size}}
+    program = etbackend.quantize(
+        Net(), (), npu(), calibration=[{"x": ROWS, "y": ROWS.flip(0)}], **options
+    )
+    run = load(etbackend.lower(program, partitioner=AutoTagPartitioner(npu())), npu())
+    assert decibels(run(x=x[:, :3].clone(), y=y[:, :3].clone()), (x * y)[:, :3]) > 25
+
+
+def test_integers_at_the_models_edges():
+    model, backend = net(), npu()
+    program = etbackend.quantize(model, (X,), backend, calibration=[(X,)], integer_io=True)
+    torch.export.save(program, file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue()))
+    (given,), (returned,) = vars(edges_of(program)).values()
+    run = Deployed(backend, program, (given.quantize(X),))
+    assert run.whole and not run.report.refusals and run.output.dtype == torch.int8
+    assert decibels(returned.dequantize(run.output), model(X)) > 30
+    with pytest.warns(EtBackendWarning, match="output 0 stays in float"):
+        etbackend.quantize(
+            model, (X,), backend, calibration=[(X,)], in_float="head", integer_io=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibration": []}, "is empty"),
+        ({"calibration": X}, "iterable of argument tuples"),
+        ({"calibration": [(X,), (X * torch.nan,)]}, "sample 1 has NaN"),
+        ({"calibration": [(X, torch.ones(2))]}, "without any labels"),
+        ({"calibration": [(X[..., :3],)]}, r"is a float32\[2, 3, 6, 3\]"),
+        ({"backend": SampleBackend()}, "declares no integer operator"),
+        ({"observer": "best"}, "Choose from"),
+        ({"prefer": INT16}, "declares no operator in the scheme"),
+        ({"model": nn.Dropout().train()}, r"model.eval\(\)"),
+    ],
+)
+def test_a_mistake_gets_a_remedy(options, message):
+    given = {"model": nn.ReLU(), "args": (X,), "backend": npu(), "calibration": [(X,)]} | options
+    with pytest.raises(EtBackendError, match=message):
+        etbackend.quantize(**given)
+
+
+def test_a_useless_result_is_not_returned_in_silence():
+    with pytest.warns(EtBackendWarning, match="Nothing was quantized.*does not declare"):
+        etbackend.quantize(Model(lambda m, x: x.sin()), (X,), npu(), calibration=[(X,)])
+    model = Model(lambda m, x: (x + m.far) + (-m.far), far=torch.full((8,), 3000.0))
+    with pytest.warns(EtBackendWarning, match="mostly noise"):
+        etbackend.quantize(model, (X,), npu(), calibration=[(X,)])
+
+
+def test_a_model_trains_with_the_quantizer_and_then_deploys():
+    torch.manual_seed(0)
+    labels = torch.randint(5, (64,))
+    images = torch.randn(5, 3, 6, 8)[labels] + torch.randn(64, 3, 6, 8)
+    backend = npu(schemes.INT8_INT4)
+    model = prepare_qat_pt2e(torch.export.export(net(), (images,)).module(), Quantizer(backend))
+    start = {name: p.detach().clone() for name, p in model.named_parameters()}
+    assert len(model(images).unique()) <= 256 and len(start) == 6
+    assert model(images).argmax(1).eq(labels).float().mean() < 0.6
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(40):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    assert not [name for name, p in model.named_parameters() if torch.equal(p, start[name])]
+
+    run = Deployed(backend, convert_pt2e(model), (images[:1],))
+    assert run.whole == ["permute", "convolution+hardtanh", "convolution", "view", "linear"]
+    deployed = load(run.lowered, backend)
+    assert [int(deployed(image[None]).argmax()) for image in images] == labels.tolist()
+
+
+def test_a_model_in_training_mode_trains_as_it_is_deployed():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Dropout(), nn.ReLU())
+    with pytest.warns(EtBackendWarning, match="training mode"):
+        prepared = prepare_qat_pt2e(torch.export.export(model, (X,)).module(), Quantizer(npu()))
+    assert decibels(prepared(X), model.eval()(X)) > 30
+    assert "convolution+relu" in Deployed(npu(), convert_pt2e(prepared), (X,)).whole
