@@ -17,15 +17,18 @@ from ai_edge_litert import schema_py_generated as tflite
 from ai_edge_litert.interpreter import Interpreter
 
 from etbackend import Backend, Unsupported, op, pattern
-from etbackend.backend import Executor, Graph, Node, Value, Weights
+from etbackend.backend import Executor, Graph, Node, Value, Weights, Window
 from etbackend.quantization import INT8, RESCALE, activation_bounds
+
+Values = Sequence[Value]
 
 SAME_SCALE = INT8.shared()
 CLAMPS = ["relu", "relu6", "hardtanh", "clamp.default"]
 ARITHMETIC = ["add.Tensor", "sub.Tensor", "mul.Tensor"]
 TYPES = {torch.int8: tflite.TensorType.INT8, torch.int32: tflite.TensorType.INT32}
+# How much finer than its operands a result can be. Beyond that, the kernels fail or abort.
+REACH = {"convolution": 2**8, "linear": 2**8, "add": 2**18, "sub": 2**18, "hardswish": 2**7}
 UNARY = {"sigmoid": "LOGISTIC", "tanh": "TANH", "hardswish": "HARD_SWISH"}
-VALID = tflite.Padding.VALID
 
 
 def fits(node: Node) -> bool | Unsupported:
@@ -34,7 +37,10 @@ def fits(node: Node) -> bool | Unsupported:
             return Unsupported("only static tensors of up to four dimensions are supported")
         if not value.quantization:
             return Unsupported(f"it computes in {value.dtype}")
-    return True
+    scales = [value.quantization.scale.max() for value in node.inputs]
+    largest = scales[0] * scales[1] if "weight" in node.args else max(scales)
+    is_near = largest < REACH.get(family(node), np.inf) * node.output.quantization.scale
+    return is_near or Unsupported("its result is too small beside its operands")
 
 
 def weighted(node: Node) -> bool | Unsupported:
@@ -48,43 +54,33 @@ def weighted(node: Node) -> bool | Unsupported:
 def two_tensors(node: Node) -> bool | Unsupported:
     if not isinstance(node.args["other"], Value) or node.args.get("alpha", 1) != 1:
         return Unsupported("it takes a Python number")
-    return fits(node) and within_reach(node)
-
-
-def within_reach(node: Node) -> bool | Unsupported:
-    """LiteRT's kernels abort on scales that are too far apart."""
-    scales = [float(value.quantization.scale) for value in (*node.inputs, node.output)]
-    is_far = "mul" not in node.op and max(scales) > 2**18 * scales[-1]
-    return not is_far or Unsupported("its result is too small beside its operands")
+    return fits(node)
 
 
 def pools(node: Node) -> bool | Unsupported:
-    args = node.args
-    if args.get("dilation", [1, 1]) != [1, 1] or args.get("divisor_override"):
+    if node.args.get("dilation", [1, 1]) != [1, 1] or node.args.get("divisor_override"):
         return Unsupported("it has a dilation or a divisor of its own")
-    counts_padding = args.get("count_include_pad") and not args["ceil_mode"]
-    if "avg" in node.op and not counts_padding and any(map(any, padding(node))):
-        return Unsupported("its windows at the edge have fewer elements")
-    return fits(node)
+    if "max" in node.op or not fits(node):
+        return fits(node)
+    counted = node.args["padding"] if node.args["count_include_pad"] else [0, 0]
+    is_even = all(max(pad) <= n for pad, n in zip(Window.of(node).padding, counted, strict=True))
+    return is_even or Unsupported("its windows at the edge have fewer elements")
+
+
+def pads(node: Node) -> bool | Unsupported:
+    return fits(node) if min(node.args["pad"], default=0) >= 0 else Unsupported("it crops")
+
+
+def enlarges(node: Node) -> bool | Unsupported:
+    factors = np.divide(node.output.max_shape, node.inputs[0].max_shape).tolist()[1:3]
+    is_whole = set(factors) <= {1, 2, 4, 8} and node.args["scale_factors"] in (None, factors)
+    return fits(node) if is_whole else Unsupported("only enlarging by 2, 4 or 8 is supported")
 
 
 def softens(node: Node) -> bool | Unsupported:
     rank = len(node.output.shape)
-    if not rank or node.args["dim"] % rank != rank - 1:
-        return Unsupported("it is not along the last axis")
-    return fits(node) and (node.inputs[0].quantization.scale > 2**-25 or Unsupported("no range"))
-
-
-def padding(node: Node) -> list[list[int]]:
-    """Return what a convolution or a pool reads beyond each end of each dimension."""
-    args, x = node.args, node.inputs[0]
-    kernel = args.get("kernel_size") or args["weight"].shape[1:3]
-    pads = [[0, 0] for _ in range(4)]
-    for dim, step in enumerate(args["stride"] or kernel):
-        reach = (kernel[dim] - 1) * args.get("dilation", [1, 1])[dim] + 1
-        before, read = args["padding"][dim], (node.output.shape[dim + 1] - 1) * step + reach
-        pads[dim + 1] = [before, max(0, read - before - x.shape[dim + 1])]
-    return pads
+    is_last = rank and node.args["dim"] % rank == rank - 1
+    return fits(node) if is_last else Unsupported("it is not along the last axis")
 
 
 class LiteRtBackend(Backend):
@@ -95,10 +91,10 @@ class LiteRtBackend(Backend):
     @op("convolution", check=weighted, quantized=INT8)
     @pattern("convolution", CLAMPS, check=weighted, quantized=INT8)
     def convolution(self, node: Node, out: "Writer") -> None:
-        args = node.args
-        operands = [out.padded(args["input"], padding(node)), args["weight"], bias(node)]
-        options = {"padding": VALID, "strideH": args["stride"][0], "strideW": args["stride"][1]}
-        options |= {"dilationHFactor": args["dilation"][0], "dilationWFactor": args["dilation"][1]}
+        args, window = node.args, Window.of(node)
+        operands = [out.framed(args["input"], window), args["weight"], bias(node)]
+        options = sliding(window)
+        options["dilationHFactor"], options["dilationWFactor"] = window.dilation
         if 1 < args["groups"] == args["input"].shape[3]:
             options["depthMultiplier"] = node.output.shape[3] // args["groups"]
             out.clamped("DEPTHWISE_CONV_2D", operands, node, "DepthwiseConv2D", **options)
@@ -118,14 +114,11 @@ class LiteRtBackend(Backend):
 
     @op("max_pool2d", "avg_pool2d", check=pools, quantized=SAME_SCALE)
     def pool(self, node: Node, out: "Writer") -> None:
-        is_max, kernel = "max" in node.op, node.args["kernel_size"]
-        x = out.padded(node.inputs[0], padding(node), -np.inf if is_max else 0)
-        step = node.args["stride"] or kernel
-        options = {"filterHeight": kernel[0], "filterWidth": kernel[1], "padding": VALID}
-        options |= {"strideH": step[0], "strideW": step[1]}
-        out.add(
-            "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", [x], node.output, "Pool2D", **options
-        )
+        window = Window.of(node)
+        code, fill = ("MAX_POOL_2D", -np.inf) if "max" in node.op else ("AVERAGE_POOL_2D", 0)
+        options = sliding(window)
+        options["filterHeight"], options["filterWidth"] = window.kernel
+        out.add(code, [out.framed(node.inputs[0], window, fill)], node.output, "Pool2D", **options)
 
     @op("mean.dim", check=lambda node: bool(node.inputs[0].shape) and fits(node), quantized=INT8)
     def mean(self, node: Node, out: "Writer") -> None:
@@ -157,13 +150,10 @@ class LiteRtBackend(Backend):
     def softmax(self, node: Node, out: "Writer") -> None:
         out.add("SOFTMAX", node.inputs, node.output, "Softmax", beta=1.0)
 
-    @op(
-        "constant_pad_nd", check=lambda n: min(n.args["pad"]) >= 0 and fits(n), quantized=SAME_SCALE
-    )
+    @op("constant_pad_nd", check=pads, quantized=SAME_SCALE)
     def pad(self, node: Node, out: "Writer") -> None:
         sizes = [*node.args["pad"], *[0] * 8][: 2 * len(node.output.shape)]
-        pads = np.reshape(sizes, (-1, 2))[::-1].tolist()
-        out.padded(node.inputs[0], pads, node.args["value"], node.output)
+        out.pad(node.inputs[0], np.reshape(sizes, (-1, 2))[::-1], node.args["value"], node.output)
 
     @op("view.default", check=fits, quantized=SAME_SCALE)
     def reshape(self, node: Node, out: "Writer") -> None:
@@ -186,7 +176,7 @@ class LiteRtBackend(Backend):
         begin[dim] = range(x.shape[dim])[node.args["start"] :].start
         out.add("SLICE", [x, indices(begin), indices(node.output.shape)], node.output)
 
-    @op("upsample_nearest2d.vec", check=lambda n: enlarges(n) and fits(n), quantized=SAME_SCALE)
+    @op("upsample_nearest2d.vec", check=enlarges, quantized=SAME_SCALE)
     def resize(self, node: Node, out: "Writer") -> None:
         operands = [node.inputs[0], indices(node.output.shape[1:3])]
         out.add("RESIZE_NEAREST_NEIGHBOR", operands, node.output, "ResizeNearestNeighbor")
@@ -215,12 +205,9 @@ def family(node: Node) -> str:
     return node.op.split(".")[1]
 
 
-def enlarges(node: Node) -> bool | Unsupported:
-    factors = [
-        new / old for new, old in zip(node.output.max_shape, node.inputs[0].max_shape, strict=True)
-    ]
-    is_whole = set(factors) <= {1, 2, 4, 8} and node.args["scale_factors"] in (None, factors[1:3])
-    return is_whole or Unsupported("only enlarging by 2, 4 or 8 is supported")
+def sliding(window: Window) -> dict[str, int]:
+    down, across = window.stride
+    return {"padding": tflite.Padding.VALID, "strideH": down, "strideW": across}
 
 
 def constant(data: torch.Tensor, **fields: Any) -> Value:
@@ -228,7 +215,7 @@ def constant(data: torch.Tensor, **fields: Any) -> Value:
 
 
 def indices(numbers: Any) -> Value:
-    return constant(torch.tensor(numbers, dtype=torch.int32))
+    return constant(torch.from_numpy(np.array(numbers, np.int32)))
 
 
 def bias(node: Node) -> Value:
@@ -263,9 +250,7 @@ class Writer:
             self.graph.tensors.append(tensor)
         return self.tensors[value]
 
-    def add(
-        self, code: str, inputs: Sequence[Value], result: Value, kind: str = "", **options: Any
-    ) -> None:
+    def add(self, code: str, inputs: Values, result: Value, kind: str = "", **options: Any) -> None:
         operator = tflite.OperatorT(self.codes.setdefault(code, len(self.codes)))
         operator.inputs, operator.outputs = list(map(self.tensor, inputs)), [self.tensor(result)]
         if kind:
@@ -273,9 +258,7 @@ class Writer:
             operator.builtinOptions = getattr(tflite, f"{kind}OptionsT")(**options)
         self.graph.operators.append(operator)
 
-    def clamped(
-        self, code: str, inputs: Sequence[Value], node: Node, *kind: str, **options: Any
-    ) -> None:
+    def clamped(self, code: str, inputs: Values, node: Node, *kind: str, **options: Any) -> None:
         """Add an operator with its activation. Saturation alone usually does that."""
         low, high = activation_bounds(node)
         limits = [("MAXIMUM", low)] * (low > -128) + [("MINIMUM", high)] * (high < 127)
@@ -285,16 +268,21 @@ class Writer:
             bound = constant(torch.tensor(limit, dtype=torch.int8), quantization=x.quantization)
             self.add(name, [x, bound], result)
 
-    def padded(self, x: Value, pads: list[list[int]], fill: float = 0, result: Any = None) -> Value:
-        if not result and not any(map(any, pads)):
-            return x
-        shape = tuple(size + sum(pad) for size, pad in zip(x.shape, pads, strict=True))
-        result = result or Value(f"{x.name}_padded", x.dtype, shape, quantization=x.quantization)
+    def pad(self, x: Value, sizes: Any, fill: float, result: Value) -> None:
         filler = constant(x.quantization.quantize(fill), quantization=x.quantization)
         if filler.data == x.quantization.zero_point:
-            self.add("PAD", [x, indices(pads)], result)
+            self.add("PAD", [x, indices(sizes)], result)
         else:
-            self.add("PADV2", [x, indices(pads), filler], result)
+            self.add("PADV2", [x, indices(sizes), filler], result)
+
+    def framed(self, x: Value, window: Window, fill: float = 0) -> Value:
+        """Return an image with the padding that a window reads."""
+        sizes = np.array([(0, 0), *window.padding, (0, 0)])
+        if not sizes.any():
+            return x
+        shape = tuple((sizes.sum(1) + x.shape).tolist())
+        result = Value(f"{x.name}_padded", x.dtype, shape, quantization=x.quantization)
+        self.pad(x, sizes, fill, result)
         return result
 
     def finish(self, graph: Graph) -> bytes:

@@ -5,6 +5,7 @@ from etbackend.backend.base import Backend, Executor
 from etbackend.backend.declarations import Unsupported, op, pattern
 from etbackend.backend.graph import Dim, Graph, Node, Value
 from etbackend.backend.weights import Weights
+from etbackend.backend.windows import Window
 
 __all__ = [
     "Backend",
@@ -16,6 +17,7 @@ __all__ = [
     "Unsupported",
     "Value",
     "Weights",
+    "Window",
     "op",
     "pattern",
 ]

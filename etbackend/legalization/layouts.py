@@ -17,6 +17,7 @@ from etbackend.backend.graph import Node, members
 from etbackend.backend.layout import Layout
 from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, describe
+from etbackend.backend.wiring import only_reader
 from etbackend.legalization import conversions, costs
 from etbackend.legalization.target import Target
 
@@ -40,19 +41,21 @@ def to_move(program: ExportedProgram, target: Target, staying: Collection[fx.Nod
     free += [views.node(node) for node in refusals if _can_move_on_host(node, views, target.layout)]
     sides: dict[fx.Node, Hashable] = {node: unit for unit in free for node in members(unit)}
     sides |= {node: _LAST for unit in units if unit.channels_last for node in members(unit)}
-    permutes = {n: u.fx for u in units if conversions.is_permute(u.fx) for n in members(u)}
-    permutes |= {node: node for node in refusals if conversions.is_permute(node)}
+    moves = {n: u.fx for u in units if _only_reorders(u.fx) for n in members(u)}
+    moves |= {node: node for node in refusals if _only_reorders(node)}
 
-    ends = defaultdict(set)
+    ends: dict[fx.Node, set[Hashable]] = defaultdict(set)
     for value, node, is_reader in _ends(program):
         source = quantization.integers_read(value)
         if source in stored and not stored[source].is_state:
             continue
-        if node in permutes:
-            ends[value].update(_side_of_permute(permutes[node], is_reader))
+        if node in moves:
+            ends[value].update(_side_of_move(moves[node], is_reader))
         else:
             ends[value].add(sides.get(node, _FIRST))
-    chosen = _on_the_last_side(ends)
+    # A mean over an image is a pool by another name, which chips also do best in NHWC.
+    leaning = [unit for unit in free if unit.op == "aten.mean.dim" and _pools(unit)]
+    chosen = _on_the_last_side(ends, [sides[unit.fx] for unit in leaning])
     found = [unit for unit in {*units, *free} if sides.get(unit.fx) in chosen]
     place = {node: n for n, node in enumerate(graphs.host_nodes(program.graph_module))}
     return sorted(found, key=lambda unit: place[unit.operators[-1].fx])
@@ -79,9 +82,23 @@ def _ends(program: ExportedProgram) -> Iterator[tuple[fx.Node, fx.Node, bool]]:
             yield from ((value, reader, True) for reader in value.users)
 
 
-def _side_of_permute(permute: fx.Node, is_reader: bool) -> Sequence[str]:
-    """A permute takes in any transpose beside it, and one of the two kinds then cancels."""
-    order = conversions.order_of(permute)
+def _only_reorders(node: fx.Node) -> bool:
+    return conversions.is_permute(node) or conversions.is_view(node)
+
+
+def _pools(mean: Node) -> bool:
+    rank = len(mean.inputs[0].shape)
+    return rank == 4 and {dim % rank for dim in mean.args["dim"] or ()} == {2, 3}
+
+
+def _side_of_move(move: fx.Node, is_reader: bool) -> Sequence[str]:
+    """A permute takes in any transpose beside it, also beyond views, and two kinds may cancel."""
+    if conversions.is_view(move):
+        node = move
+        while node and (conversions.is_view(node) or quantization.is_per_tensor(node)):
+            node = only_reader(node) if is_reader else node.all_input_nodes[0]  # type: ignore[assignment]
+        return [] if node and conversions.is_permute(node) else [_FIRST]
+    order = conversions.order_of(move)
     last = layouts.last(len(order))
     if order == last:
         return [_LAST] if is_reader else [_FIRST]
@@ -90,10 +107,13 @@ def _side_of_permute(permute: fx.Node, is_reader: bool) -> Sequence[str]:
     return []
 
 
-def _on_the_last_side(ends: dict[fx.Node, set[Hashable]]) -> set[Hashable]:
+def _on_the_last_side(
+    ends: dict[fx.Node, set[Hashable]], leaning: Sequence[Hashable]
+) -> set[Hashable]:
     """Of several minimum cuts, this gives the one that moves the least."""
     network = networkx.DiGraph()
     network.add_nodes_from((_FIRST, _LAST))
+    network.add_edges_from(((side, _LAST) for side in leaning if side != _LAST), capacity=2)
     for value, sides in ends.items():
         if len(sides) > 1:  # An edge without a capacity cannot be cut.
             network.add_edge((value, "in"), (value, "out"), capacity=_cost(value))

@@ -36,6 +36,7 @@ class Search:
         self, target: Target, mode: Any, allowance: int, in_integers: bool = False
     ) -> None:
         self._target, self._mode, self._allowance = target, mode, allowance
+        self._in_integers = in_integers
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
         self._roots: dict[object, Answer] = {}
@@ -75,6 +76,7 @@ class Search:
         assert call.op is not None
         ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
         ours = [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
+        ours = [rule for rule in ours if self._in_integers or not rule.in_integers]
         authors = [rule for rule in self._target.rules if str(call.op) in rule.operators]
         return [authors, [r for r in ours if not r.limit], [r for r in ours if r.limit]]
 

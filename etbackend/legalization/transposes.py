@@ -1,5 +1,6 @@
 """Gets rid of the transposes that a change of layout has left, as far as that can be done."""
 
+import itertools
 import math
 from collections.abc import Set
 
@@ -11,7 +12,7 @@ from etbackend._ir import graphs, meta, programs
 from etbackend.backend.roles import roles
 from etbackend.backend.views import Views
 from etbackend.backend.wiring import only_reader
-from etbackend.legalization import conversions, editing, integers
+from etbackend.legalization import chains, conversions, editing, integers
 from etbackend.legalization.conversions import PERMUTE, VIEW
 from etbackend.legalization.integers import DEQUANTIZE, QUANTIZE
 from etbackend.legalization.target import Target
@@ -29,17 +30,19 @@ def minimize(
 
     if target.has_integers:
         _unwrap(moves())
-    permutes = set(filter(conversions.is_permute, moves()))
-    conversions.cancel(module, permutes, untouchable)
-    has_views = target.declares("aten.view_copy.default")
-    if has_views or not target.declares("aten.permute_copy.default"):
+    views_before = set(filter(conversions.is_view, moves()))
+    conversions.cancel(module, set(moves()) - views_before, untouchable)
+    if target.declares("aten.view_copy.default") or not target.declares(
+        "aten.permute_copy.default"
+    ):
         for permute in filter(conversions.is_permute, moves()):
-            _as_view(permute, untouchable)
+            _shorten(permute, untouchable)
+        editing.sweep(module)
     views = Views(programs.stored(program))
     for permute in filter(conversions.is_permute, moves()):
         _into_weight(permute, weights, views)
     editing.sweep(module)
-    conversions.cancel(module, permutes, untouchable)
+    conversions.cancel(module, set(moves()) - views_before, untouchable)
     if target.has_integers:
         wrapped = [node for node in moves() if _wrap(node)]
         programs.restore_invariants(program)
@@ -92,33 +95,33 @@ def _parameters(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _as_view(permute: fx.Node, untouchable: Set[fx.Node]) -> None:
-    """Make a view of a permute that moves no element, alone or with one beyond some views."""
-    chain = [permute]
+def _shorten(last: fx.Node, untouchable: Set[fx.Node]) -> None:
+    """Replace a permute, with the views and permutes that lead to it, if fewer permutes will do."""
+    chain = [last]
     while (source := chain[0].all_input_nodes[0]).target in (PERMUTE, VIEW):
-        if source in untouchable:
+        if source in untouchable or not _is_static(source):
             break
         chain.insert(0, source)
-        if source.target is PERMUTE:
-            break
-    for steps in (chain, [permute]):
+    for steps in (chain[start:] for start in range(len(chain))):
         source = steps[0].all_input_nodes[0]
-        if all(map(_is_static, (source, *steps))) and _keeps_the_order(source, steps):
-            permute.target, permute.args = VIEW, (source, list(permute.meta["val"].shape))
-            return
-
-
-def _keeps_the_order(source: fx.Node, steps: list[fx.Node]) -> bool:
-    strided = torch.empty(source.meta["val"].shape, device="meta")
-    for step in steps:
-        if step.target is PERMUTE:
-            strided = strided.permute(conversions.order_of(step))
+        if not _is_static(source) or not (found := chains.shortest(steps)):
             continue
-        try:
-            strided = strided.view(step.meta["val"].shape)
-        except (RuntimeError, ValueError):  # It would take a copy.
-            return False
-    return strided.is_contiguous()
+        shape, order = found
+        # A permute whose result has another reader would stay.
+        own = itertools.takewhile(
+            lambda step: step is last or len(step.users) == 1, reversed(steps)
+        )
+        can_permute = len(shape) <= max(step.meta["val"].dim() for step in steps)
+        if len(shape) > 1 and not (can_permute and sum(map(conversions.is_permute, own)) > 1):
+            continue
+        for op, argument in ((VIEW, shape), (PERMUTE, order)) * (len(shape) > 1):
+            source = graphs.add_call(last, op, source, argument)
+            graphs.inherit_place(source, last)
+        last.target, last.args = VIEW, (source, list(last.meta["val"].shape))
+        for step in reversed(steps):
+            if not step.users:
+                step.graph.erase_node(step)
+        return
 
 
 def _into_weight(permute: fx.Node, weights: Weights, views: Views) -> None:
@@ -148,4 +151,4 @@ def _into_weight(permute: fx.Node, weights: Weights, views: Views) -> None:
 
 
 def _is_static(node: fx.Node) -> bool:
-    return isinstance(node.meta["val"].numel(), int)
+    return all(isinstance(size, int) and size for size in node.meta["val"].shape)

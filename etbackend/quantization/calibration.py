@@ -1,24 +1,20 @@
-"""The calibration data: checking it, running it, and finding the tensors that no scale can hold."""
+"""The calibration data: checking it, and running it."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from etbackend import _progress, _text
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import programs
 from etbackend.errors import EtBackendError, summary
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """Positional and keyword inputs."""
-
-_MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
-_DWARFED = 100  # How far such a mask is below all else in its tensor.
-_HUGE = 1e30
 
 
 def calls_in(calibration: Iterable[Any], example: Call, program: ExportedProgram) -> list[Call]:
@@ -65,47 +61,6 @@ def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:
             ) from error
         first = first if number else pytree.tree_map_only(Tensor, Tensor.clone, results)
     return first
-
-
-class Ranges(fx.Interpreter):
-    """Runs a module, and notes the tensors that have a mask in them, or no numbers at all."""
-
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._unfit: set[fx.Node] = set()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*pytree.tree_leaves((args, kwargs)), enable_io_processing=False)
-
-    def run_node(self, n: fx.Node) -> Any:
-        value = super().run_node(n)
-        if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
-            low, high = map(float, value.aminmax())
-            is_masked = low < _MASK and -low > _DWARFED * high
-            if (is_masked or not high < _HUGE) and not _pads_for_a_maximum(n):
-                self._unfit.add(n)
-        return value
-
-    def unfit(self) -> dict[str, str]:
-        """Return the chosen operators that would round such a tensor, each with the reason."""
-        reason = "a tensor of its has a mask, infinity or NaN in it, which no scale can hold"
-        found = {}
-        for node in graphs.operators(self.module):  # type: ignore[arg-type]
-            chosen, name = node.meta.get(meta.CHOSEN), meta.quantized_as(node)
-            tensors = [*node.all_input_nodes, *graphs.tensor_results(node)]
-            if name and chosen and chosen.scheme.activations and self._unfit.intersection(tensors):
-                found[name] = reason
-        return found
-
-
-def _pads_for_a_maximum(node: fx.Node) -> bool:
-    """The least integer does as well there as minus infinity."""
-    is_pad = (
-        graphs.family(node) == "constant_pad_nd"
-        and graphs.arguments(node).get("value") == -math.inf
-    )
-    return is_pad and all(graphs.family(user).startswith("max_pool") for user in node.users)
 
 
 def _call(sample: Any, example: Call, number: int) -> Call:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import networkx
@@ -22,6 +22,7 @@ from etbackend.legalization import Target, integers, target_of
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
+from etbackend.quantization import masks
 from etbackend.quantization.annotating import Chosen
 
 
@@ -33,6 +34,7 @@ class Request:
     target: Target
     in_float: tuple[str, ...]
     prefer: Scheme | None
+    needs_data: bool
 
     @classmethod
     def of(
@@ -59,17 +61,18 @@ class Request:
                 f"{target.name} declares no operator in the scheme that `prefer` gives. "
                 "Give one that its @op declarations have as `quantized`."
             )
-        return cls(partitioner, target, names, prefer)
+        schemes = [prefer] if prefer else declared
+        return cls(partitioner, target, names, prefer, any(each.is_static for each in schemes))
 
     def why_in_float(self, node: fx.Node) -> str | None:
         name = next((name for name in self.in_float if name in _modules(node)), None)
         return name and f"{name!r} was left in float"
 
 
-def legalized(program: ExportedProgram, request: Request) -> ExportedProgram:
-    """Return an edge program of the operators that the backend takes once they are quantized."""
+def as_edge(program: ExportedProgram, request: Request) -> Method:
+    """Convert a copy of an ATen program, and mark the operators that may be quantized."""
     _check_names(program, request.in_float)
-    method = Method(program, partitioners=[request.partitioner])
+    method = Method(programs.copy_program(program), partitioners=[request.partitioner])
     run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], [method])
     module = method.program.graph_module
     done = integers.reading_integers(module)
@@ -80,7 +83,18 @@ def legalized(program: ExportedProgram, request: Request) -> ExportedProgram:
             meta.leave_in_float(node, "what is inside control flow is not quantized")
         elif node not in done and not quantization.is_conversion(node):
             meta.mark_to_be_quantized(node, request.prefer)
+    return method
+
+
+def legalized(method: Method, masked: Collection[fx.Node] | None = None) -> ExportedProgram:
+    """Return an edge program of the operators that the backend takes once they are quantized.
+
+    Args:
+        masked: The tensors in which calibration has met a mask.
+    """
+    masks.leave_in_float(method.program, masked)
     run(stages.BEFORE_QUANTIZING, [method])
+    masks.leave_in_float(method.program)  # A rewrite may bring huge constants of its own.
     return method.program
 
 

@@ -22,7 +22,7 @@ from etbackend.fx.quantized import LOOKUPS
 from etbackend.lowering import capture, repairs, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
-from etbackend.quantization import choosing
+from etbackend.quantization import choosing, masks
 from etbackend.quantization.calibration import Call
 from etbackend.quantization.edges import with_integer_io
 from etbackend.quantization.quantizer import Quantizer
@@ -67,15 +67,16 @@ def quantize(
         aten = program["forward"]
         example = _example(aten, args, kwargs)
         _refuse_training(aten)
-        edge = choosing.legalized(programs.copy_program(aten), request)
-        chosen = choosing.choose(edge, request.target, {})
-        samples = calibration if _needs_data(chosen) else [*calibration] or [example[0]]
+        is_optional = not request.needs_data and isinstance(calibration, tuple | list)
+        samples = [example[0]] if is_optional and not calibration else calibration
         calls = calibrating.calls_in(samples, example, aten)
-        ranges = calibrating.Ranges(choosing.as_module(chosen, aten))
-        in_floats = calibrating.run(ranges, calls, "measuring sample")
-        reasons, vals = ranges.unfit(), [n.meta.get("val") for n in programs.user_inputs(aten)]
+        method = choosing.as_edge(aten, request)
+        watcher = masks.Watcher(method.program)
+        in_floats = calibrating.run(watcher, calls, "measuring sample")
+        edge, reasons = choosing.legalized(method, watcher.seen), dict[str, str]()
+        vals = [node.meta.get("val") for node in programs.user_inputs(aten)]
         while True:  # A check may go by the scales, which are known only at the end.
-            chosen = choosing.choose(edge, request.target, reasons) if reasons else chosen
+            chosen = choosing.choose(edge, request.target, reasons)
             module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
             _progress.report("exporting")
             shapes = repairs.dynamic_shapes_like(vals, *example)
@@ -106,11 +107,6 @@ def _refuse_training(program: ExportedProgram) -> None:
             f"{graphs.module_path(node) or graphs.op_name(node)!r} is in training mode, so its "
             "numbers are not those of the deployed model. Call model.eval() first."
         )
-
-
-def _needs_data(chosen: ExportedProgram) -> bool:
-    schemes = [n.meta[meta.CHOSEN].scheme for n in chosen.graph.nodes if meta.CHOSEN in n.meta]
-    return not schemes or any(scheme.is_static for scheme in schemes)
 
 
 def _calibrated(

@@ -55,7 +55,7 @@ class Quantizer(ao.Quantizer):
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         """Return the model in the operators that the backend takes."""
         aten = training.export_for_inference(model)
-        edge = choosing.legalized(aten, self.request)
+        edge = choosing.legalized(choosing.as_edge(aten, self.request))
         chosen = choosing.choose(edge, self.request.target, {})
         choosing.warn_if_empty(chosen)
         return training.trainable(choosing.as_module(chosen, aten), model)

@@ -195,3 +195,9 @@ def _from_the_top(x: Tensor, dim: int, at_least: float | None = None) -> Tensor:
 def _affine(x: Tensor, weight: Weight, bias: Weight) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+@rule("_safe_softmax.default", in_integers=True)
+def safe_softmax_of_integers(x: Tensor, dim: int) -> Tensor:
+    """A plain softmax, if it is to be quantized. Integers hold no mask."""
+    return aten._softmax(x, dim, False)

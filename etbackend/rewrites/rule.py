@@ -45,6 +45,8 @@ class Rule:
     """Whether it only fits a call to a check, and so is of no use for an undeclared operator."""
     reads_values: bool = False
     """Whether it needs the values of float constants. Those of indices and numbers are given."""
+    in_integers: bool = False
+    """Whether it is right only for operands that are quantized, and so finite."""
     is_general: bool = False
     """Whether `function` takes the operator and its `Arguments`, since it serves several."""
     tolerance: float | None = None

@@ -38,6 +38,8 @@ def cases(rule):
 def results_of(rule, call):
     if rule is forms.in_int32 and not all(x.double().abs().max() < 1e6 for x in call.tensors):
         return None  # The search offers it only where the values provably fit.
+    if rule.in_integers and not all(x.isfinite().all() for x in call.tensors):
+        return None
     try:
         return rule.apply(call.op, bind(call.op, call.args, call.kwargs))
     except Declined:
