@@ -134,5 +134,5 @@ def chooses_symmetrically(choose: fx.Node) -> bool:
 
 
 def is_per_token(node: fx.Node) -> bool:
-    block = arguments(node).get("block_size")
+    block = arguments(node).get("block_size", ())
     return operator_name(node).endswith("_per_token") or (bool(block) and set(block[:-1]) <= {1})

@@ -66,7 +66,7 @@ class Layout:
         name, first = next(iter(node.args.items()), ("", None))
         first = first[0] if isinstance(first, list) and first else first
         if self.is_spatial(node.op):
-            return self._spatial(node, name, first)
+            return self._spatial(node, name, first) if isinstance(first, Value) else None
         family = _family(node.op)
         is_elementwise = torch.Tag.pointwise in overload(node.op).tags
         if is_elementwise or family in _ELEMENTWISE.split():

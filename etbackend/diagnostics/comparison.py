@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from executorch.exir import EdgeProgramManager
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from etbackend import _files, _text, numerics
 from etbackend._compat import exir, pytree
-from etbackend._ir import quantization, tensors
+from etbackend._ir import tensors
 from etbackend._ir.attributes import restoring, restoring_arrays, substitute
 from etbackend.diagnostics import narrowing
 from etbackend.diagnostics import steps as stepwise
@@ -27,7 +27,6 @@ from etbackend.numerics import difference
 from etbackend.validation import Lowered, methods_of
 
 _LEANING = 0.2  # Steps, on average. Such errors add up from layer to layer.
-_ROUNDING_ALONE = 15.0  # Decibels that a right backend keeps against the quantized model.
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,8 @@ def compare(
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     running = narrowing.load(lowered, native)[method]
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
-    expected, pairs = _run_eagerly(model, method, theirs), {}
+    expected = _run_eagerly(model, method, theirs)
+    pairs: dict[tuple[int, int], tuple[Any, Any]] = {}
     for number, (own, other, want) in enumerate(zip(ours, theirs, expected, strict=True)):
         got = pytree.tree_leaves(running(*own[0], **own[1]))
         if len(got) != len(want):
@@ -182,7 +182,7 @@ def compare(
             lowered, method, flat, options | {"steps": steps}, narrow
         )
         plain = Comparison(False, len(sequence), error, tuple(mismatches), culprit)
-        return _of_integers(replace(plain, operators=tuple(operators)), pairs, _is_quantized(model))
+        return _of_integers(replace(plain, operators=tuple(operators)), pairs, model)
     culprit = note = None
     if mismatches and narrow:
         flat = flat[: mismatches[0].call + 1]
@@ -193,11 +193,11 @@ def compare(
 
 
 def _of_integers(
-    plain: Comparison, pairs: Mapping[tuple[int, int], tuple[Any, Any]], is_quantized: bool
+    plain: Comparison, pairs: Mapping[tuple[int, int], tuple[Any, Any]], model: Any
 ) -> Comparison:
     """Rounding makes the outputs differ. That is a mismatch if it cannot account for them."""
-    least = _ROUNDING_ALONE if is_quantized else numerics.MOSTLY_NOISE
-    ratios = {each: _decibels(*pairs[each.call, each.output]) for each in plain.mismatches}
+    least = stepwise.least_decibels(model)
+    ratios = {each: stepwise.decibels(*pairs[each.call, each.output]) for each in plain.mismatches}
     worst = min(ratios.values(), default=numerics.ratio(1, 0))
     if plain.culprit:
         first = Mismatch(plain.culprit.call, 0, plain.culprit.problem)
@@ -210,22 +210,6 @@ def _of_integers(
     return replace(
         plain, matches=not wrong, mismatches=wrong, note=note if wrong else None, decibels=worst
     )
-
-
-def _decibels(got: Any, want: Any) -> float:
-    if not isinstance(got, Tensor) or not isinstance(want, Tensor):
-        return numerics.ratio(0, 1)
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        return numerics.ratio(0, 1)
-    if want.dtype in (torch.bool, torch.int32, torch.int64):
-        return numerics.ratio(1, 0)  # One step can turn a choice, such as that of `argmax`.
-    middle = 0 if want.is_floating_point() else want.float().mean()
-    return numerics.decibels(got - middle, want - middle)
-
-
-def _is_quantized(model: Any) -> bool:
-    nodes = model.graph.nodes if isinstance(model, ExportedProgram | fx.GraphModule) else ()
-    return any(map(quantization.is_dequantize, nodes))
 
 
 def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from executorch.exir import EdgeProgramManager
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -27,6 +28,7 @@ from etbackend.partitioning.adapter import INPUT_COUNT
 
 _DYNAMIC_TOLERANCE = 2e-2  # One of the operand's integers may round the other way.
 _MANY = 32  # Integers, for their mean error to say anything.
+_ROUNDING_ALONE = 15.0  # Decibels that a right backend keeps against the quantized model.
 _ALIKE = 25.0  # Decibels between two compilations, of which one may fuse what the other rounds.
 
 
@@ -51,6 +53,23 @@ def has_integers(program: ExportedProgram) -> bool:
 def is_integer(delegate: Any) -> bool:
     units = (node.meta.get(meta.UNIT) for node in delegate.original_module.graph.nodes)
     return any(unit and unit.scheme for unit in units)
+
+
+def decibels(got: Any, want: Any) -> float:
+    """Return the signal-to-noise of an output that is not exactly what the model gave."""
+    are_tensors = isinstance(got, Tensor) and isinstance(want, Tensor)
+    if not are_tensors or (got.dtype, got.shape) != (want.dtype, want.shape):
+        return numerics.ratio(0, 1)
+    if want.dtype in (torch.bool, torch.int32, torch.int64):
+        return numerics.ratio(1, 0)  # One step can turn a choice, such as that of `argmax`.
+    middle = 0 if want.is_floating_point() else want.float().mean()
+    return numerics.decibels(got - middle, want - middle)
+
+
+def least_decibels(model: Any) -> float:
+    """Return how near to this model the outputs are, at the least, if nothing is wrong."""
+    nodes = model.graph.nodes if isinstance(model, ExportedProgram | fx.GraphModule) else ()
+    return _ROUNDING_ALONE if any(map(quantization.is_dequantize, nodes)) else numerics.MOSTLY_NOISE
 
 
 def judge(
@@ -173,9 +192,8 @@ class _Stepwise(Reference):
         is_rounded = quantization.is_quantize(node) or self._integer_delegate(node)
         if problem and is_rounded and _are_integers(got, want):
             problem = _in_steps(got, want, self._options["steps"])[1]
-        if problem and self._integer_delegate(node) and got.shape == want.shape:
-            middle = 0 if want.is_floating_point() else want.float().mean()
-            return problem if numerics.decibels(got - middle, want - middle) < _ALIKE else None
+        if problem and self._integer_delegate(node) and decibels(got, want) >= _ALIKE:
+            return None
         return problem
 
     def _integer_delegate(self, node: fx.Node) -> Any:

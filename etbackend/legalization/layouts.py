@@ -33,7 +33,7 @@ def to_move(program: ExportedProgram, target: Target, staying: Collection[fx.Nod
     if not any(unit.channels_last for unit in units):
         return []
     views = Views(stored := programs.stored(program))
-    moved = {}
+    moved: dict[fx.Node, object] = {}
     for body in graphs.bodies(program.graph_module):
         moved |= target.check(body.graph, views, Assume.MOVED)
     free = [u for u in units if isinstance(m := moved[u.fx], Node) and members(m) == members(u)]

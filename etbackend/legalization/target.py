@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.graph import Node
 from etbackend.backend.layout import Layout
+from etbackend.backend.schemes import Scheme
 from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.rewrites.rule import Rule
@@ -34,9 +35,13 @@ class Target:
     units: Callable[[ExportedProgram, Assume], tuple[Sequence[Node], Refusals]]
     """Plans as `partition` would, and gives the units of all the partitions."""
     takes_integers: Callable[[str], bool]
-    has_integers: bool
+    schemes: tuple[Scheme, ...]
     has_floats: bool
     layout: Layout | None
+
+    @property
+    def has_integers(self) -> bool:
+        return bool(self.schemes)
 
     @property
     def edits_graphs(self) -> bool:

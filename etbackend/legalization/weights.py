@@ -11,7 +11,7 @@ from etbackend._ir import graphs, programs, quantization, tensors
 from etbackend._ir.programs import Stored
 from etbackend.backend import wiring
 from etbackend.backend.views import Views
-from etbackend.legalization import editing
+from etbackend.legalization import conversions, editing
 from etbackend.legalization.constants import Constant, Constants
 from etbackend.legalization.target import Target
 
@@ -132,7 +132,7 @@ def fold_movement(program: ExportedProgram, constants: Constants, target: Target
             if graphs.family(node) in _RESHAPES:
                 moved = weights.reshaped(source, list(shape), node)
             else:
-                moved = weights.permuted(source, [d % len(shape) for d in node.args[1]], node)  # type: ignore[union-attr,operator]
+                moved = weights.permuted(source, conversions.order_of(node), node)
             if moved:
                 node.replace_all_uses_with(moved)
     editing.sweep(program.graph_module)

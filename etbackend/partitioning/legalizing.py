@@ -50,7 +50,7 @@ def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
         keeps_transposes=policy.backend is None,
         units=units,
         takes_integers=declared.takes_integers,
-        has_integers=policy.has_integers,
+        schemes=declared.schemes,
         has_floats=declared.has_floats or not policy.has_integers,
         layout=policy.layout,
     )

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization, tensors
-from etbackend.backend.base import Backend, instance, rules
+from etbackend.backend.base import Backend, instance
 from etbackend.backend.graph import Node, Value
 from etbackend.backend.roles import roles
 from etbackend.backend.schemes import Scheme
@@ -54,7 +54,7 @@ class Request:
                 f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
                 "model.named_modules() lists them."
             )
-        declared = rules(getattr(partitioner, "inner", partitioner).backend).schemes
+        declared = target.schemes
         plain = [replace(each, shares_scale=False, fixed_output=None) for each in declared]
         if prefer is not None and prefer not in plain:
             raise EtBackendError(

@@ -44,7 +44,7 @@ def with_integer_io(program: ExportedProgram) -> ExportedProgram:
     for node in inputs:
         _take_integers(node)
     results = [
-        node.args[0] if node in returned and _is_plain(node, quantization.is_dequantize) else node
+        quantization.integers_read(node) if node in returned and _is_plain(node) else node
         for node in results
     ]
     program.graph.output_node().args = (tuple(results),)
@@ -63,7 +63,7 @@ def with_integer_io(program: ExportedProgram) -> ExportedProgram:
 
 def _take_integers(node: fx.Node) -> None:
     readers = [user for user in node.users if graphs.op_name(user) != "aten.sym_size.int"]
-    are_quantizes = all(_is_plain(user, quantization.is_quantize) for user in readers)
+    are_quantizes = all(_is_plain(user) and quantization.is_quantize(user) for user in readers)
     if are_quantizes and len({user.args[1:] for user in readers}) == 1:
         node.meta["val"] = exir.fake_empty(exir.fake_mode(node.graph), readers[0].meta["val"])
         node.meta.pop("tensor_meta", None)
@@ -72,10 +72,11 @@ def _take_integers(node: fx.Node) -> None:
             node.graph.erase_node(quantize)
 
 
-def _is_plain(node: object, is_of_the_kind: object) -> bool:
-    if not isinstance(node, fx.Node) or not quantization.is_per_tensor(node):
+def _is_plain(node: object) -> bool:
+    """Whether it quantizes or dequantizes with one scale, which is known ahead of time."""
+    if not isinstance(node, fx.Node):
         return False
-    return is_of_the_kind(node) and len(node.all_input_nodes) == 1  # type: ignore[operator]
+    return quantization.is_per_tensor(node) and len(node.all_input_nodes) == 1
 
 
 def _warn_of_floats(kind: str, nodes: list[fx.Node]) -> None:

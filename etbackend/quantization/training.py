@@ -78,7 +78,7 @@ def _example(val: Any) -> Any:
 def _weights_and_biases(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
         if (chosen := node.meta.get(meta.CHOSEN)) and chosen.roles:
-            yield from map(graphs.arguments(node).get, (chosen.roles.weight, chosen.roles.bias))  # type: ignore[misc]
+            yield from map(graphs.arguments(node).get, (chosen.roles.weight, chosen.roles.bias))
 
 
 def _free_the_batch(module: fx.GraphModule) -> None:

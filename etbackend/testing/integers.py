@@ -42,7 +42,8 @@ def one_step_off(program: ExportedProgram) -> Iterator[Callable[..., Any]]:
     def at_random(integers: Tensor) -> Tensor:
         return torch.randint(2, integers.shape, generator=generator) * 2 - 1
 
-    for nudge in (lambda _: 1, lambda _: -1, *[at_random] * _RANDOM_RUNS):
+    nudges: list[Nudge] = [lambda _: 1, lambda _: -1, *[at_random] * _RANDOM_RUNS]
+    for nudge in nudges:
         yield _Nudged(exactly(program), nudge).run
 
 
