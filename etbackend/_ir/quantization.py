@@ -91,7 +91,7 @@ def read(node: fx.Node, constant: Callable[[fx.Node], Tensor | None]) -> Quantiz
         return None
     shape, axis, block_size = found
     scale = scale.detach().double().reshape(shape)
-    zero_point = zero_point.long().reshape(shape if zero_point.numel() > 1 else ()).expand(shape)
+    zero_point = zero_point.long().flatten().expand(scale.numel()).reshape(scale.shape)
     return Quantization(integers.dtype, scale, zero_point.clone(), *limits(node), axis, block_size)
 
 

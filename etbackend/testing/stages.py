@@ -1,5 +1,6 @@
 """The two halves of a case. They run in different processes, so only bytes carry the answer."""
 
+import contextlib
 import copy
 import io
 import warnings
@@ -100,7 +101,10 @@ class Compiler:
         partitioner = self._target.partitioner(excluded)
         keys = list(case.model.state_dict())
         try:
-            quantized = integers.quantized(case, partitioner) if self._quantizes else None
+            quantized = None
+            # The host alone is asked whether it fails too, and a failure to quantize is not its.
+            with contextlib.suppress(*[] if delegate else [Exception]):
+                quantized = integers.quantized(case, partitioner) if self._quantizes else None
             partitioner = partitioner if delegate else None
             edge = self._lower(case, partitioner, quantized)
             program = edge.exported_program()
