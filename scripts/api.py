@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from itertools import pairwise
@@ -82,8 +83,9 @@ def _member_table(cls: type) -> list[str]:
 
 
 def _constant_doc(package: str, name: str) -> str:
-    modules = inspect.getmembers(home := importlib.import_module(package), inspect.ismodule)
-    places = [home, *(module for _, module in modules if module.__name__.startswith(package))]
+    value = getattr(importlib.import_module(package), name)
+    ours = (module for path, module in sys.modules.copy().items() if path.startswith("etbackend"))
+    places = [module for module in ours if vars(module).get(name) is value]
     return next(docs[name] for docs in map(_attribute_docs, places) if name in docs)
 
 

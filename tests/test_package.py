@@ -70,7 +70,7 @@ def test_links_in_the_docs_lead_somewhere():
 @pytest.mark.slow
 @pytest.mark.once
 def test_the_guides_run_as_written(tmp_path):
-    pages = ("quick-start", "writing-a-backend", "partitioning", "legalization")
+    pages = ("quick-start", "writing-a-backend", "partitioning", "legalization", "integer-chips")
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     (tmp_path / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
     done = script("guide.py", cwd=tmp_path)

@@ -122,12 +122,22 @@ _CHANNELS = Integers(8, symmetric=True, narrow=True, per="channel")
 _BLOCKS = Integers(4, symmetric=True, block_size=32)
 
 INT8 = Scheme(Integers(8), _CHANNELS)
+"""Activations in int8 with a zero point, and symmetric int8 weights with a scale per channel."""
 INT8_PER_TENSOR = Scheme(Integers(8), replace(_CHANNELS, per="tensor"))
+"""`INT8`, with one scale for a weight."""
 INT8_SYMMETRIC = Scheme(Integers(8, symmetric=True), _CHANNELS)
+"""`INT8`, with symmetric activations."""
 UINT8 = Scheme(Integers(8, signed=False), Integers(8, signed=False))
+"""Activations and weights in uint8, each with one scale and a zero point."""
 INT8_INT4 = Scheme(Integers(8), Integers(4, symmetric=True, per="channel"))
+"""`INT8`, with weights of 4 bits."""
 INT16 = Scheme(Integers(16, symmetric=True), _CHANNELS)
+"""`INT8`, with symmetric int16 activations."""
 WEIGHT_INT8 = Scheme(None, _CHANNELS)
+"""Floats, with the weights of `INT8`."""
 WEIGHT_INT4 = Scheme(None, _BLOCKS)
+"""Floats, with symmetric weights of 4 bits in blocks of 32."""
 DYNAMIC_INT8 = Scheme(Integers(8), _CHANNELS, dynamic=True)
+"""`WEIGHT_INT8`, on a chip that quantizes the operand to int8 on each call."""
 DYNAMIC_INT4 = Scheme(Integers(8, per="token"), _BLOCKS, dynamic=True)
+"""`WEIGHT_INT4`, on a chip that quantizes each token of the operand to int8."""

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import torch
+from quantization.any_chip import npu
 from torch import nn
 
 from etbackend.sample import SampleBackend
@@ -90,3 +91,11 @@ class CliWrongTanh(SampleBackend):
 class CliRaising(SampleBackend):
     def compile(self, graph):
         return {}["register"]
+
+
+def integer_chip():
+    return npu()
+
+
+def samples():
+    return [(torch.randn(2, 4),) for _ in range(8)]

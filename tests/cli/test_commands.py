@@ -162,3 +162,22 @@ def test_a_mistake_is_one_line(run, argv, message):
 def test_a_mistake_is_one_line_in_a_new_process(argv):
     done = python("-m", "etbackend", *argv)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
+
+
+@pytest.mark.slow
+def test_quantize_and_the_commands_that_take_its_options(run):
+    subject = NET, "-b", f"{SUBJECTS}:integer_chip"
+    torch.save(torch.randn(8, 4), "batch.pt")
+    files = "--calibration", "batch.pt", "-o", "q.pt2", "--html", "noise.html"
+    data = answer(run, "quantize", *subject, *files)
+    assert data["layers"][0]["module"] == "linear" and "<svg" in Path("noise.html").read_text()
+    assert answer(run, "compare", "q.pt2", *subject[1:])["operators"][0]["steps"] <= 1
+
+    given = *subject, "--calibration", f"{SUBJECTS}:samples"
+    edges = answer(run, "lower", *given, "--integer-io", "-o", "m.pte")["edges"]
+    assert edges["input"][0]["scale"] > 0
+    status, out, _ = run("explain", *given, "--in-float", "linear")
+    assert status == 0 and "'linear' was left in float" in out and "dB alone" in out
+    for options, message in [(["--quantize"], "is empty"), (["--integer-io"], "--calibration")]:
+        status, _, err = run("explain", *subject, *options)
+        assert status == 2 and message in err

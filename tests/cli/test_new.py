@@ -108,3 +108,11 @@ def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
     check = "check", "my-1-o-clock-chip", "sigmoid", "--suite", "operators", "--json"
     report = json.loads(succeed(site / "bin/etbackend", *check, **outside))
     assert {result["outcome"] for result in report["results"]} == {"matched"}
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_an_int8_project_passes_its_own_tests_untouched(tmp_path):
+    assert main(["new", str(tmp_path), "--int8", "--native"]) == 2
+    assert main(["new", str(tmp_path), "--int8", "--name", "npu"]) == 0
+    assert "10 passed" in succeed("-m", "pytest", run=script, cwd=tmp_path)

@@ -6,11 +6,12 @@ import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.exir import EdgeCompileConfig
+from quantization.any_chip import npu
 from support import ROOT, Model, NegToMul, edge, operators, tensors, weight
 from torch import nn
 from torch.export.graph_signature import InputKind
 
-from etbackend import EtBackendError, OwnershipError
+from etbackend import AutoTagPartitioner, EtBackendError, OwnershipError
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, meta, programs
 from etbackend.passes import runner, stages
@@ -73,6 +74,27 @@ def test_legalize(apply):
     program = apply(on_edge(lambda m, x: -x.relu()), partitioners=[partitioner])
     assert short(program) == ["maximum", "mul"]
     assert short(apply(on_edge(lambda m, x: -x), partitioners=[SamplePartitioner()])) == ["neg"]
+
+
+def test_attach_integers(apply):
+    def forward(m, x):
+        x = Q.dequantize_per_tensor(Q.quantize_per_tensor(x, *GRID), *GRID)
+        return x.view(2, 2).sin()
+
+    program = apply(on_edge(forward), partitioners=[AutoTagPartitioner(npu())])
+    round_trip = ["quantize_per_tensor", "dequantize_per_tensor"]
+    assert short(program) == [*round_trip, "view_copy", *round_trip, "sin"]
+    assert len(short(apply(on_edge(forward), partitioners=[SamplePartitioner()]))) == 4
+
+
+def test_move_channels_last(apply):
+    def forward(m, x):
+        return m.conv(x.view(1, 2, 2)).relu()
+
+    program = on_edge(forward, conv=nn.Conv1d(2, 2, 1))
+    program = apply(program, partitioners=[AutoTagPartitioner(npu(None))])
+    assert short(program).count("permute_copy") == 5  # Three belong to the convolution.
+    assert tensors(program) == ["conv.bias", "conv.weight_nhwc"]
 
 
 def test_name_ties(apply):

@@ -144,7 +144,7 @@ def test_why_a_weight_or_a_bias_does_not_fit():
 
 def test_each_form_of_an_operator_has_its_own_method():
     class Three(Simulator):
-        taken = ()
+        id, taken = Simulator.id, ()
 
         @op("mul.Tensor")
         def in_float(self, node):

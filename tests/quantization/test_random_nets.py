@@ -1,15 +1,12 @@
-"""Random nets of images on random chips: a change of layout or of form never changes the result.
+"""Seeded random nets on random chips. Set ETBACKEND_SEEDS to a range for a longer run."""
 
-Run more of them with: python -m quantization.test_random_nets FIRST LAST, from `tests/`.
-"""
-
+import os
 import random
-import sys
 import warnings
 
 import pytest
-import speed
 import torch
+from quantization.any_chip import ARITHMETIC, MOVEMENT, Deployed, npu
 from support import Model
 from torch import nn
 from torch.nn import functional as F
@@ -19,7 +16,8 @@ from etbackend import op
 from etbackend._ir import graphs, meta, quantization
 from etbackend.numerics import decibels
 from etbackend.quantization import INT8, INT16, RESCALE, UINT8
-from quantization.any_chip import ARITHMETIC, MOVEMENT, Deployed, npu
+
+SEEDS = range(*map(int, os.environ.get("ETBACKEND_SEEDS", "0:3").split(":")))
 
 STEPS = [
     lambda x, y, m: m.conv(x),
@@ -50,7 +48,9 @@ STEPS = [
 
 
 def random_net(dice):
-    steps = [(dice.choice(STEPS), dice.random(), dice.randrange(2)) for _ in range(dice.randint(3, 8))]
+    steps = [
+        (dice.choice(STEPS), dice.random(), dice.randrange(2)) for _ in range(dice.randint(3, 8))
+    ]
     extra, has_head = dice.random(), dice.random() < 0.5
 
     def forward(m, x):
@@ -72,7 +72,9 @@ def random_net(dice):
     return Model(forward, layers=nn.ModuleList([layers(), layers()]), head=nn.Linear(96, 3))
 
 
-def check(seed):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_change_of_form_never_changes_the_result(seed):
     dice = random.Random(seed)
     torch.manual_seed(seed)
     model, x = random_net(dice), torch.randn(dice.choice([1, 2]), 4, 4, 6)
@@ -88,7 +90,8 @@ def check(seed):
         channels_last=not scheme or dice.random() < 0.8,
     )
     if not scheme:
-        return Deployed(backend, model, (x,), least=90)
+        Deployed(backend, model, (x,), least=90)
+        return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing was quantized")
         program = etbackend.quantize(model, (x,), backend, calibration=[(x,)])
@@ -97,19 +100,3 @@ def check(seed):
     on_host = graphs.operators(run.lowered.exported_program().graph_module)
     marked = [n for n in on_host if meta.quantized_as(n) and not quantization.is_conversion(n)]
     assert not marked, "the host got an operator that was quantized for the chip"
-    return run
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_net_on_a_random_chip(seed):
-    assert check(seed).lowered
-
-
-if __name__ == "__main__":
-    speed.tune_torch()
-    for seed in range(*map(int, sys.argv[1:])):
-        try:
-            check(seed)
-        except Exception as error:
-            print(seed, repr(error)[:300], flush=True)

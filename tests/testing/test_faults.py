@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from etbackend.testing import Conformance, Report
+from etbackend.testing import Conformance, Report, Result
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -61,6 +61,15 @@ def test_delegating_nothing_is_not_a_pass(faulty):
     result = faulty.run("stray/stray_from_numpy")
     assert (result.outcome, result.host_operators) == ("not delegated", ("aten.add.Tensor",))
     assert not Report("Faulty", "lower", False, (result,)).passed
+
+
+def test_delegating_next_to_nothing_is_not_a_pass():
+    def report(matched, left):
+        outcomes = ["matched"] * matched + ["not delegated"] * left + ["cannot run"] * 50
+        return Report("Few", "lower", False, tuple(Result("a/b", each) for each in outcomes))
+
+    assert report(5, 95).passed and report(1, 0).passed
+    assert not report(1, 98).passed and "Only 1 of 99 cases" in str(report(1, 98))
 
 
 def test_a_kernel_that_the_host_lacks_is_not_the_backends_fault(faulty):

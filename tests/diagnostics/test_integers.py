@@ -1,0 +1,145 @@
+"""`compare`, `signal_to_noise` and `check` on integer backends."""
+
+import json
+
+import pytest
+import torch
+from quantization.any_chip import Simulator, graphs_of, npu
+from torch import nn
+
+import etbackend
+from etbackend import AutoTagPartitioner, EtBackendError
+from etbackend.diagnostics import signal_to_noise
+from etbackend.numerics import decibels
+from etbackend.targets import Target
+from etbackend.testing import stages
+
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
+X = torch.randn(2, 3, 6, 8, generator=torch.Generator().manual_seed(0))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        self.stem[1].running_mean.normal_(std=0.3)
+        self.pool, self.head = nn.MaxPool2d(2), nn.Linear(48, 16)
+        self.add_module("<i>", nn.Conv2d(8, 8, 1))
+
+    def forward(self, x):
+        x = self.pool(self.stem(x))
+        y = x + getattr(self, "<i>")(x).relu()
+        return self.head((y * x.sigmoid()).flatten(1))
+
+
+class Faulty(Simulator):
+    """Changes the results of some operators. A class attribute stands in for a hardware fault."""
+
+    id, faults = Simulator.id, {}
+
+    def kernel(self, name, args, is_nhwc, dynamic):
+        results = super().kernel(name, args, is_nhwc, dynamic)
+        return list(map(self.faults.get(name.split(".")[1], torch.clone), results))
+
+
+@pytest.fixture(scope="module")
+def subject():
+    torch.manual_seed(0)
+    model, backend = Net().eval(), npu(base=Faulty)
+    quantized = etbackend.quantize(model, (X,), backend, calibration=[(X,)])
+    return model, quantized, etbackend.lower(quantized, partitioner=AutoTagPartitioner(backend))
+
+
+def step_of(lowered, family):
+    (node,) = (node for node in graphs_of(lowered)[0].nodes if f".{family}." in node.op)
+    return float(node.output.quantization.scale)
+
+
+def test_a_right_backend_matches_either_model_but_not_another(subject):
+    model, quantized, lowered = subject
+    result = etbackend.compare(quantized, lowered, [(X,), (-X,)])
+    assert result and len(result.operators) == 9 and "none of 9 integer operators" in str(result)
+    assert 25 < json.loads(etbackend.compare(model, lowered, (X,)).to_json())["decibels"] < 60
+    result = etbackend.compare(Net().eval(), lowered, (X,))
+    assert not result and not result.culprit and "No backend is at fault" in str(result)
+
+
+def test_one_step_is_no_fault_and_twenty_are(subject, monkeypatch, tmp_path):
+    _, quantized, lowered = subject
+    add, mul = step_of(lowered, "add"), step_of(lowered, "mul")
+    monkeypatch.setattr(Faulty, "faults", {"add": lambda x: x + add * 0.9})
+    result = etbackend.compare(quantized, lowered, (X,))
+    assert result and "aten.add.Tensor is +0.9" in str(result)
+    assert not etbackend.compare(quantized, lowered, (X,), steps=0, narrow=False)
+
+    Faulty.faults["mul"] = lambda x: x - mul * 20
+    result = etbackend.compare(quantized, lowered, (X,))
+    assert not result and [suspect.op for suspect in result.culprit.operators] == [
+        "aten.mul.Tensor"
+    ]
+    assert result.operators[0].steps == 20 and "y * x.sigmoid()" in str(result)
+    assert "quantize_per_tensor" in result.save_repro(tmp_path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "module"),
+    [
+        ("max_pool2d", lambda x: x.roll(1, -1), "pool"),
+        ("relu", lambda x: x * 0.9, "<i>"),
+        ("sigmoid", torch.tanh, ""),
+        ("linear", lambda x: x.index_fill(1, torch.tensor(3), 0), "head"),
+    ],
+)
+def test_a_planted_bug_is_named(subject, monkeypatch, family, fault, module):
+    monkeypatch.setattr(Faulty, "faults", {family: fault})
+    result = etbackend.compare(*subject[1:], (X,), narrow=False)
+    assert [each.module for each in result.operators if each.problem] == [module]
+    assert family in result.culprit.operators[-1].op
+
+
+def test_each_layers_noise_is_the_same_before_and_after_lowering(subject):
+    model, quantized, lowered = subject
+    noise, later = (signal_to_noise(model, each, [(X,), (X.flip(0),)]) for each in subject[1:])
+    names = ["stem.0 (conv2d)", "pool (max_pool2d)", "<i> (conv2d + relu)", "add", "sigmoid", "mul"]
+    assert [layer.name for layer in noise.layers] == [*names, "head (linear)"]
+    for layer, other in zip(noise.layers, later.layers, strict=True):
+        assert (other.alone, other.so_far) == pytest.approx((layer.alone, layer.so_far))
+        assert layer.alone > 30
+    last = decibels(quantized.module()(X), model(X))
+    assert noise.layers[-1].so_far == pytest.approx(last, abs=0.01)
+    page = etbackend.explain(lowered, noise=noise).to_html()
+    assert page.count('<rect class="worst"') == 1 and "<i>" not in page and "&lt;i&gt;" in page
+    with pytest.raises(EtBackendError, match="No quantized layer"):
+        signal_to_noise(model, torch.export.export(model, (X,)), (X,))
+
+
+def test_the_worst_layer_is_the_one_to_leave_in_float():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))).eval()
+    model[1].weight.data[:, 0] = 40  # It dwarfs the other weights, and meets only zeros.
+    model[0].weight.data[0], model[0].bias.data[0] = 0, 0
+    x = torch.randn(64, 32)
+
+    def measured(**options):
+        quantized = etbackend.quantize(model, (x,), npu(), calibration=[(x,)], **options)
+        return signal_to_noise(model, quantized, (x,))
+
+    noise = measured()
+    assert noise.worst.module == "1" and "in_float=['1']" in str(noise)
+    assert measured(in_float="1").layers[-1].so_far > noise.layers[-1].so_far + 15
+
+
+def test_conformance_allows_one_step_and_no_more(monkeypatch):
+    target = Target(npu(base=Faulty))
+    built = stages.Compiler(target, "lower").build("layers/weight_norm", delegate=True)
+    runner = stages.Runner(target, native=False, tolerance=None)
+    assert built.delegates == 1 and runner.run(built.payload) is None
+
+    def steps(count):
+        return {"linear": lambda x: x + count * (x.max().clamp(min=0) - x.min().clamp(max=0)) / 255}
+
+    monkeypatch.setattr(Faulty, "faults", steps(0.9))
+    assert runner.run(built.payload) is None
+    monkeypatch.setattr(Faulty, "faults", steps(2.1))
+    assert "elements differ" in runner.run(built.payload)
+    assert not stages.Compiler(target, "lower", False).build("layers/weight_norm", True).delegates

@@ -1,0 +1,103 @@
+import ast
+import re
+import subprocess
+import sys
+
+import api
+import pytest
+import torch
+from quantization.any_chip import Deployed
+from support import ROOT, Model, delegates
+from torch import nn
+from torch.nn import functional as F
+
+import etbackend
+from etbackend._loading import import_file
+from etbackend.numerics import decibels
+from etbackend.testing import conformance_test
+
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+tflite = pytest.importorskip("ai_edge_litert.schema_py_generated")
+
+EXAMPLE = ROOT / "examples" / "litert_backend.py"
+LiteRtBackend = import_file(EXAMPLE).LiteRtBackend
+
+QUICK = ["batch_norm", "counter_nonzero_start", "tied_two_partitions", "conv1d_dtype"]
+test_some_cases = conformance_test(LiteRtBackend, "all", QUICK, must_delegate=QUICK)
+
+
+def test_it_is_short_and_uses_public_names_only():
+    source, public = EXAMPLE.read_text(), {path for path, _ in api.names()}
+    assert len(source.splitlines()) <= 300
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("etbackend"):
+            assert {f"{node.module}.{alias.name}" for alias in node.names} <= public
+        assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))
+
+
+def unit(inputs, outputs, size, activation, **options):
+    convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False, **options)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation)
+
+
+def squeeze_and_excite():
+    def forward(m, x):
+        x = m.stem(x)
+        y = m.depthwise(x)
+        x = x + m.project(y * m.gate(y))
+        x = torch.cat(
+            [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2).tanh()], 1
+        )
+        return m.head(x.clamp(0.1, 0.5).mean((2, 3)))
+
+    gate = nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1), nn.SiLU(), nn.Conv2d(4, 8, 1)
+    return Model(
+        forward,
+        stem=unit(3, 8, 3, nn.ReLU6(), stride=2),
+        depthwise=unit(8, 8, 5, nn.Hardswish(), groups=8),
+        gate=nn.Sequential(*gate, nn.Hardsigmoid()),
+        project=unit(8, 8, 1, nn.LeakyReLU()),
+        head=nn.Linear(16, 10),
+    )
+
+
+def deployed(model, calls):
+    """Return the one `.tflite` that is all of a model, once it is near to the float model."""
+    backend = LiteRtBackend()
+    program = etbackend.quantize(model, calls[0], backend, calibration=calls)
+    run = Deployed(backend, program, calls[0], least=28)
+    assert run.whole.count("permute") == 1 and decibels(run.output, model(*calls[0])) > 24
+    assert etbackend.compare(program, run.lowered, calls[0])
+    blob = delegates(run.lowered)[0].processed_bytes
+    types = {tensor.type for tensor in tflite.ModelT.InitFromPackedBuf(blob).subgraphs[0].tensors}
+    assert types == {tflite.TensorType.INT8, tflite.TensorType.INT32}
+    return blob
+
+
+def test_a_net_with_squeeze_and_excite_is_one_delegate():
+    assert deployed(squeeze_and_excite(), [(torch.randn(1, 3, 24, 32),) for _ in range(4)])
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["resnet-50", "mobilenet-v2"])
+def test_arms_compiler_takes_all_of_a_real_net(name, tmp_path):
+    """It needs `pip install ethos-u-vela scikit-image`."""
+    pytest.importorskip("ethosu.vela")
+    data = pytest.importorskip("skimage.data")
+    import transformers as hf
+
+    if name == "resnet-50":
+        net = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    else:
+        net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config())
+        for parameter in net.parameters():  # As it starts, its activations dwindle to nothing.
+            fan_in = parameter[0].numel() if parameter.dim() > 1 else 25
+            parameter.data += torch.randn_like(parameter) * fan_in**-0.5
+    photos = (torch.from_numpy(load()) for load in (data.astronaut, data.chelsea, data.coffee))
+    images = (F.interpolate(x.permute(2, 0, 1)[None] / 64 - 2, 224, mode="area") for x in photos)
+    model = Model(lambda m, x: m.net(x).logits, net=net)
+    (tmp_path / "m.tflite").write_bytes(deployed(model, [(x.contiguous(),) for x in images]))
+    vela = sys.executable, "-m", "ethosu.vela", "m.tflite", "--accelerator-config", "ethos-u85-256"
+    report = subprocess.check_output(vela, cwd=tmp_path, text=True)
+    assert re.search(r"CPU operators = (\d+)", report)[1] == "0"
