@@ -117,7 +117,10 @@ class Comparison(Report):
         for each in sorted(leaning, key=lambda each: -abs(each.drift))[:3]:
             place = f" in {each.module}" if each.module else ""
             yield f"{each.op}{place} is {each.drift:+.2f} steps off on average: check its rounding."
-        yield f"The worst output has a signal-to-noise of {self.decibels:.1f} dB against the model."
+        if not self.error and not self.mismatches:
+            yield "The outputs are exactly the model's."
+        else:
+            yield f"The worst output has a signal-to-noise of {self.decibels:.1f} dB against the model."
 
 
 @exir.quiet()

@@ -2,6 +2,7 @@ import contextvars
 
 from executorch.exir import to_edge
 
+from etbackend import _progress
 from etbackend._compat import exir
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
@@ -24,6 +25,7 @@ def convert_to_edge(method: Method) -> None:
     for partitioner in method.partitioners:
         wanted, _ = partitioner.ops_to_not_decompose(program)
         method.preserved_ops.update(filter(can_stay_whole, wanted))
+    _progress.report("convert_to_edge")  # The partitioners have run passes of their own.
     try:
         edge = to_edge(program, compile_config=exir.unchecked(method.preserved_ops))
     except Exception as error:
