@@ -51,6 +51,8 @@ REDIRECTS_STREAMS = VERSION.startswith("1.5.")
 
 GUARD_ERRORS = (_ShapeEnvGuardError, GuardOnDataDependentSymNode)
 
+_NEVER_EDGE = (*DISALLOW_LIST, *_EXECUTORCH_SYM_OPS)
+
 edge_ops = ops.edge
 per_token_qparams = torch.ao.quantization.fx._decomposed.choose_qparams_per_token_asymmetric
 
@@ -146,7 +148,7 @@ def verify(program: ExportedProgram) -> None:
         dialect = "EDGE"
 
         def check_valid_edge_op(self, op: Any) -> None:
-            if isinstance(op, OpOverload) and op not in (*DISALLOW_LIST, *_EXECUTORCH_SYM_OPS):
+            if isinstance(op, OpOverload) and op not in _NEVER_EDGE:
                 raise SpecViolationError(f"{op} is not an edge operator")
 
     Verifier()._check_graph_module(program.graph_module)
@@ -229,6 +231,16 @@ _StructureOnly = EXIREdgeDialectVerifier(unchecked(), class_only=True)
 def check_structure_only(program: ExportedProgram) -> None:
     """Let an edge program have operators and dtypes that the host lacks."""
     program._verifiers = [_StructureOnly]
+
+
+def with_edge_operators(program: ExportedProgram) -> None:
+    """Undo `to_aten` on a graph that has since been traced again, without the cost of `to_edge`."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if isinstance(op := node.target, OpOverload) and op not in _NEVER_EDGE:
+                    node.target = op if op._schema.is_mutable else edge(op)
+            module.recompile()
 
 
 def to_aten(program: ExportedProgram, like: ExportedProgram) -> None:

@@ -104,6 +104,13 @@ _TRACEABLE: Stage = [each_program(lift_literals), each_program(drop_unread_tenso
 
 BEFORE_QUANTIZING: Stage = [*_LEGALIZED, *_TRACEABLE]
 
+# What `lower` will do to a quantized program, for `quantize` to see what is then refused.
+AFTER_QUANTIZING: Stage = [
+    all_methods(attach_integers, calls_author=True),
+    each_program(attach_quantization),
+    all_methods(move_channels_last, calls_author=True),
+]
+
 # For to_edge_transform_and_lower.
 THERE_AND_BACK: Stage = [
     *TO_EDGE,

@@ -107,8 +107,10 @@ class _Groups:
         """A fixed scale cannot widen for the others, so its integers are rescaled to theirs."""
         if len({group.fixed for group in groups}) == 1 and groups[0].fixed:
             return groups[0]
-        merged = _Group(integers)
         free = [group for group in dict.fromkeys(groups) if not group.fixed]
+        if len(free) == 1:
+            return free[0]
+        merged = _Group(integers)
         for place in (place for group in free for place in group.places):
             self._add(place, merged)
         self._of_value |= {key: merged for key, group in self._of_value.items() if group in free}

@@ -148,10 +148,10 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
 def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
     """Return the operators that the backend turns down now that they have their scales."""
     method = Method(programs.copy_program(quantized), partitioners=[request.partitioner])
-    before = [*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE]
-    run([*before, *stages.ON_EDGE, *stages.BEFORE_EACH_PARTITIONER], [method])
+    exir.with_edge_operators(method.program)
+    run(stages.AFTER_QUANTIZING, [method])
     units, refusals = request.target.units(method.program, Assume.NOTHING)
-    reasons = {node: _first_reason(node, refusal) for node, refusal in refusals.items()}
+    reasons = {node: _reason(node, refusal) for node, refusal in refusals.items()}
     in_float = (part.fx for unit in units if not unit.scheme for part in unit.operators)
     reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")
     found = {
@@ -160,10 +160,9 @@ def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
     return {name: reason for name, reason in found.items() if name}
 
 
-def _first_reason(node: fx.Node, refusal: meta.Refusal) -> str:
-    """An operator that was refused whole has since been decomposed, or left in its layout."""
-    is_unmoved = refusal.kind == meta.Kind.UNPREPARED
-    return (is_unmoved and meta.blocked(node)) or [*meta.refusals(node), refusal][0].reason
+def _reason(node: fx.Node, refusal: meta.Refusal) -> str:
+    """An operator that was refused with its channels last has been left as it was."""
+    return (refusal.kind == meta.Kind.UNPREPARED and meta.blocked(node)) or refusal.reason
 
 
 def _chosen(part: Node, is_last: bool) -> Chosen:
