@@ -25,13 +25,14 @@ NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
 _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
 _BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
+_ARRANGEMENT = "etbackend_arrangement"  # Inside "custom": from a part's result to the model's.
 _REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log of the graph.
 
 # Written by quantization and by the change of layout, inside "custom".
 _TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
 _IN_FLOAT = "etbackend_in_float"  # Why an operator was left in floating point.
 _QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
-_MOVED = "etbackend_moved"  # On what now computes with its channels last.
+_UNMOVED = "etbackend_unmoved"  # Why a convolution or a pool was left with its channels first.
 CHOSEN = "etbackend_chosen"  # Outside "custom": how an operator is to be annotated.
 
 # Written from a plan.
@@ -158,12 +159,20 @@ def mark_quantized(node: fx.Node) -> None:
     _set_custom(node, _QUANTIZED, node.name)
 
 
-def is_moved(node: fx.Node) -> bool:
-    return _MOVED in node.meta.get("custom", {})
+def why_unmoved(node: fx.Node) -> tuple[str, Kind] | None:
+    return node.meta.get("custom", {}).get(_UNMOVED)
 
 
-def mark_moved(node: fx.Node) -> None:
-    _set_custom(node, _MOVED, True)
+def leave_unmoved(node: fx.Node, refusal: Refusal) -> None:
+    _set_custom(node, _UNMOVED, (refusal.reason, refusal.kind))
+
+
+def arrangement(node: fx.Node) -> list[tuple[str, list[int]]]:
+    return node.meta.get("custom", {}).get(_ARRANGEMENT, [])
+
+
+def set_arrangement(node: fx.Node, steps: list[tuple[str, list[int]]]) -> None:
+    _set_custom(node, _ARRANGEMENT, steps)
 
 
 def rewrites(nodes: Iterable[fx.Node]) -> dict[str, list[Rewrite]]:

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx, nn
@@ -58,6 +59,13 @@ def inputs(program: ExportedProgram) -> dict[fx.Node, InputSpec]:
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in inputs(program).items() if spec.kind == InputKind.USER_INPUT]
+
+
+def in_its_order(program: ExportedProgram, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return keyword inputs in the order of the program's placeholders, and any others last."""
+    given = dict(kwargs or {})
+    names = program.call_spec.in_spec.child(1).context if given else []
+    return {name: given[name] for name in names if name in given} | given
 
 
 def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, fx.Node]]:

@@ -1,5 +1,6 @@
 """Recognizes PT2E's quantization operators, in ATen and edge graphs alike."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from etbackend._ir.integers import Quantization
 
 PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
 PER_CHANNEL = "quantized_decomposed::dequantize_per_channel"
+_AFFINE = ("_per_tensor", "_per_channel", "_per_channel_group", "_per_token", "quantize_affine")
 
 
 def operator_name(node: fx.Node) -> str:
@@ -76,6 +78,8 @@ def read(node: fx.Node, constant: Callable[[fx.Node], Tensor | None]) -> Quantiz
     Args:
         constant: Gives the value of a node that reads a stored tensor, and None for any other.
     """
+    if not operator_name(node).endswith(_AFFINE):
+        return None
     given, integers = arguments(node), integers_of(node)
     scale, zero_point = (
         constant(each)
@@ -90,6 +94,8 @@ def read(node: fx.Node, constant: Callable[[fx.Node], Tensor | None]) -> Quantiz
     if (found := _granularity(node, integers)) is None:
         return None
     shape, axis, block_size = found
+    if scale.numel() != math.prod(shape) or zero_point.numel() not in (1, scale.numel()):
+        return None
     scale = scale.detach().double().reshape(shape)
     zero_point = zero_point.long().flatten().expand(scale.numel()).reshape(scale.shape)
     return Quantization(integers.dtype, scale, zero_point.clone(), *limits(node), axis, block_size)
@@ -102,17 +108,19 @@ def _granularity(
     given, shape = arguments(node), integers.shape
     if is_per_tensor(node):
         return [], None, None
+    if "axis" in given and not isinstance(shape[given["axis"]], int):
+        return None
     if "axis" in given:
-        return [-1], given["axis"] % len(shape), None
+        return [shape[given["axis"]]], given["axis"] % len(shape), None
     block = given.get("block_size") or [*[1] * (len(shape) - 1), given.get("group_size", shape[-1])]
-    if not all(isinstance(size, int) and size for size in (*shape, *block)):
+    if len(block) != len(shape) or not all(isinstance(n, int) and n for n in (*shape, *block)):
         return None
     counts = [size // part for size, part in zip(shape, block, strict=True)]
     divided = [dim for dim, count in enumerate(counts) if count > 1]
     if not divided:
         return [], None, None
     if len(divided) == 1 and block[divided[0]] == 1:
-        return [-1], divided[0], None
+        return [counts[divided[0]]], divided[0], None
     return counts, None, tuple(block)
 
 

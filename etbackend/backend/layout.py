@@ -19,6 +19,7 @@ _WINDOWS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "_
 _CONVOLUTIONS = ("convolution", *(f"conv{t}{n}d" for t in ("", "_transpose") for n in (1, 2, 3)))
 _ELEMENTWISE = """hardswish log_sigmoid _prelu_kernel _clone_dim_order _to_dim_order_copy
     alias_copy quantize_per_tensor dequantize_per_tensor"""
+_KNOWN = ("aten.", "dim_order_ops.", "quantized_decomposed.")
 _ALONG_AXES = """cat slice_copy split_copy split_with_sizes_copy index_select cumsum flip softmax
     log_softmax _softmax _log_softmax _safe_softmax glu"""
 _REDUCTIONS = "mean sum amax amin prod var logsumexp max min argmax argmin any"
@@ -69,9 +70,9 @@ class Layout:
             return self._spatial(node, name, first) if isinstance(first, Value) else None
         family = _family(node.op)
         is_elementwise = torch.Tag.pointwise in overload(node.op).tags
-        if is_elementwise or family in _ELEMENTWISE.split():
+        if is_elementwise or (family in _ELEMENTWISE.split() and node.op.startswith(_KNOWN)):
             return _elementwise(node)
-        if not isinstance(first, Value) or len(first.shape) < 3:
+        if not node.op.startswith("aten.") or not isinstance(first, Value) or len(first.shape) < 3:
             return None
         order = last(len(first.shape))
         if family == "constant_pad_nd":
@@ -131,7 +132,7 @@ def transposed(value: Value, order: Order) -> Value:
 
 
 def _family(op: str) -> str:
-    return op.split(".")[1]
+    return op.partition(".")[2].partition(".")[0]
 
 
 def _elementwise(node: Node) -> Move | None:

@@ -52,7 +52,7 @@ class Units:
             raise Misfit("it has no batch dimension, so its channels cannot go last")
         if self.assume is Assume.NOTHING:
             if spatial:
-                raise Misfit(NOT_MOVED, meta.Kind.UNPREPARED)
+                raise Misfit(*meta.why_unmoved(spatial[0].fx) or (NOT_MOVED, meta.Kind.UNPREPARED))
             return [unit]
         moved = _moved(parts, self.layout)
         if spatial or self.assume is Assume.MOVED:
@@ -117,7 +117,7 @@ def _moved(parts: Sequence[Node], layout: Layout) -> list[Node] | None:
             return [operand(item, order) for item in given]
         return transposed(given, order) if isinstance(given, Value) else given
 
-    moved = []
+    moved, made = [], dict[Value, layouts.Order]()
     for part in parts:
         if part.channels_last or (move := layout.move(part)) is None:
             return None
@@ -125,5 +125,7 @@ def _moved(parts: Sequence[Node], layout: Layout) -> list[Node] | None:
         args = {**part.args, **move.arguments, **operands}
         outputs = tuple(transposed(value, move.results) for value in part.outputs)
         moved.append(replace(part, args=args, outputs=outputs, channels_last=True))
-    ranks = {len(part.output.shape) for part in parts[:-1]} | {len(parts[-1].inputs[0].shape)}
-    return moved if len(parts) == 1 or len(ranks) == 1 else None
+        if any(transposed(x, made[x]) not in moved[-1].inputs for x in part.inputs if x in made):
+            return None  # Two steps of a pattern want the value between them in different orders.
+        made |= dict.fromkeys(part.outputs, move.results)
+    return moved

@@ -19,14 +19,19 @@ class Window:
 
     @classmethod
     def of(cls, node: Node) -> "Window":
-        """Return that of a convolution or a pool, or of a pattern that starts with one."""
+        """Return that of a convolution or a pool, or of a pattern that starts with one.
+
+        A transposed convolution has none, and nor has an image whose size is dynamic.
+        """
         first = node.operators[0]
         args, weight = first.args, first.args.get("weight")
         is_plain = isinstance(args.get("padding"), list) and "transpose" not in first.op
-        if not is_plain or args.get("transposed") or first.inputs[0].is_dynamic:
+        plane = slice(1, -1) if first.channels_last else slice(2, None)
+        is_static = all(isinstance(size, int) for size in first.inputs[0].shape[plane])
+        if not is_plain or args.get("transposed") or not is_static:
             raise EtBackendError(
                 f"{first.op} has no fixed window. Ask for that of a plain convolution or a pool, "
-                "and refuse transposed convolutions and dynamic sizes first."
+                "and refuse transposed convolutions and dynamic images first."
             )
         count = len(weight.shape) - 2 if weight else len(args["kernel_size"])
 

@@ -26,7 +26,7 @@ from etbackend.lowering import tracing
 from etbackend.numerics import difference
 from etbackend.validation import Lowered, methods_of
 
-_LEANING = 0.2  # Steps, on average. Such errors add up from layer to layer.
+_LEANING = 0.3  # Steps, on average. Such errors add up from layer to layer.
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Comparison(Report):
         if not self.error and not self.mismatches:
             yield "The outputs are exactly the model's."
         else:
-            yield f"The worst output has a signal-to-noise of {self.decibels:.1f} dB against the model."
+            yield f"The worst output's signal-to-noise is {self.decibels:.1f} dB against the model."
 
 
 @exir.quiet()
@@ -162,6 +162,9 @@ def compare(
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     running = narrowing.load(lowered, native)[method]
+    stepwise.check_edges(
+        model, lowered.exported_program(method), running.flatten(sequence[0], kwargs or {})
+    )
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
     expected = _run_eagerly(model, method, theirs)
     pairs: dict[tuple[int, int], tuple[Any, Any]] = {}

@@ -1,14 +1,20 @@
 """Finds a quantized program's layers, and the value of the float model that each stands for."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, quantization
 from etbackend.backend.wiring import only_reader
 from etbackend.diagnostics.placements import short_name
+from etbackend.legalization.integers import is_movement
+
+Call = tuple[str, str]
+"""An operator of the model, and the name of its node."""
 
 
 @dataclass(frozen=True)
@@ -17,84 +23,72 @@ class Tap:
     """The layer's quantize, or its last node if its result is in float."""
     reference: str
     """The name of the float model's node."""
-    is_moved: bool
+    arrangement: Sequence[tuple[str, list[int]]]
     module: str
     op: str
     source: str | None
 
+    def arranged(self, wanted: Tensor, shape: Sequence[int]) -> Tensor:
+        """Return the float model's value in the form that a rewrite has given this one."""
+        places = torch.arange(wanted.numel()).reshape(shape)
+        for kind, argument in self.arrangement:
+            places = places.permute(argument) if kind == "permute" else places.reshape(argument)
+        return wanted.flatten()[places.flatten().argsort()].reshape(shape)
+
 
 def taps(quantized: ExportedProgram, in_float: ExportedProgram) -> list[Tap]:
     originals = {(graphs.op_name(n), n.name): n for n in graphs.operators(in_float.graph_module)}
-    parts = {
-        n: graphs.users_call(n) for n in _operators(quantized) if not quantization.is_conversion(n)
-    }
-    parts = {
-        node: call for node, call in parts.items() if call in originals and "from_node" in node.meta
-    }
-    last_parts = {call: node for node, call in parts.items()}
+    parts: dict[Call, list[fx.Node]] = defaultdict(list)
+    for node in filter(graphs.is_operator, quantized.graph.nodes):
+        if not quantization.is_conversion(node):
+            parts[graphs.users_call(node)].append(node)
     found = []
-    for node, call in parts.items():
-        original, end = originals[call], _end(node, parts)
-        if last_parts[call] is not node or end is None or _only_moves(original):
+    for call in parts.keys() & originals.keys():
+        node, original = _last_to_compute(parts[call]), originals[call]
+        chain = _fused(node) if node else []
+        if not chain or (end := _end(chain)) is None:
             continue
         norm = only_reader(original)
-        if (
-            norm
-            and "batch_norm" in graphs.family(norm)
-            and (graphs.op_name(norm), norm.name) not in last_parts
-        ):
+        is_norm = norm is not None and "batch_norm" in graphs.family(norm)
+        if norm and is_norm and (graphs.op_name(norm), norm.name) not in parts:
             original = norm  # It was folded in.
-        chain = _fused(node, parts)
-        op = " + ".join(dict.fromkeys(short_name(parts[each][0]).rstrip("_") for each in chain))
-        place = graphs.module_path(chain[0]), op, graphs.source_line(chain[0])
-        found.append(Tap(end, original.name, meta.is_moved(node), *place))
-    return found
+        names = (short_name(graphs.users_call(each)[0]).rstrip("_") for each in chain)
+        place = graphs.module_path(chain[0]), " + ".join(dict.fromkeys(names))
+        arrangement = meta.arrangement(chain[-1])
+        found.append(Tap(end, original.name, arrangement, *place, graphs.source_line(chain[0])))
+    return sorted(found, key=lambda tap: tap.node)
 
 
-def _operators(program: ExportedProgram) -> Iterator[fx.Node]:
-    for node in program.graph.nodes:
-        if graphs.is_delegate_call(node):
-            yield from _operators(graphs.attribute(node.all_input_nodes[0]).original_module)
-        elif graphs.is_operator(node):
-            yield node
+def _last_to_compute(parts: Sequence[fx.Node]) -> fx.Node | None:
+    """Return None if there is none, or if it is unknown how its result is then reordered."""
+    for index, node in reversed(list(enumerate(parts))):
+        if not is_movement(node) and not getattr(node.target, "is_view", False):
+            is_reordered = any(graphs.family(later) == "permute_copy" for later in parts[index:])
+            return None if is_reordered and not meta.arrangement(node) else node
+    return None
 
 
-def _only_moves(original: fx.Node) -> bool:
-    is_view = getattr(original.target, "is_view", False)
-    return is_view or graphs.family(original) in ("dropout", "clone", "contiguous", "pad")
+def _fused(last: fx.Node) -> list[fx.Node]:
+    """Return the operators from the dequantizes on, such as a convolution and its `relu`.
+
+    For an operator that was left in float, or that only drops out or copies, return nothing.
+    """
+    chain = [last]
+    while not any(map(quantization.is_dequantize, chain[0].all_input_nodes)):
+        source = chain[0].all_input_nodes and graphs.producer(chain[0].all_input_nodes[0])
+        if not source or not graphs.is_operator(source) or len(source.users) > 1:
+            return []
+        chain.insert(0, source)
+    is_idle = graphs.family(last) in ("dropout", "clone")
+    return [] if is_idle or any(map(meta.why_in_float, chain)) else chain
 
 
-def _is_glue(node: fx.Node, parts: dict[fx.Node, tuple[str, str]]) -> bool:
-    """Whether it only unpacks a result, or changes its layout for the backend."""
-    is_transpose = graphs.family(node) == "permute_copy" and node not in parts
-    return is_transpose or graphs.is_getitem(node)
-
-
-def _end(node: fx.Node, parts: dict[fx.Node, tuple[str, str]]) -> fx.Node | None:
-    end = node
-    while (reader := only_reader(end)) and _is_glue(reader, parts):
-        end = reader
+def _end(chain: Sequence[fx.Node]) -> fx.Node | None:
+    end = (graphs.tensor_results(chain[-1]) or [chain[-1]])[0]
+    reader = only_reader(end)
     if reader and quantization.is_quantize(reader) and len(reader.all_input_nodes) == 1:
         return reader
-    sources = [_source(arg, parts) for arg in node.all_input_nodes]
-    dequantizes = list(filter(quantization.is_dequantize, sources))
-    first = sources[graphs.family(node) == "addmm"] if sources else node
-    is_static = quantization.is_per_tensor(first) and not quantization.dynamic_steps(first)
-    return end if dequantizes and not is_static else None  # Its weight, or its scale is dynamic.
-
-
-def _source(node: fx.Node, parts: dict[fx.Node, tuple[str, str]]) -> fx.Node:
-    while _is_glue(node, parts):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _fused(last: fx.Node, parts: dict[fx.Node, tuple[str, str]]) -> list[fx.Node]:
-    """Return the operators from the last dequantize on, such as a convolution and its `relu`."""
-    chain = [last]
-    while chain[0].all_input_nodes:
-        sources = [_source(arg, parts) for arg in chain[0].all_input_nodes]
-        if any(map(quantization.is_dequantize, sources)) or sources[0] not in parts:
-            break
-        chain.insert(0, sources[0])
-    return chain
+    # Its result is in float if only its weight is quantized, or its operand is on each call.
+    operand = chain[0].all_input_nodes[graphs.family(chain[0]) == "addmm"]
+    is_static = quantization.is_per_tensor(operand) and not quantization.dynamic_steps(operand)
+    return end if len(chain) == 1 and not is_static else None

@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from etbackend import _files, numerics
 from etbackend._compat import pytree
 from etbackend._ir import programs, quantization
-from etbackend.backend import layout
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
 from etbackend.diagnostics.placements import Layer, noise_lines
@@ -20,7 +19,6 @@ from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
-from etbackend.validation import Lowered, methods_of
 
 Sums = dict[fx.Node, Tensor]
 """For each layer, the energies of its signal and of its noise."""
@@ -56,7 +54,7 @@ class Noise(Report):
 @tracing.exclusively()
 def signal_to_noise(
     model: nn.Module | ExportedProgram | Callable[..., Any],
-    quantized: ExportedProgram | Lowered,
+    quantized: ExportedProgram,
     calls: tuple[Any, ...] | Sequence[tuple[Any, ...]],
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -64,7 +62,7 @@ def signal_to_noise(
     """Run a float model and its quantized form in PyTorch, and compare them after each layer.
 
     Args:
-        quantized: What `quantize` returned, any other PT2E program, or one that has been lowered.
+        quantized: What `quantize` returned, or any other exported PT2E program.
         calls: A tuple of inputs, or a list of such tuples.
         kwargs: Keyword inputs for every call.
     """
@@ -74,9 +72,12 @@ def signal_to_noise(
             "`calls` is a tuple of inputs, such as (x,), or a list of such tuples."
         )
     if not isinstance(quantized, ExportedProgram):
-        quantized = next(iter(methods_of(quantized).values()))
+        raise EtBackendError(
+            f"`quantized` is a {type(quantized).__name__}. Give the float model first, and then "
+            "the ExportedProgram that was quantized from it, before it is lowered."
+        )
     quantized = programs.with_own_tensors(quantized)
-    runs = [Reference(quantized, looks_inside=True) for _ in range(2)]
+    runs = [Reference(quantized) for _ in range(2)]
     sums: list[Sums] = [defaultdict(lambda: torch.zeros(2, dtype=torch.float64)) for _ in runs]
     exported: dict[str, Reference] = {}
     for args in sequence:
@@ -85,7 +86,11 @@ def signal_to_noise(
             program = capture.capture({"forward": model}, {"forward": [args, kwargs, None]})
             exported[shapes] = Reference(programs.with_own_tensors(program["forward"]))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
-        _run(exported[shapes], inputs, _recorder({tap.reference for tap in taps}, wanted))
+        _run(
+            exported[shapes],
+            _inputs(args, kwargs, exported[shapes].program),
+            _recorder({tap.reference for tap in taps}, wanted),
+        )
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
             _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
     layers = [
@@ -108,7 +113,7 @@ def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any
 
 
 def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
-    inputs = pytree.tree_leaves((args, dict(kwargs or {})))
+    inputs = pytree.tree_leaves((args, programs.in_its_order(program, kwargs)))
     vals = [node.meta.get("val") for node in programs.user_inputs(program)]
     given, wanted = ([getattr(x, "dtype", None) for x in each] for each in (inputs, vals))
     if given != wanted:
@@ -138,10 +143,9 @@ def _comparer(
         tap = by_node.get(node)
         if tap is None or (want := wanted.get(tap.reference)) is None:
             return value
-        if tap.is_moved and want.dim() > 2 and want.dim() == value.dim():
-            want = want.permute(layout.last(want.dim())).contiguous()
-        if want.shape != value.shape:
+        if want.numel() != value.numel():
             return value
+        want = tap.arranged(want, value.shape) if tap.arrangement else want.reshape(value.shape)
         is_integer = quantization.is_quantize(node)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
         finite = want.isfinite()

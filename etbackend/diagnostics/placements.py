@@ -176,7 +176,9 @@ def noise_lines(layers: Sequence[Layer]) -> Iterator[str]:
 
 def noise_advice(layers: Sequence[Layer]) -> str:
     worst = min(layers, key=lambda layer: layer.alone)
-    remedy = f" in_float=[{worst.module!r}] leaves it unquantized." if worst.module else ""
+    remedy = (
+        f" in_float=[{worst.module!r}], or --in-float, leaves it alone." if worst.module else ""
+    )
     return f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB.{remedy}"
 
 

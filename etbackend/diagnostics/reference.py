@@ -17,22 +17,16 @@ Observer = Callable[[fx.Node, Any], Any]
 
 
 class Reference:
-    """One program with its state, ready to be called several times.
+    """One program with its state, ready to be called several times."""
 
-    Args:
-        looks_inside: Whether an observer also sees the nodes of the delegates.
-    """
-
-    def __init__(self, program: ExportedProgram, looks_inside: bool = False) -> None:
-        self.program, self._looks_inside = program, looks_inside
-        self._inner_observer: Observer | None = None
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program = program
         self.stored = programs.stored(program)
         self.state = {e.name: e.tensor.detach() for e in self.stored.values() if e.mutated}
         self.delegates: dict[Any, Reference] = {}
         self.delegate_calls: dict[Any, list[Sequence[Any]]] = defaultdict(list)
 
     def __call__(self, inputs: Sequence[Any], observe: Observer | None = None) -> list[Any]:
-        self._inner_observer = observe if self._looks_inside else None
         given = iter(inputs)
         values = [
             self.state.get(entry.name, entry.tensor) if entry else next(given)
@@ -52,7 +46,7 @@ class Reference:
         if delegate not in self.delegates:
             self.delegates[delegate] = Reference(delegate.original_module)
         self.delegate_calls[delegate].append(inputs)
-        return self.delegates[delegate](inputs, self._inner_observer)
+        return self.delegates[delegate](inputs)
 
 
 class _Interpreter(fx.Interpreter):

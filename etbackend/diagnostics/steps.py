@@ -25,6 +25,7 @@ from etbackend.errors import EtBackendError, summary
 from etbackend.lowering.manager import copy_manager
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.partitioning.adapter import INPUT_COUNT
+from etbackend.quantization import edges_of
 
 _DYNAMIC_TOLERANCE = 2e-2  # One of the operand's integers may round the other way.
 _MANY = 32  # Integers, for their mean error to say anything.
@@ -68,8 +69,28 @@ def decibels(got: Any, want: Any) -> float:
 
 def least_decibels(model: Any) -> float:
     """Return how near to this model the outputs are, at the least, if nothing is wrong."""
+    return _ROUNDING_ALONE if _is_quantized(model) else numerics.MOSTLY_NOISE
+
+
+def check_edges(model: Any, program: ExportedProgram, inputs: Sequence[Any]) -> None:
+    """Refuse floats where a program with integer operators takes or returns its integers."""
+    if not has_integers(program):
+        return
+    edges = edges_of(program)
+    given = zip(inputs, edges.inputs, strict=True)
+    has_floats = any(q and isinstance(x, Tensor) and x.is_floating_point() for x, q in given)
+    is_float_model = isinstance(model, torch.nn.Module) and not isinstance(model, fx.GraphModule)
+    takes_floats = is_float_model and any(p.is_floating_point() for p in model.parameters())
+    if has_floats or (takes_floats and any((*edges.inputs, *edges.outputs))):
+        raise EtBackendError(
+            "This program takes or returns integers. Compare it with the quantized program, on "
+            "inputs such as etbackend.quantization.edges_of(lowered).inputs[0].quantize(x)."
+        )
+
+
+def _is_quantized(model: Any) -> bool:
     nodes = model.graph.nodes if isinstance(model, ExportedProgram | fx.GraphModule) else ()
-    return _ROUNDING_ALONE if any(map(quantization.is_dequantize, nodes)) else numerics.MOSTLY_NOISE
+    return any(map(quantization.is_dequantize, nodes))
 
 
 def judge(

@@ -28,6 +28,10 @@ def is_permute(node: fx.Node) -> bool:
     return node.target is PERMUTE
 
 
+def only_reorders(node: fx.Node) -> bool:
+    return is_view(node) or is_permute(node)
+
+
 def order_of(permute: fx.Node) -> tuple[int, ...]:
     dims: Any = permute.args[1]
     return tuple(dim % len(dims) for dim in dims)

@@ -9,7 +9,8 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
-from etbackend.legalization import conversions, integers, simplifying
+from etbackend.backend.units import Assume
+from etbackend.legalization import conversions, fusing, integers, simplifying
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Chooser
@@ -73,6 +74,8 @@ class _Attempt:
     program: ExportedProgram
     rewrites: dict[Written, fx.Node]
     """Each with the node of the job's own program that it stands for."""
+    activations: dict[fx.Node, fx.Node]
+    """Those that were left for a pattern to take, likewise."""
 
 
 class _Job:
@@ -84,6 +87,7 @@ class _Job:
         self._logs = meta.rewrites(graphs.operators(program.graph_module))
         self._records = self._logs.get(target.name, [])
         self._given_up: dict[fx.Node, str] = {}
+        self._unfused: set[fx.Node] = set()
 
     def simplify(self, own: Collection[Weight]) -> None:
         """Without `legalize`, this is all that is done for integers or another layout."""
@@ -106,6 +110,9 @@ class _Job:
         facts = facts_of(self._program, own, self._constants.allowance)
         facts |= self._searches.integer_weights()
         chosen, blocked = self._chooser.choose(facts, self._given_up)
+        activations = self._activations(chosen)
+        chosen = {node: choice for node, choice in chosen.items() if node not in activations}
+        blocked = {node: why for node, why in blocked.items() if node not in activations}
         program = programs.copy_program(self._program)
         both = (graphs.host_nodes(each.graph_module) for each in (self._program, program))
         copies = dict(zip(*both, strict=True))
@@ -116,6 +123,8 @@ class _Job:
                 rewrites[writer.replace(copies[node], operands, choice.solution)] = node
             except Declined as declined:
                 blocked[node] = str(declined)
+        for node in activations:
+            fusing.hoist(copies[node])
         writer.finish()
         for node, reason in blocked.items():
             if reason and is_open(self._refusals.get(node)):
@@ -124,7 +133,7 @@ class _Job:
         excluded = {copies[node] for node in self._refusals} - refused
         made = {part for rewrite in rewrites for part in rewrite.parts}
         conversions.cancel(program.graph_module, made | refused, excluded)
-        if rewrites and self._target.has_integers:
+        if (rewrites or activations) and self._target.has_integers:
             integers.attach(program, self._target, self._constants)
         _tidy(program)
         left = set(graphs.host_nodes(program.graph_module))
@@ -132,10 +141,23 @@ class _Job:
             rewrite.parts = [part for part in rewrite.parts if part in left]
         records = [rewrite.as_record() for rewrite in rewrites]
         _log(program, self._logs | {self._target.name: [*self._records, *records]})
-        return _Attempt(program, rewrites)
+        return _Attempt(program, rewrites, {copies[node]: node for node in activations})
+
+    def _activations(self, chosen: Collection[fx.Node]) -> list[fx.Node]:
+        if not self._target.is_on:
+            return []
+        module = self._program.graph_module
+        found = fusing.candidates(module, self._target, self._refusals, chosen)
+        return [node for node in found if node not in self._unfused]
 
     def reconsider(self, attempt: _Attempt) -> int:
         """Give up the rewrites that did not pay, and return their number."""
+        if attempt.activations:
+            units, _ = self._target.units(attempt.program, Assume.EITHER)
+            fused = {part.fx for unit in units for part in unit.parts[1:]}
+            if alone := [own for copy, own in attempt.activations.items() if copy not in fused]:
+                self._unfused.update(alone)
+                return len(alone)
         if not attempt.rewrites:
             return 0
         plan = self._target.plan(attempt.program)

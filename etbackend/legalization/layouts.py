@@ -5,7 +5,7 @@ that cannot move to the other, and each tensor costs a transpose if its ends are
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import networkx
 from torch import Tensor, fx
@@ -19,17 +19,18 @@ from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, describe
 from etbackend.backend.wiring import only_reader
 from etbackend.legalization import conversions, costs
-from etbackend.legalization.target import Target
+from etbackend.legalization.target import Refusals, Target
 
 _FIRST, _LAST = "channels first", "channels last"
 _TRANSPOSE = 1 << 48  # Dearer than any number of bytes, which only decide between equal counts.
 
 
-def to_move(program: ExportedProgram, target: Target, staying: Collection[fx.Node]) -> list[Node]:
+def to_move(
+    program: ExportedProgram, target: Target, planned: Sequence[Node], refusals: Refusals
+) -> list[Node]:
     """Return the units that are to have their channels last, in the order of the graph."""
     assert target.layout is not None
-    planned, refusals = target.units(program, Assume.EITHER)
-    units = [u for u in planned if u.fx not in staying and not _has_moved(u)]
+    units = [unit for unit in planned if not _has_moved(unit)]
     if not any(unit.channels_last for unit in units):
         return []
     views = Views(stored := programs.stored(program))
@@ -41,8 +42,8 @@ def to_move(program: ExportedProgram, target: Target, staying: Collection[fx.Nod
     free += [views.node(node) for node in refusals if _can_move_on_host(node, views, target.layout)]
     sides: dict[fx.Node, Hashable] = {node: unit for unit in free for node in members(unit)}
     sides |= {node: _LAST for unit in units if unit.channels_last for node in members(unit)}
-    moves = {n: u.fx for u in units if _only_reorders(u.fx) for n in members(u)}
-    moves |= {node: node for node in refusals if _only_reorders(node)}
+    moves = {n: u.fx for u in units if conversions.only_reorders(u.fx) for n in members(u)}
+    moves |= {node: node for node in refusals if conversions.only_reorders(node)}
 
     ends: dict[fx.Node, set[Hashable]] = defaultdict(set)
     for value, node, is_reader in _ends(program):
@@ -80,10 +81,6 @@ def _ends(program: ExportedProgram) -> Iterator[tuple[fx.Node, fx.Node, bool]]:
             # A reduction that drops an axis gives an ordinary tensor, as a placeholder does.
             yield value, producer.graph.output_node() if is_reduced else producer, False
             yield from ((value, reader, True) for reader in value.users)
-
-
-def _only_reorders(node: fx.Node) -> bool:
-    return conversions.is_permute(node) or conversions.is_view(node)
 
 
 def _pools(mean: Node) -> bool:

@@ -57,6 +57,7 @@ def absorb(
             is_excluded = is_refused and not is_open(refusals[convolution])
             is_in_the_way = other is last and (is_channels_last or meta.is_to_be_quantized(first))
             is_wanted = is_open(refusals.get(other)) or (is_in_the_way and other not in refusals)
+            is_excluded |= bool(meta.why_in_float(other)) and not meta.why_in_float(convolution)
             if is_excluded or not is_wanted or len(first.users) > 1:
                 continue
             call, rule = Call.of(node, facts, match.arguments), match.idiom.rule

@@ -38,6 +38,8 @@ class Target:
     schemes: tuple[Scheme, ...]
     has_floats: bool
     layout: Layout | None
+    fused: frozenset[str]
+    """The operators that come second in one of its patterns."""
 
     @property
     def has_integers(self) -> bool:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend import layout as layouts
-from etbackend.backend.graph import Node, members
+from etbackend.backend.graph import Node
 from etbackend.backend.layout import Move, Order
 from etbackend.backend.operators import bind
 from etbackend.backend.units import Assume
@@ -34,9 +34,15 @@ def move_channels(
         copy = programs.copy_program(program)
         both = (graphs.host_nodes(each.graph_module) for each in (copy, program))
         originals = dict(zip(*both, strict=True))
-        units = to_move(copy, target, {new for new, old in originals.items() if old in staying})
+        planned, refusals = target.units(copy, Assume.EITHER)
+        for node, refusal in refusals.items():
+            if target.layout.is_spatial(graphs.op_name(node)):
+                meta.leave_unmoved(node, refusal)
+        units = to_move(
+            copy, target, [u for u in planned if originals[u.fx] not in staying], refusals
+        )
         if not units:
-            return program
+            return copy
         views = Views(programs.stored(copy))
         nodes = [part.fx for unit in units for part in unit.operators]
         moves = {node: move for node in nodes if (move := target.layout.move(views.node(node)))}
@@ -55,7 +61,7 @@ def move_channels(
             return copy
         for node, refusal in refused.items():
             staying.add(originals[node])
-            meta.mark_blocked(originals[node], f"with its channels last, {refusal.reason}")
+            meta.leave_unmoved(originals[node], refusal)
 
 
 class _Mover:
@@ -78,8 +84,6 @@ class _Mover:
             self._move_operator(part.fx, unit, ready)
         for node in quantizes:
             graphs.retrace(node)
-        for node in members(unit):
-            meta.mark_moved(node)
         back = layouts.inverse(self._moves[last].results)
         for stand_in in stand_ins:
             self.editor.swap(stand_in, _permute(stand_in, stand_in.all_input_nodes[0], back, last))

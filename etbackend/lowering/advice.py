@@ -38,6 +38,8 @@ _EXPERTS = 'Load the model with experts_implementation="batched_mm".'
 
 
 def on_export(error: Exception, model: nn.Module) -> str:
+    if any(hasattr(module, "calculate_qparams") for module in model.modules()):
+        return "It still has its observers. Call torchao's convert_pt2e on it first."
     text = str(error)
     if re.search(r"speciali[sz]ed|Constraints violated", text) and _has(model, "RNNBase"):
         return _RECURRENT

@@ -8,7 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, quantization
+from etbackend._ir import graphs, meta
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.graph import Node
 from etbackend.backend.units import Assume
@@ -53,6 +53,7 @@ def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
         schemes=declared.schemes,
         has_floats=declared.has_floats or not policy.has_integers,
         layout=policy.layout,
+        fused=frozenset(op for rule in declared.patterns for op in rule.steps[1]),
     )
 
 
@@ -83,15 +84,15 @@ def warn_if_unprepared(policy: Policy, plan: Plan) -> None:
 def _missing_step(policy: Policy, plan: Plan) -> str | None:
     kinds = {refusal.kind for refusal in plan.refusals.values()}
     remedy = "Call etbackend.prepare(edge, partitioner) first, or use etbackend.lower()."
-    if policy.backend and not rules(policy.backend).has_floats and meta.Kind.FORM in kinds:
-        operators = graphs.operators(plan.program.graph_module)
-        if not any(quantization.is_dequantize(n) or meta.why_in_float(n) for n in operators):
-            return (
-                "takes only integer operators, and the model is not quantized, so all of it stays "
-                "on the host. Lower what etbackend.quantize() returns."
-            )
-    unexplained = (node for node in plan.refusals if not meta.blocked(node))
-    if any(plan.refusals[node].kind == meta.Kind.UNPREPARED for node in unexplained):
+    misfits = {n: no for n, no in plan.refusals.items() if no.kind == meta.Kind.FORM}
+    misfits = {node: refusal for node, refusal in misfits.items() if not meta.why_in_float(node)}
+    if misfits and policy.has_integers and not plan.partitions:
+        return (
+            f"takes nothing of this model. It refuses the first of its operators since "
+            f"{next(iter(misfits.values())).reason}. Lower what etbackend.quantize() returns for "
+            "this backend, or give the command line --calibration."
+        )
+    if meta.Kind.UNPREPARED in kinds:
         return (
             "needs the graph edited for its layout or its integers, but plain to_backend() lets no "
             f"partitioner do that, so operators stay on the host. {remedy}"

@@ -1,6 +1,7 @@
 """The calibration data: checking it, and running it."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 from etbackend import _progress, _text
 from etbackend._compat import pytree
 from etbackend._ir import programs
-from etbackend.errors import EtBackendError, summary
+from etbackend.errors import EtBackendError, EtBackendWarning, summary
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """Positional and keyword inputs."""
@@ -41,6 +42,16 @@ def calls_in(calibration: Iterable[Any], example: Call, program: ExportedProgram
         raise EtBackendError(
             "`calibration` is empty, so no scale can be chosen. Give some typical inputs, as "
             "[(x,) for x in samples]. A generator is empty once it has been used."
+        )
+    floats = [
+        x for x in pytree.tree_leaves(calls) if isinstance(x, Tensor) and x.is_floating_point()
+    ]
+    if floats and not any(x.any() for x in floats):
+        warnings.warn(
+            "The calibration data is all zeros, so the scales will not fit real inputs. Give "
+            "inputs like those that the model will meet.",
+            EtBackendWarning,
+            stacklevel=2,
         )
     return calls
 

@@ -118,7 +118,7 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
     for node, refusal in refusals.items():
         if meta.is_to_be_quantized(node):
             meta.leave_in_float(node, refusal.reason)
-    for node in graphs.operators(program.graph_module):
+    for node in graphs.host_nodes(program.graph_module):
         meta.unmark_to_be_quantized(node)
     for unit in units:
         for part in unit.operators:
@@ -132,6 +132,8 @@ def warn_if_empty(chosen: ExportedProgram) -> None:
     if not any(meta.CHOSEN in node.meta for node in operators):
         reasons = Counter(filter(None, map(meta.why_in_float, operators))).most_common(1)
         why = f" The commonest reason for an operator is that {reasons[0][0]}." if reasons else ""
+        if any(map(quantization.is_dequantize, operators)):
+            why = " The model is quantized already."
         warnings.warn(f"Nothing was quantized.{why}", EtBackendWarning, stacklevel=2)
 
 
@@ -151,18 +153,13 @@ def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
     exir.with_edge_operators(method.program)
     run(stages.AFTER_QUANTIZING, [method])
     units, refusals = request.target.units(method.program, Assume.NOTHING)
-    reasons = {node: _reason(node, refusal) for node, refusal in refusals.items()}
+    reasons = {node: refusal.reason for node, refusal in refusals.items()}
     in_float = (part.fx for unit in units if not unit.scheme for part in unit.operators)
     reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")
     found = {
         meta.quantized_as(n): why for n, why in reasons.items() if not quantization.is_conversion(n)
     }
     return {name: reason for name, reason in found.items() if name}
-
-
-def _reason(node: fx.Node, refusal: meta.Refusal) -> str:
-    """An operator that was refused with its channels last has been left as it was."""
-    return (refusal.kind == meta.Kind.UNPREPARED and meta.blocked(node)) or refusal.reason
 
 
 def _chosen(part: Node, is_last: bool) -> Chosen:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -10,7 +11,8 @@ from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, programs, quantization
 from etbackend._ir.integers import Quantization
 from etbackend.backend.views import Views
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, EtBackendWarning, nearest
+from etbackend.validation import Lowered, methods_of
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,36 @@ class Edges:
     outputs: tuple[Quantization | None, ...]
 
 
-def edges_of(program: ExportedProgram) -> Edges:
-    """Return the scales that a caller needs for a program with integer inputs and outputs."""
-    views = Views(programs.stored(_checked(program)))
-
-    def meaning(node: object) -> Quantization | None:
-        is_tensor = isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
-        return views.value(node).quantization if is_tensor else None  # type: ignore[arg-type]
-
+def edges_of(program: Lowered, method: str = "forward") -> Edges:
+    """Return the scales that a caller needs, for a program before or after it is lowered."""
+    if not isinstance(program, ExportedProgram):
+        methods = methods_of(program)
+        if method not in methods:
+            raise EtBackendError(f"The program has no method {method!r}.{nearest(method, methods)}")
+        program = methods[method]
     ends = programs.user_inputs(program), programs.user_outputs(program)
-    return Edges(*(tuple(map(meaning, nodes)) for nodes in ends))
+    return Edges(*(tuple(_meaning(program, node) for node in nodes) for nodes in ends))
+
+
+def _meaning(program: ExportedProgram, node: Any) -> Quantization | None:
+    """Follow integers through the host's transposes, and into a delegate."""
+    val = node.meta.get("val") if isinstance(node, fx.Node) else None
+    if not isinstance(val, Tensor) or val.is_floating_point():
+        return None
+    is_input = bool(node.op == "placeholder")
+    views, waiting = Views(programs.stored(program)), [node]
+    for each in waiting:
+        if found := views.value(each).quantization:
+            return found
+        for other in each.users if is_input else [graphs.producer(each)]:
+            if graphs.family(other) in ("permute_copy", "view_copy"):
+                waiting.append(other if is_input else other.all_input_nodes[0])
+            elif graphs.is_delegate_call(other):
+                inner = graphs.attribute(other.all_input_nodes[0]).original_module
+                if is_input:
+                    return _meaning(inner, programs.user_inputs(inner)[other.args.index(each) - 1])
+                return _meaning(inner, programs.user_outputs(inner)[each.args[1]])
+    return None
 
 
 def with_integer_io(program: ExportedProgram) -> ExportedProgram:

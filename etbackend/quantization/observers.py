@@ -121,10 +121,9 @@ class Blocks(Weight):
                 )
             ]
             args = form.block_size, *held, form.dtype, form.min, form.max
-            integers = graph.call_function(torch.ops.torchao.quantize_affine, (node.args[0], *args))
-            real = graph.call_function(
-                torch.ops.torchao.dequantize_affine.default, (integers, *args)
-            )
+            ops = torch.ops.torchao  # With no overload named, or torchao will not fold the weight.
+            integers = graph.call_function(ops.quantize_affine, (node.args[0], *args))
+            real = graph.call_function(ops.dequantize_affine, (integers, *args))
         node.replace_all_uses_with(real)
         graph.erase_node(node)
 

@@ -68,8 +68,11 @@ def quantize(
         example = _example(aten, args, kwargs)
         _refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
-        samples = [example[0]] if is_optional and not calibration else calibration
-        calls = calibrating.calls_in(samples, example, aten)
+        calls = (
+            [example]
+            if is_optional and not calibration
+            else calibrating.calls_in(calibration, example, aten)
+        )
         method = choosing.as_edge(aten, request)
         watcher = masks.Watcher(method.program)
         in_floats = calibrating.run(watcher, calls, "measuring sample")
@@ -98,7 +101,7 @@ def _example(program: ExportedProgram, args: Any, kwargs: Any) -> Call:
         if not program.example_inputs:
             raise EtBackendError("The program has no example inputs. Give them as `args`.")
         args, kwargs = program.example_inputs
-    return tuple(args or ()), dict(kwargs or {})
+    return tuple(args or ()), programs.in_its_order(program, kwargs)
 
 
 def _refuse_training(program: ExportedProgram) -> None:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
@@ -13,6 +12,7 @@ from etbackend._ir import decomposition, graphs, meta
 from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.fx.attributes import share_copy
 from etbackend.lowering import capture, repairs
+from etbackend.quantization import batches
 
 
 def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
@@ -51,7 +51,7 @@ def trainable(module: fx.GraphModule, original: fx.GraphModule) -> fx.GraphModul
             path, _, name = str(node.target).rpartition(".")
             delattr(module.get_submodule(path), name)
             module.get_submodule(path).register_parameter(name, nn.Parameter(tensor))
-    _free_the_batch(module)
+    batches.let_vary(module)
     return module
 
 
@@ -79,49 +79,3 @@ def _weights_and_biases(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
         if (chosen := node.meta.get(meta.CHOSEN)) and chosen.roles:
             yield from map(graphs.arguments(node).get, (chosen.roles.weight, chosen.roles.bias))
-
-
-def _free_the_batch(module: fx.GraphModule) -> None:
-    """A model trains in large batches and is deployed in small ones, but a view has fixed sizes.
-
-    Each view leaves its first size open, provided that two batches in one then give what each did.
-    """
-    views = [n for n in module.graph.nodes if graphs.family(n) == "view_copy" and _is_static(n)]
-    vals = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    has_state = any(graphs.family(node) == "copy_" for node in module.graph.nodes)
-    if not views or has_state or not all(isinstance(x, Tensor) and _has_a_batch(x) for x in vals):
-        return
-    before = [view.args for view in views]
-    for view in views:
-        view.args = view.args[0], [-1, *view.meta["val"].shape[1:]]
-    if not _treats_batches_apart(module, vals):
-        for view, args in zip(views, before, strict=True):
-            view.args = args
-    module.recompile()
-
-
-def _is_static(view: fx.Node) -> bool:
-    return _has_a_batch(view.meta["val"])
-
-
-def _has_a_batch(val: Tensor) -> bool:
-    return bool(val.dim()) and all(isinstance(size, int) and size for size in val.shape)
-
-
-def _treats_batches_apart(module: fx.GraphModule, vals: list[Tensor]) -> bool:
-    def run(inputs: Any) -> Any:
-        return fx.Interpreter(module).run(*inputs, enable_io_processing=False)
-
-    generator = torch.Generator().manual_seed(0)
-    first, second = (
-        [torch.rand(val.shape, generator=generator).mul(2).to(val.dtype) for val in vals]
-        for _ in range(2)
-    )
-    try:
-        with torch.no_grad():
-            together = run(map(torch.cat, zip(first, second, strict=True)))
-            apart = list(map(torch.cat, zip(run(first), run(second), strict=True)))
-        torch.testing.assert_close(list(together), apart, rtol=1e-3, atol=1e-4)
-    except (AssertionError, RuntimeError, IndexError, TypeError):
-        return False
-    return True

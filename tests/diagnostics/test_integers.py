@@ -4,13 +4,14 @@ import json
 
 import pytest
 import torch
-from quantization.any_chip import Simulator, graphs_of, npu
+from quantization.any_chip import Simulator, graphs_of, npu, only_2d
 from torch import nn
 
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError
 from etbackend.diagnostics import signal_to_noise
 from etbackend.numerics import decibels
+from etbackend.quantization import edges_of, with_integer_io
 from etbackend.targets import Target
 from etbackend.testing import stages
 
@@ -99,20 +100,43 @@ def test_a_planted_bug_is_named(subject, monkeypatch, family, fault, module):
     assert family in result.culprit.operators[-1].op
 
 
-def test_each_layers_noise_is_the_same_before_and_after_lowering(subject):
+def test_each_layer_has_its_noise(subject):
     model, quantized, lowered = subject
-    noise, later = (signal_to_noise(model, each, [(X,), (X.flip(0),)]) for each in subject[1:])
+    noise = signal_to_noise(model, quantized, [(X,), (X.flip(0),)])
     names = ["stem.0 (conv2d)", "pool (max_pool2d)", "<i> (conv2d + relu)", "add", "sigmoid", "mul"]
     assert [layer.name for layer in noise.layers] == [*names, "head (linear)"]
-    for layer, other in zip(noise.layers, later.layers, strict=True):
-        assert (other.alone, other.so_far) == pytest.approx((layer.alone, layer.so_far))
-        assert layer.alone > 30
+    assert noise.worst.alone > 30
     last = decibels(quantized.module()(X), model(X))
     assert noise.layers[-1].so_far == pytest.approx(last, abs=0.01)
     page = etbackend.explain(lowered, noise=noise).to_html()
     assert page.count('<rect class="worst"') == 1 and "<i>" not in page and "&lt;i&gt;" in page
     with pytest.raises(EtBackendError, match="No quantized layer"):
         signal_to_noise(model, torch.export.export(model, (X,)), (X,))
+
+
+def test_a_rewritten_layer_is_followed_into_its_new_shape():
+    layers = nn.Conv1d(3, 4, 3), nn.ReLU(), nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 7)
+    model, x = nn.Sequential(*layers).eval(), X[:, :, 0].contiguous()
+    quantized = etbackend.quantize(model, (x,), only_2d(), calibration=[(x,)])
+    noise = signal_to_noise(model, quantized, (x,))
+    assert [layer.name for layer in noise.layers] == [
+        "0 (conv1d + relu)",
+        "2 (linear + relu)",
+        "4 (linear)",
+    ]
+    assert min(layer.so_far for layer in noise.layers) > 30
+
+
+def test_floats_for_a_program_that_takes_integers_get_a_remedy(subject):
+    model, quantized, _ = subject
+    program = with_integer_io(quantized)
+    lowered = etbackend.lower(program, partitioner=AutoTagPartitioner(npu(without="permute")))
+    assert edges_of(lowered) == edges_of(program)
+    integers = (edges_of(lowered).inputs[0].quantize(X),)
+    assert etbackend.compare(program, lowered, integers)
+    for reference, call in ((program, (X,)), (model, integers)):
+        with pytest.raises(EtBackendError, match="edges_of"):
+            etbackend.compare(reference, lowered, call)
 
 
 def test_the_worst_layer_is_the_one_to_leave_in_float():

@@ -6,7 +6,7 @@ import torch
 from support import delegates, host_ops, load
 
 import etbackend
-from etbackend import Backend, op, pattern
+from etbackend import Backend, Unsupported, op, pattern
 from etbackend._compat import exir
 from etbackend.backend import Quantization, Value
 from etbackend.compiling import read_graph
@@ -111,13 +111,23 @@ def npu(scheme=INT8, *more, check=None, without="", fuses=True, **members):
         kept = [name for name in names.split() if name not in without.split()]
         return op(*kept, check=check, quantized=form)
 
-    fused = pattern([*PRODUCTS.split(), "add.Tensor"], CLAMPS, check=check, quantized=scheme)
+    layers = [name for name in (*PRODUCTS.split(), "add.Tensor") if name not in without.split()]
+    fused = pattern(layers, CLAMPS, check=check, quantized=scheme)
     plain = (
         declare(f"{PRODUCTS} {ARITHMETIC}", scheme),
         declare(MOVEMENT, scheme and scheme.shared()),
     )
     members = {"legalize": True, "channels_last": True} | members
     return chip(*more, *plain, *[fused] * fuses, **members)
+
+
+def only_2d(scheme=INT8):
+    """Return a chip with no `linear`, and with a `relu` only as part of a 2-D convolution."""
+
+    def check(node):
+        return "conv" not in node.op or len(node.output.shape) == 4 or Unsupported("it is not 2-D")
+
+    return npu(scheme, check=check, without="linear relu hardtanh clamp.default")
 
 
 def graphs_of(lowered):

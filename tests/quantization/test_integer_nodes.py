@@ -7,7 +7,7 @@ import pytest
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from executorch.exir import to_edge
-from quantization.any_chip import Deployed, Simulator, chip, npu
+from quantization.any_chip import Deployed, Simulator, chip, npu, only_2d
 from support import Model, lower_by
 from torch import nn
 from torchao.quantization import (
@@ -101,9 +101,8 @@ def test_plain_to_backend_needs_no_edit_and_gives_checks_the_scales():
 
 def test_a_quantized_convolution_is_rewritten_for_the_chips_rank():
     x = X[:, :, 0].contiguous()
-    backend = npu(check=lambda node: "conv" not in node.op or len(node.output.shape) == 4)
-    run = Deployed(backend, by_xnnpack(nn.Conv1d(3, 4, 3), x), (x,))
-    assert run.whole.count("convolution") == 1
+    run = Deployed(only_2d(), by_xnnpack(nn.Sequential(nn.Conv1d(3, 4, 3), nn.ReLU()), x), (x,))
+    assert "convolution+relu" in run.whole
 
 
 def test_one_scale_for_a_weight_is_repeated_for_each_channel():
@@ -126,10 +125,12 @@ def test_one_scale_for_a_weight_is_repeated_for_each_channel():
 )
 def test_why_a_graph_does_not_fit(scheme, function, reason):
     backend = chip(op("add.Tensor", quantized=scheme))
-    run = Deployed(backend, Model(lambda m, x: function(x)), (X,))
+    with pytest.warns(EtBackendWarning, match="takes nothing of this model"):
+        run = Deployed(backend, Model(lambda m, x: function(x)), (X,))
     assert not run.graphs and reason in run.reasons
 
 
+@pytest.mark.filterwarnings("ignore:.*takes nothing of this model")
 def test_why_a_weight_or_a_bias_does_not_fit():
     model = nn.Linear(8, 4)
     program = by_xnnpack(model)

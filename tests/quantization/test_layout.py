@@ -3,13 +3,13 @@
 import pytest
 import torch
 from executorch.exir import to_edge
-from quantization.any_chip import Deployed, chip, npu
+from quantization.any_chip import Deployed, chip, npu, only_2d
 from support import Model, lower_by, weight
 from torch import nn
 from torch.nn import functional as F
 
 import etbackend
-from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op
+from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op, pattern
 from etbackend.errors import EtBackendWarning
 from etbackend.quantization import INT8
 
@@ -76,6 +76,18 @@ def test_a_model_that_is_given_nhwc_needs_no_transpose():
     assert run.whole == ["convolution"]
 
 
+def test_a_pattern_that_drops_an_axis_keeps_its_order():
+    model = between(lambda m, x: x + x.mean(2).softmax(1)[:, :, None])
+    assert "mean+_softmax" in in_float(model, X, pattern("mean.dim", "_softmax")).ops
+    model = Model(lambda m, x: m.conv(x).mean(1).softmax(1), conv=nn.Conv2d(3, 4, 1))
+    assert "mean+_softmax" in in_float(model, X, pattern("mean.dim", "_softmax")).ops
+
+
+def test_a_channel_shuffle_is_one_permute():
+    model = between(lambda m, x: x.unflatten(1, (2, 2)).transpose(1, 2).flatten(1, 2))
+    assert in_float(model).whole.count("permute") == 3
+
+
 def test_other_convolutions():
     model = nn.Sequential(nn.Conv1d(3, 4, 2), nn.ConvTranspose1d(4, 6, 3, 2))
     run = in_float(model, X[:, :, 0].contiguous())
@@ -109,6 +121,24 @@ def test_a_partition_that_is_not_kept_leaves_no_transposes_on_the_host():
     model, backend = between(lambda m, x: x.sin()), npu(None)
     run = Deployed(backend, model, (X,), lowered=etbackend.lower(model, (X,), Picky(backend)))
     assert run.host == ["sin", "convolution"] and "too small" in run.reasons
+
+
+def test_a_refused_convolution_has_its_own_reason():
+    def check(node):
+        return node.output.shape[-1] != 5 or Unsupported("five channels")
+
+    run = in_float(between(lambda m, x: x), check=check, legalize=False)
+    assert run.host == ["convolution"] and run.reasons == "five channels"
+
+
+@pytest.mark.parametrize("scheme", [None, INT8], ids=["float", "int8"])
+def test_a_rewritten_layer_still_fuses_with_its_activation(scheme):
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.ReLU(), nn.Conv1d(4, 4, 3), nn.ReLU6())
+    model, x = nn.Sequential(*model, nn.Linear(4, 2), nn.ReLU()), X[:, :, 0].contiguous()
+    backend = only_2d(scheme)
+    run = Deployed.quantized(backend, model, x) if scheme else Deployed(backend, model, (x,))
+    computing = [name for name in run.whole if name not in ("view", "permute")]
+    assert computing == ["convolution+relu", "convolution+hardtanh", "convolution+relu"]
 
 
 def test_without_a_transpose_of_its_own_the_host_moves_integers():

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from quantization.any_chip import Deployed, chip, npu
+from quantization.any_chip import Deployed, chip, npu, only_2d
 from support import Model, load, weight
 from torch import nn
 from torch.nn import functional as F
@@ -109,6 +109,7 @@ def test_a_submodule_is_left_in_float():
     both = npu(INT8, op("convolution"))
     run = Deployed.quantized(both, model, X, in_float=["middle"])
     assert [node.scheme for node in run.nodes if node.channels_last] == [INT8, None]
+    assert "_native_batch_norm" in Deployed.quantized(npu(), model, X, in_float="stem.1").host[0]
     with pytest.raises(EtBackendError, match="Did you mean 'middle'"):
         Deployed.quantized(both, model, X, in_float=["midle"])
 
@@ -151,6 +152,24 @@ def test_a_mask_is_not_rounded_but_the_padding_of_a_maximum_is():
     assert "constant_pad_nd" in run.whole and decibels(run.output, pool(X - 2)) > 35
 
 
+def test_a_mask_that_calibration_never_uses_still_works():
+    def forward(m, x, keep):
+        return F.scaled_dot_product_attention(x, x, x, keep)
+
+    backend = npu(INT8, op("_softmax", "bmm", quantized=INT8))
+    x, keep = ROWS[None, ..., :16], torch.ones(5, 5, dtype=torch.bool)
+    program = etbackend.quantize(Model(forward), (x, keep), backend, calibration=[(x, keep)])
+    padded = keep.tril(-1)  # Its first row is wholly masked.
+    assert decibels(Deployed(backend, program, (x, padded)).output, forward(None, x, padded)) > 25
+    run = Deployed.quantized(backend, Model(lambda m, x: forward(m, x, None)), x)
+    assert "_softmax" in run.whole
+
+
+def test_a_weight_with_one_channel():
+    run = Deployed.quantized(npu(), nn.Linear(64, 1), ROWS)
+    assert run.nodes[0].args["weight"].quantization.zero_point.shape == (1,)
+
+
 def test_dead_channels_and_dead_layers_keep_their_bias():
     model = nn.Sequential(nn.Linear(64, 4), nn.ReLU(), nn.Linear(4, 4), nn.Linear(4, 4))
     model[0].bias.data.fill_(-100)
@@ -188,7 +207,7 @@ def test_dynamic_shapes_keywords_and_larger_batches():
 
     x, y = ROWS[:1], ROWS[1:]
     size = {1: torch.export.Dim("n", max=9)}
-    options = {"kwargs": {"x": x, "y": y}, "dynamic_shapes": {"x": size, "y": size}}
+    options = {"kwargs": {"y": y, "x": x}, "dynamic_shapes": {"x": size, "y": size}}
     program = etbackend.quantize(
         Net(), (), npu(), calibration=[{"x": ROWS, "y": ROWS.flip(0)}], **options
     )
@@ -234,6 +253,8 @@ def test_a_mistake_gets_a_remedy(options, message):
 def test_a_useless_result_is_not_returned_in_silence():
     with pytest.warns(EtBackendWarning, match="Nothing was quantized.*does not declare"):
         etbackend.quantize(Model(lambda m, x: x.sin()), (X,), npu(), calibration=[(X,)])
+    with pytest.warns(EtBackendWarning, match="all zeros"):
+        etbackend.quantize(nn.ReLU(), (X,), npu(), calibration=[(X * 0,)])
     model = Model(lambda m, x: (x + m.far) + (-m.far), far=torch.full((8,), 3000.0))
     with pytest.warns(EtBackendWarning, match="mostly noise"):
         etbackend.quantize(model, (X,), npu(), calibration=[(X,)])
@@ -267,3 +288,16 @@ def test_a_model_in_training_mode_trains_as_it_is_deployed():
         prepared = prepare_qat_pt2e(torch.export.export(model, (X,)).module(), Quantizer(npu()))
     assert decibels(prepared(X), model.eval()(X)) > 30
     assert "convolution+relu" in Deployed(npu(), convert_pt2e(prepared), (X,)).whole
+
+
+def test_a_rewritten_model_deploys_at_another_batch_size_or_says_that_it_cannot():
+    def prepared(model):
+        module = torch.export.export(model, (ROWS[0],)).module()
+        return prepare_qat_pt2e(module, Quantizer(only_2d()))
+
+    (model := prepared(mlp()))(ROWS[0])
+    with pytest.raises(EtBackendError, match="convert_pt2e"):
+        etbackend.lower(model, (ROWS[0],))
+    assert "convolution+relu" in Deployed(only_2d(), convert_pt2e(model), (ROWS[0, :1],)).whole
+    with pytest.warns(EtBackendWarning, match="batch built in"):
+        prepared(Model(lambda m, x: (x + x).flatten().view(8, -1).mean(0)))

@@ -1,0 +1,65 @@
+"""Lets a pattern take an activation that a rewrite or a decomposition has parted from its layer."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import fx
+
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta
+from etbackend.legalization import conversions
+from etbackend.legalization.target import Refusals, Target, is_open
+
+
+def candidates(
+    module: fx.GraphModule, target: Target, refusals: Refusals, rewritten: Collection[fx.Node]
+) -> Iterator[fx.Node]:
+    """Yield the activations that read a view, a permute or what is to be rewritten."""
+    for node in graphs.operators(module):
+        is_free = is_open(refusals.get(node)) or node not in refusals
+        if graphs.op_name(node) in target.fused and is_free and _is_activation(node):
+            (source,) = node.all_input_nodes
+            if len(source.users) == 1 and (
+                source in rewritten or conversions.only_reorders(source)
+            ):
+                yield node
+
+
+def hoist(activation: fx.Node) -> None:
+    """Apply it ahead of the views and permutes that lead to it."""
+    steps = moves_to(activation.all_input_nodes[0])
+    if not steps:
+        return
+    source = steps[0].all_input_nodes[0]
+    note_arrangement(activation, steps)
+    activation.replace_all_uses_with(steps[-1])
+    activation.replace_input_with(steps[-1], source)
+    steps[0].replace_input_with(source, activation)
+    steps[0].prepend(activation)
+    graphs.retrace(activation)
+
+
+def moves_to(last: fx.Node) -> list[fx.Node]:
+    """Return the views and permutes that end in `last`, and whose results nothing else reads."""
+    steps: list[fx.Node] = []
+    while conversions.only_reorders(last) and (not steps or len(last.users) == 1):
+        steps.insert(0, last)
+        last = last.all_input_nodes[0]
+    return steps
+
+
+def note_arrangement(node: fx.Node, steps: list[fx.Node]) -> None:
+    """Record how to bring a result into the form that the model has it in. The steps may cancel."""
+    found = []
+    for step in steps:
+        sizes = [size if isinstance(size, int) else -1 for size in step.meta["val"].shape]
+        is_view = conversions.is_view(step)
+        found.append(("view", sizes) if is_view else ("permute", list(conversions.order_of(step))))
+    meta.set_arrangement(node, found)
+
+
+def _is_activation(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(exir.unwrap(node.target), "tags", ())
+    if len(node.all_input_nodes) != 1 or not (is_pointwise or graphs.family(node) == "hardswish"):
+        return False
+    return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
