@@ -52,6 +52,9 @@ class Explanation(Report):
         noise = ["\n".join(noise_lines(self.layers))] if self.layers else []
         return "\n\n".join([*map(str, self.methods), *noise])
 
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if value or key != "layers"}
+
     def to_html(self) -> str:
         """Return one page that needs no other file and no network."""
         return page.render(self.methods, self.layers)

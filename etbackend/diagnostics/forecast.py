@@ -1,6 +1,7 @@
 """What `legalize` would gain a backend that has it off, from trying it on a copy of the program."""
 
 import warnings
+from dataclasses import replace
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -30,7 +31,7 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     programs.restore_invariants(program)
     try:
         with warnings.catch_warnings(action="ignore"):
-            (program,) = legalization.legalize([program], [target])
+            (program,) = legalization.legalize([program], [replace(target, is_on=True)])
             partitions, refused = target.plan(program)
     except Exception:  # The author's hooks were not written for this, and the rest is worth having.
         return None

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -26,6 +27,8 @@ from etbackend.quantization import choosing, masks
 from etbackend.quantization.calibration import Call
 from etbackend.quantization.edges import with_integer_io
 from etbackend.quantization.quantizer import Quantizer
+
+_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training
 
 
 @tracing.exclusively()
@@ -126,6 +129,8 @@ def _calibrated(
         if entry.mutated:
             fetch(module, entry.name).detach().copy_(entry.tensor)
     _progress.report("choosing the scales")
+    for node in module.graph.find_nodes(op="call_function", target=_BATCH_NORM.default):
+        node.target = _BATCH_NORM  # Or torchao exports a hundred patterns to look for training.
     return convert_pt2e(module)
 
 

@@ -200,7 +200,7 @@ def test_pt2e_training_updates_all_readers():
 
 
 @pytest.mark.slow  # torchao exports about a hundred patterns to fold a trained batch norm.
-@pytest.mark.once
+@pytest.mark.exhaustive
 def test_pt2e_conversion_after_training_keeps_the_reader():
     model, prepared, x = prepare_for_training()
     for _ in range(300):  # Until the running statistics and the observers have settled.

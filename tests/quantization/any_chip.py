@@ -3,7 +3,8 @@
 import io
 
 import torch
-from support import delegates, host_ops, load
+from support import Model, delegates, host_ops, load
+from torch import nn
 
 import etbackend
 from etbackend import Backend, Unsupported, op, pattern
@@ -128,6 +129,14 @@ def only_2d(scheme=INT8):
         return "conv" not in node.op or len(node.output.shape) == 4 or Unsupported("it is not 2-D")
 
     return npu(scheme, check=check, without="linear relu hardtanh clamp.default")
+
+
+def net():
+    torch.manual_seed(0)
+    stem = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU6())
+    stem[1].running_mean.normal_(std=0.2)
+    layers = {"stem": stem, "middle": nn.Conv2d(4, 4, 1), "head": nn.Linear(96, 5)}
+    return Model(lambda m, x: m.head(m.middle(m.stem(x)).flatten(1)), **layers)
 
 
 def graphs_of(lowered):

@@ -24,6 +24,8 @@ from etbackend import quantization as schemes
 from etbackend.errors import EtBackendWarning
 from etbackend.quantization import INT8, INT16, Integers, Scheme
 
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
 X = torch.randn(2, 3, 6, 8, generator=torch.Generator().manual_seed(0))
 QD = torch.ops.quantized_decomposed
 

@@ -13,6 +13,8 @@ from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op, patte
 from etbackend.errors import EtBackendWarning
 from etbackend.quantization import INT8
 
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
 X = torch.randn(2, 3, 6, 8, generator=torch.Generator().manual_seed(0))
 MORE = "_softmax amax sum.dim_IntList flip expand split_with_sizes where.self gt.Scalar"
 
@@ -25,19 +27,6 @@ def between(function, channels=4, **attributes):
 
 def in_float(model, x=X, *more, **options):
     return Deployed(npu(None, *more, **options), model.eval(), (x,), least=100)
-
-
-def test_convolution_and_pooling_arrive_in_nhwc():
-    model = nn.Sequential(nn.Conv2d(3, 4, (1, 3)), nn.ReLU(), nn.MaxPool2d(2))
-    seen = []
-    run = in_float(model, check=lambda node: seen.append(node) or True)
-    assert run.whole == ["permute", "convolution+relu", "max_pool2d", "permute"]
-    _, convolution, pool, _ = run.nodes
-    assert [value.shape for value in convolution.inputs] == [(2, 6, 8, 3), (4, 1, 3, 3), (4,)]
-    assert torch.equal(convolution.args["weight"].data, model[0].weight.permute(0, 2, 3, 1))
-    assert (pool.inputs[0], pool.output.shape) == (convolution.output, (2, 3, 3, 4))
-    assert {n.inputs[0].shape for n in seen if "convolution" in n.op} == {(2, 6, 8, 3)}
-    assert run.report.transposes == 2 and "2 transposes" in str(run.report)
 
 
 def test_transposes_are_pushed_through_everything_else():

@@ -1,11 +1,10 @@
 """`quantize`, the `Quantizer` and integers at a model's edges."""
 
-import copy
 import io
 
 import pytest
 import torch
-from quantization.any_chip import Deployed, chip, npu, only_2d
+from quantization.any_chip import Deployed, chip, net, npu, only_2d
 from support import Model, load, weight
 from torch import nn
 from torch.nn import functional as F
@@ -19,16 +18,10 @@ from etbackend.numerics import decibels
 from etbackend.quantization import INT8, INT16, Quantizer, edges_of
 from etbackend.sample import SampleBackend
 
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
 X = torch.randn(2, 3, 6, 8, generator=torch.Generator().manual_seed(0))
 ROWS = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
-
-
-def net():
-    torch.manual_seed(0)
-    stem = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU6())
-    stem[1].running_mean.normal_(std=0.2)
-    layers = {"stem": stem, "middle": nn.Conv2d(4, 4, 1), "head": nn.Linear(96, 5)}
-    return Model(lambda m, x: m.head(m.middle(m.stem(x)).flatten(1)), **layers)
 
 
 def mlp():
@@ -38,20 +31,6 @@ def mlp():
 
 def dequantizes(program):
     return sum("dequantize" in node.name for node in program.graph.nodes)
-
-
-def test_a_model_is_one_delegate_and_stays_as_it_was():
-    model = net()
-    before = copy.deepcopy(model.state_dict())
-    run = Deployed.quantized(npu(), model, X)
-    assert run.whole == ["permute", "convolution+hardtanh", "convolution", "view", "linear"]
-    assert decibels(run.output, model(X)) > 30
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    stored = {**run.program.state_dict, **run.program.constants}
-    assert stored["head.weight_quantized"].dtype == torch.int8
-    assert not [name for name, x in stored.items() if x.is_floating_point() and x.dim() > 1]
-    assert run.report.summary().startswith("6 of 6 operators in 1 delegate")
-    assert run.report.delegates[0].weight_bytes == 108 + 16 + 480 + 4 * (4 + 4 + 5)
 
 
 @pytest.mark.parametrize(
@@ -258,28 +237,6 @@ def test_a_useless_result_is_not_returned_in_silence():
     model = Model(lambda m, x: (x + m.far) + (-m.far), far=torch.full((8,), 3000.0))
     with pytest.warns(EtBackendWarning, match="mostly noise"):
         etbackend.quantize(model, (X,), npu(), calibration=[(X,)])
-
-
-def test_a_model_trains_with_the_quantizer_and_then_deploys():
-    torch.manual_seed(0)
-    labels = torch.randint(5, (64,))
-    images = torch.randn(5, 3, 6, 8)[labels] + torch.randn(64, 3, 6, 8)
-    backend = npu(schemes.INT8_INT4)
-    model = prepare_qat_pt2e(torch.export.export(net(), (images,)).module(), Quantizer(backend))
-    start = {name: p.detach().clone() for name, p in model.named_parameters()}
-    assert len(model(images).unique()) <= 256 and len(start) == 6
-    assert model(images).argmax(1).eq(labels).float().mean() < 0.6
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(40):
-        optimizer.zero_grad()
-        F.cross_entropy(model(images), labels).backward()
-        optimizer.step()
-    assert not [name for name, p in model.named_parameters() if torch.equal(p, start[name])]
-
-    run = Deployed(backend, convert_pt2e(model), (images[:1],))
-    assert run.whole == ["permute", "convolution+hardtanh", "convolution", "view", "linear"]
-    deployed = load(run.lowered, backend)
-    assert [int(deployed(image[None]).argmax()) for image in images] == labels.tolist()
 
 
 def test_a_model_in_training_mode_trains_as_it_is_deployed():

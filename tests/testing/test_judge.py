@@ -66,6 +66,6 @@ def test_numbers_are_judged_by_their_own_size(got, want, is_right):
     x = torch.full((4,), got)
     pte = edge(Model(lambda m, x: x.clone()), (x,)).to_executorch().buffer
     expected = {"output 0": torch.full((4,), want), "input 0": x}
-    torch.save((pte, [(x,)], [expected], ()), payload := io.BytesIO())
+    torch.save((pte, [(x,)], [expected], (), {}), payload := io.BytesIO())
     runner = stages.Runner(Target("sample"), native=False, tolerance=None)
     assert (runner.run(payload.getvalue()) is None) == is_right
