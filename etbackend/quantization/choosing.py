@@ -22,7 +22,7 @@ from etbackend.legalization import Target, integers, target_of
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
-from etbackend.quantization import masks
+from etbackend.quantization import control_flow, masks
 from etbackend.quantization.annotating import Chosen
 
 
@@ -144,7 +144,9 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
         if entry.mutated:
             programs.replace_tensor(program, entry, tensors.copy(entry.tensor))
     exir.to_aten(program, like)
-    return program.module(check_guards=False)
+    module = program.module(check_guards=False)
+    control_flow.hide(module)
+    return module
 
 
 def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:

@@ -8,7 +8,8 @@ from quantization.any_chip import Deployed, chip, net, npu, only_2d
 from support import Model, load, weight
 from torch import nn
 from torch.nn import functional as F
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
+from torch.utils._pytree import tree_leaves
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op
@@ -17,6 +18,7 @@ from etbackend.errors import EtBackendWarning
 from etbackend.numerics import decibels
 from etbackend.quantization import INT8, INT16, Quantizer, edges_of
 from etbackend.sample import SampleBackend
+from etbackend.testing.cases import CASES
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -171,6 +173,26 @@ def test_a_tied_table_is_stored_in_integers_only():
     program = etbackend.quantize(model, (ids,), npu(), calibration=[(ids,)])
     assert {x.dtype for x in program.state_dict.values() if x.dim() == 2} == {torch.int8}
     assert Deployed(npu(), program, (ids,)).ops == ["linear"]
+
+
+@pytest.mark.parametrize(
+    ("name", "prepare"),
+    [("cond_nested", None), ("scan_rows", prepare_pt2e), ("scan_rows", prepare_qat_pt2e)],
+)
+def test_control_flow_stays_in_float_among_integers(name, prepare):
+    case, backend = CASES[f"control/{name}"](), npu()
+    model = Model(lambda m, x: m.inner(x + x), inner=case.model).eval()
+    if prepare:
+        quantizer = Quantizer(backend, observer="minmax", qat=prepare is prepare_qat_pt2e)
+        prepared = prepare(torch.export.export(model, case.calls[0]).module(), quantizer)
+        for call in case.calls:
+            prepared(*call)
+        program = convert_pt2e(prepared)
+    else:
+        program = etbackend.quantize(model, case.calls[0], backend, calibration=case.calls)
+    run = Deployed(backend, program, *case.calls)
+    assert "add" in run.ops
+    assert decibels(run.output, tree_leaves(model(*case.calls[-1]))[-1]) > 25
 
 
 def test_state_starts_where_it_did():
