@@ -210,8 +210,9 @@ def _of_integers(
         return replace(plain, mismatches=plain.mismatches or (first,), decibels=worst)
     wrong = tuple(each for each, ratio in ratios.items() if ratio < least)
     note = (
-        "No backend is at fault: each operator is right for its inputs. Check your passes, and "
-        "that this is the model that was lowered. signal_to_noise() shows what quantization costs."
+        "No backend is at fault: each operator is right for its inputs. A model that is too "
+        "sensitive for these integers magnifies single steps, and signal_to_noise() shows where. "
+        "Otherwise check your passes, and that this is the model that was lowered."
     )
     return replace(
         plain, matches=not wrong, mismatches=wrong, note=note if wrong else None, decibels=worst

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from etbackend import _text
 
@@ -166,6 +167,7 @@ class Layer:
 
 
 LAYER_COLUMNS = ("module", "operator", "dB alone", "dB so far")
+_STEEP = 10  # Decibels below the lowest so far. Every layer adds some noise.
 
 
 def noise_lines(layers: Sequence[Layer]) -> Iterator[str]:
@@ -176,10 +178,18 @@ def noise_lines(layers: Sequence[Layer]) -> Iterator[str]:
 
 def noise_advice(layers: Sequence[Layer]) -> str:
     worst = min(layers, key=lambda layer: layer.alone)
-    remedy = (
-        f" in_float=[{worst.module!r}], or --in-float, leaves it alone." if worst.module else ""
-    )
-    return f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB.{remedy}"
+    text = f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB."
+    if worst.module:
+        text += f" in_float=[{worst.module!r}], or --in-float, leaves it alone."
+    lowest = accumulate((layer.so_far for layer in layers), min)
+    falls = {layer: low - layer.so_far for low, layer in zip(lowest, layers[1:], strict=False)}
+    steepest = max(falls, key=falls.__getitem__, default=worst)
+    if steepest != worst and falls[steepest] > _STEEP:
+        text += (
+            f" The model so far falls the most at {steepest.name}: by {falls[steepest]:.1f} dB, "
+            f"to {steepest.so_far:.1f}."
+        )
+    return text
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import nn
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError
 from etbackend.diagnostics import signal_to_noise
+from etbackend.diagnostics.noise import Layer, Noise
 from etbackend.numerics import decibels
 from etbackend.quantization import edges_of, with_integer_io
 from etbackend.targets import Target
@@ -152,6 +153,16 @@ def test_the_worst_layer_is_the_one_to_leave_in_float():
     noise = measured()
     assert noise.worst.module == "1" and "in_float=['1']" in str(noise)
     assert measured(in_float="1").layers[-1].so_far > noise.layers[-1].so_far + 15
+
+
+def test_an_early_layer_that_drowns_the_signal_is_named_beside_the_worst():
+    def advice(*figures):
+        layers = (Layer("abcd"[i], "conv2d", None, *pair) for i, pair in enumerate(figures))
+        return str(Noise(tuple(layers))).splitlines()[-1]
+
+    said = advice((30, 30), (11, 13), (50, 50), (5, 12))
+    assert said.startswith("d (conv2d) loses") and said.endswith("b (conv2d): by 19.0 dB, to 11.0.")
+    assert "so far" not in advice((30, 30), (27, 31), (50, 50), (20, 21))
 
 
 def test_conformance_allows_one_step_and_no_more(monkeypatch):

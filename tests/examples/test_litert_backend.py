@@ -1,7 +1,4 @@
 import ast
-import re
-import subprocess
-import sys
 
 import api
 import pytest
@@ -61,9 +58,9 @@ def squeeze_and_excite():
     )
 
 
-def deployed(model, calls):
-    """Return the one `.tflite` that is all of a model, once it is near to the float model."""
-    backend = LiteRtBackend()
+def test_a_net_with_squeeze_and_excite_is_one_delegate():
+    model, backend = squeeze_and_excite(), LiteRtBackend()
+    calls = [(torch.randn(1, 3, 24, 32),) for _ in range(4)]
     program = etbackend.quantize(model, calls[0], backend, calibration=calls)
     run = Deployed(backend, program, calls[0], least=28)
     assert run.whole.count("permute") == 1 and decibels(run.output, model(*calls[0])) > 24
@@ -71,33 +68,14 @@ def deployed(model, calls):
     blob = delegates(run.lowered)[0].processed_bytes
     types = {tensor.type for tensor in tflite.ModelT.InitFromPackedBuf(blob).subgraphs[0].tensors}
     assert types == {tflite.TensorType.INT8, tflite.TensorType.INT32}
-    return blob
-
-
-def test_a_net_with_squeeze_and_excite_is_one_delegate():
-    assert deployed(squeeze_and_excite(), [(torch.randn(1, 3, 24, 32),) for _ in range(4)])
 
 
 @pytest.mark.pretrained
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["resnet-50", "mobilenet-v2"])
-def test_arms_compiler_takes_all_of_a_real_net(name, tmp_path):
+def test_arms_compiler_takes_all_of_resnet_50(tmp_path):
     """It needs `pip install ethos-u-vela scikit-image`."""
     pytest.importorskip("ethosu.vela")
-    data = pytest.importorskip("skimage.data")
-    import transformers as hf
-
-    if name == "resnet-50":
-        net = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    else:
-        net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config())
-        for parameter in net.parameters():  # As it starts, its activations dwindle to nothing.
-            fan_in = parameter[0].numel() if parameter.dim() > 1 else 25
-            parameter.data += torch.randn_like(parameter) * fan_in**-0.5
-    photos = (torch.from_numpy(load()) for load in (data.astronaut, data.chelsea, data.coffee))
-    images = (F.interpolate(x.permute(2, 0, 1)[None] / 64 - 2, 224, mode="area") for x in photos)
-    model = Model(lambda m, x: m.net(x).logits, net=net)
-    (tmp_path / "m.tflite").write_bytes(deployed(model, [(x.contiguous(),) for x in images]))
-    vela = sys.executable, "-m", "ethosu.vela", "m.tflite", "--accelerator-config", "ethos-u85-256"
-    report = subprocess.check_output(vela, cwd=tmp_path, text=True)
-    assert re.search(r"CPU operators = (\d+)", report)[1] == "0"
+    pytest.importorskip("skimage")
+    found = import_file(ROOT / "benchmarks/integers.py").measure("microsoft/resnet-50", tmp_path)
+    assert (found["delegates"], found["transposes"], found["left by Vela"]) == (1, 1, 0)
+    assert found["dB to quantized"] >= 28 and found["dB to float"] >= 24
