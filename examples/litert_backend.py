@@ -44,11 +44,14 @@ def fits(node: Node) -> bool | Unsupported:
 
 
 def weighted(node: Node) -> bool | Unsupported:
+    shape = node.args["weight"].shape
     if not all(value.is_constant for value in node.inputs[1:]):
         return Unsupported("its weight or its bias is not a constant")
     if "groups" in node.args and (len(node.output.shape) != 4 or node.args["transposed"]):
         return Unsupported("only plain 2-D convolution is supported")
-    return len(node.args["weight"].shape) > 1 and fits(node)
+    if len(shape) < 2 or np.prod(shape) > 2**16 * node.output.shape[-1]:
+        return Unsupported("its weight is a vector, or its sums could overflow 32 bits")
+    return fits(node)
 
 
 def two_tensors(node: Node) -> bool | Unsupported:
@@ -67,8 +70,12 @@ def pools(node: Node) -> bool | Unsupported:
     return is_even or Unsupported("its windows at the edge have fewer elements")
 
 
+def has_axes(node: Node) -> bool | Unsupported:
+    return fits(node) if node.inputs[0].shape else Unsupported("its operand has no axis")
+
+
 def pads(node: Node) -> bool | Unsupported:
-    return fits(node) if min(node.args["pad"], default=0) >= 0 else Unsupported("it crops")
+    return has_axes(node) if min(node.args["pad"], default=0) >= 0 else Unsupported("it crops")
 
 
 def enlarges(node: Node) -> bool | Unsupported:
@@ -78,9 +85,8 @@ def enlarges(node: Node) -> bool | Unsupported:
 
 
 def softens(node: Node) -> bool | Unsupported:
-    rank = len(node.output.shape)
-    is_last = rank and node.args["dim"] % rank == rank - 1
-    return fits(node) if is_last else Unsupported("it is not along the last axis")
+    is_last = node.args["dim"] in (-1, len(node.output.shape) - 1)
+    return has_axes(node) if is_last else Unsupported("it is not along the last axis")
 
 
 class LiteRtBackend(Backend):
@@ -120,7 +126,7 @@ class LiteRtBackend(Backend):
         options["filterHeight"], options["filterWidth"] = window.kernel
         out.add(code, [out.framed(node.inputs[0], window, fill)], node.output, "Pool2D", **options)
 
-    @op("mean.dim", check=lambda node: bool(node.inputs[0].shape) and fits(node), quantized=INT8)
+    @op("mean.dim", check=has_axes, quantized=INT8)
     def mean(self, node: Node, out: "Writer") -> None:
         x, rank = node.inputs[0], len(node.inputs[0].shape)
         axes = sorted(dim % rank for dim in node.args["dim"] or range(rank))
@@ -159,7 +165,7 @@ class LiteRtBackend(Backend):
     def reshape(self, node: Node, out: "Writer") -> None:
         out.add("RESHAPE", [node.inputs[0], indices(node.output.shape)], node.output)
 
-    @op("permute", check=fits, quantized=SAME_SCALE)
+    @op("permute", check=has_axes, quantized=SAME_SCALE)
     def transpose(self, node: Node, out: "Writer") -> None:
         order = [dim % len(node.output.shape) for dim in node.args["dims"]]
         out.add("TRANSPOSE", [node.inputs[0], indices(order)], node.output)
@@ -171,8 +177,7 @@ class LiteRtBackend(Backend):
 
     @op("slice.Tensor", check=lambda n: n.args["step"] == 1 and fits(n), quantized=SAME_SCALE)
     def slice(self, node: Node, out: "Writer") -> None:
-        x, dim = node.inputs[0], node.args["dim"]
-        begin = [0] * len(x.shape)
+        x, dim, begin = node.inputs[0], node.args["dim"], [0] * len(node.output.shape)
         begin[dim] = range(x.shape[dim])[node.args["start"] :].start
         out.add("SLICE", [x, indices(begin), indices(node.output.shape)], node.output)
 

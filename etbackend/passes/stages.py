@@ -102,7 +102,7 @@ _LEGALIZED: Stage = [
 ]
 _TRACEABLE: Stage = [each_program(lift_literals), each_program(drop_unread_tensors)]
 
-BEFORE_QUANTIZING: Stage = [*_LEGALIZED, *_TRACEABLE]
+BEFORE_QUANTIZING: Stage = [each_program(copy_unsafe_results), *_LEGALIZED, *_TRACEABLE]
 
 # What `lower` will do to a quantized program, for `quantize` to see what is then refused.
 AFTER_QUANTIZING: Stage = [

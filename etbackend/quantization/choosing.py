@@ -25,6 +25,8 @@ from etbackend.passes.runner import Method, run
 from etbackend.quantization import control_flow, masks
 from etbackend.quantization.annotating import Chosen
 
+ONLY_MOVES = "it only moves the results of operators that are in float"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -114,7 +116,7 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
         if not (idle := _only_moving(units, len(planned) + len(refusals))):
             break
         for node in idle:
-            meta.leave_in_float(node, "it only moves the results of operators that are in float")
+            meta.leave_in_float(node, ONLY_MOVES)
     for node, refusal in refusals.items():
         if meta.is_to_be_quantized(node):
             meta.leave_in_float(node, refusal.reason)

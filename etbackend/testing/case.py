@@ -44,6 +44,7 @@ class Case:
     labels: tuple[str, ...] = ()  # What to call each output in a message.
     # For a model of independent submodules: the same case, without those that have these names.
     without: Callable[[Collection[str]], "Case"] | None = None
+    in_integers: Callable[[], "Case"] | None = None  # What of it an integer backend is given.
 
 
 Builder = Callable[[], Case]

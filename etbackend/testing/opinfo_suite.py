@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -25,6 +26,8 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _DTYPES = (*_FLOATS, *_INTEGERS, torch.complex64)
 _MOST_CALLS, _FEWER_CALLS = 40, 8  # In an operator's first dtype, and in each of its other cases.
+_INTEGER_CALLS = 12  # Quantizing them takes as long again, and each has its conversions to lower.
+_LAYERS = {"conv1d", "conv2d", "convolution", "linear"}
 _UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 _ANY_INDEX_OF_A_TIE = {"kthvalue", "median", "mode", "sort", "topk"}
 _AS_IN_ATEN = {
@@ -75,6 +78,11 @@ class _Trial:
     call: Call
     special: Call
     results: int
+    has_weights: bool = False
+    """Whether its tensors but the first are constants, as an integer chip wants them."""
+
+    def inputs(self, call: Call) -> list[Tensor]:
+        return call.tensors[:1] if self.has_weights else call.tensors
 
 
 def _case(op: OpOverload, dtype: torch.dtype, variant: str, most: int) -> Case:
@@ -185,10 +193,17 @@ def _case_of(trials: Sequence[_Trial]) -> Case:
     def without(modules: Collection[str]) -> Case:
         return _case_of([t for n, t in enumerate(trials) if f"calls.{n}" not in modules])
 
-    ordinary = tuple(x.clone() for trial in trials for x in trial.call.tensors)
-    special = tuple(x.clone() for trial in trials for x in trial.special.tensors)
+    def in_integers() -> Case:
+        finite = [t for t in trials if all(x.isfinite().all() for x in t.call.tensors)]
+        some = finite[:: math.ceil(len(finite) / _INTEGER_CALLS) or 1]
+        return _case_of([replace(t, has_weights=family_of(t.call.op) in _LAYERS) for t in some])
+
+    ordinary = tuple(x.clone() for trial in trials for x in trial.inputs(trial.call))
+    special = tuple(x.clone() for trial in trials for x in trial.inputs(trial.special))
     labels = tuple(f"result {n} of {trial.call}" for trial in trials for n in range(trial.results))
-    return Case(_Calls(trials), [ordinary, special], labels=labels, without=without)
+    return Case(
+        _Calls(trials), [ordinary, special], labels=labels, without=without, in_integers=in_integers
+    )
 
 
 class _Calls(nn.Module):
@@ -207,9 +222,13 @@ class _OneCall(nn.Module):
     def __init__(self, trial: _Trial) -> None:
         super().__init__()
         self.run = lambda given: trial.call.map(lambda _: next(given)).run()[: trial.results]
+        self.inputs = len(trial.inputs(trial.call))
+        self.weights = nn.ParameterList(
+            nn.Parameter(x.clone(), requires_grad=False) for x in trial.call.tensors[self.inputs :]
+        )
 
     def forward(self, given: Iterator[Any]) -> list[Tensor]:
-        return self.run(given)
+        return self.run(iter([*itertools.islice(given, self.inputs), *self.weights]))
 
 
 def _host_operators() -> list[str]:

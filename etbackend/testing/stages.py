@@ -15,12 +15,13 @@ from torch.export import ExportedProgram
 
 from etbackend import runtime, saving
 from etbackend._compat import exir, pytree
-from etbackend._ir import graphs, programs, quantization
+from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
 from etbackend.legalization import target_of
 from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
+from etbackend.quantization.choosing import ONLY_MOVES
 from etbackend.targets import Target
 from etbackend.testing import integers, ownership, suites
 from etbackend.testing.case import Builder, Case
@@ -60,6 +61,7 @@ class Compiler:
         builder = suites.find(name, self._target)
         with warnings.catch_warnings(record=True, action="always") as seen:
             case = builder()
+            case = case.in_integers() if self._quantizes and case.in_integers else case
             built = self._build_calls(case) if case.without else self._build(builder, delegate)
         told = (str(each.message) for each in seen if each.category is EtBackendWarning)
         return replace(built, warning=next(told, None))
@@ -77,7 +79,9 @@ class Compiler:
         host = tuple(sorted({getattr(node.target, "__name__", "") for node in nodes}))
         if host and not self._target.is_host:
             assert case.without
-            rest = case.without(set(map(graphs.module_path, nodes)))
+            # A view is left in float for being beside a call that was refused.
+            refused = [node for node in nodes if meta.why_in_float(node) != ONLY_MOVES] or nodes
+            rest = case.without(set(map(graphs.module_path, refused)))
             if not rest.labels:
                 return Built(host_operators=host)
             if rest.labels != case.labels:

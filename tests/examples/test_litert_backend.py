@@ -21,6 +21,11 @@ LiteRtBackend = import_file(EXAMPLE).LiteRtBackend
 
 QUICK = ["batch_norm", "counter_nonzero_start", "tied_two_partitions", "conv1d_dtype"]
 test_some_cases = conformance_test(LiteRtBackend, "all", QUICK, must_delegate=QUICK)
+# A tensor with no axis, a sample with an infinity, and a sum that would overflow.
+HARD = ["permute_copy/float32", "_softmax/float32", "linear/float32-long"]
+test_hard_cases = pytest.mark.exhaustive(
+    conformance_test(LiteRtBackend, "opinfo", HARD, must_delegate=HARD[:2])
+)
 
 
 def test_it_is_short_and_uses_public_names_only():

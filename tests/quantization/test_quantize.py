@@ -166,6 +166,11 @@ def test_a_layer_that_is_used_twice_has_one_weight_and_two_biases():
     assert first.inputs[1] is second.inputs[1] and first.inputs[2].name != second.inputs[2].name
 
 
+def test_a_bias_that_is_also_returned_is_still_a_constant():
+    model = Model(lambda m, x: (m.layer(x), m.layer.bias), layer=nn.Linear(8, 4))
+    assert Deployed.quantized(npu(), model, X).ops == ["linear"]
+
+
 def test_a_tied_table_is_stored_in_integers_only():
     table, head = nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)
     head.weight = table.weight
