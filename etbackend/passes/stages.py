@@ -42,6 +42,7 @@ from etbackend.passes.use_plain_containers import use_plain_containers
 from etbackend.passes.use_row_major import use_row_major
 from etbackend.passes.verify import verify
 from etbackend.passes.widen_long_sums import widen_long_sums
+from etbackend.passes.zero_unwritten import zero_unwritten
 
 # Folding makes constants to move into branches, where there may be more to fold.
 _FOLD = (all_methods(fold_constants), each_program(move_into_branches))
@@ -102,13 +103,26 @@ _LEGALIZED: Stage = [
 ]
 _TRACEABLE: Stage = [each_program(lift_literals), each_program(drop_unread_tensors)]
 
-BEFORE_QUANTIZING: Stage = [each_program(copy_unsafe_results), *_LEGALIZED, *_TRACEABLE]
+BEFORE_MEASURING: Stage = [
+    *AFTER_EXPORT,
+    *BEFORE_DECOMPOSITION,
+    *TO_EDGE,
+    each_program(zero_unwritten),
+]
+
+BEFORE_QUANTIZING: Stage = [
+    *_LEGALIZED,
+    each_program(zero_unwritten),
+    *_TRACEABLE,
+    each_program(split_uncopyable),
+]
 
 # What `lower` will do to a quantized program, for `quantize` to see what is then refused.
 AFTER_QUANTIZING: Stage = [
     all_methods(attach_integers, calls_author=True),
     each_program(attach_quantization),
     all_methods(move_channels_last, calls_author=True),
+    each_program(split_uncopyable),
 ]
 
 # For to_edge_transform_and_lower.

@@ -75,7 +75,7 @@ def as_edge(program: ExportedProgram, request: Request) -> Method:
     """Convert a copy of an ATen program, and mark the operators that may be quantized."""
     _check_names(program, request.in_float)
     method = Method(programs.copy_program(program), partitioners=[request.partitioner])
-    run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], [method])
+    run(stages.BEFORE_MEASURING, [method])
     module = method.program.graph_module
     done = integers.reading_integers(module)
     for node in graphs.operators(module):

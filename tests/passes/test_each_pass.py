@@ -380,3 +380,8 @@ def test_use_row_major(apply):
     program = edge(Model(lambda m, x: x.sin().flip(3)), (image,)).exported_program()
     for _ in range(2):
         assert short(apply(program)) == ["sin", "_clone_dim_order", "flip", "_clone_dim_order"]
+
+
+def test_zero_unwritten(apply):
+    program = apply(on_edge(lambda m, x: x + torch.empty(4)))
+    assert short(program) == ["full", "add"] and torch.equal(program.module()(X), X)

@@ -168,7 +168,18 @@ def test_a_layer_that_is_used_twice_has_one_weight_and_two_biases():
 
 def test_a_bias_that_is_also_returned_is_still_a_constant():
     model = Model(lambda m, x: (m.layer(x), m.layer.bias), layer=nn.Linear(8, 4))
-    assert Deployed.quantized(npu(), model, X).ops == ["linear"]
+    backend = npu(check=lambda node: node.inputs[-1].is_constant)
+    assert Deployed.quantized(backend, model, X).ops == ["linear"]
+
+
+def test_memory_that_was_never_written_is_not_calibrated_on():
+    model = nn.Conv2d(3, 4, 3, padding=1, padding_mode="circular")
+    torch.use_deterministic_algorithms(True)  # This fills `empty` with NaN.
+    try:
+        run = Deployed.quantized(npu(), model, X)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "convolution" in run.whole and decibels(run.output, model(X)) > 30
 
 
 def test_a_tied_table_is_stored_in_integers_only():
