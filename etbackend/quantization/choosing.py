@@ -147,6 +147,12 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
             programs.replace_tensor(program, entry, tensors.copy(entry.tensor))
     exir.to_aten(program, like)
     module = program.module(check_guards=False)
+    first: dict[object, fx.Node] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        # torchao deletes a tensor when it has folded one read of it, whatever others there are.
+        if first.setdefault(node.target, node) is not node:
+            node.replace_all_uses_with(first[node.target])
+            module.graph.erase_node(node)
     control_flow.hide(module)
     return module
 

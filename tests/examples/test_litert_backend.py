@@ -20,6 +20,7 @@ EXAMPLE = ROOT / "examples" / "litert_backend.py"
 LiteRtBackend = import_file(EXAMPLE).LiteRtBackend
 
 QUICK = ["batch_norm", "counter_nonzero_start", "tied_two_partitions", "conv1d_dtype"]
+QUICK += ["shared_with_host_cat"]
 test_some_cases = conformance_test(LiteRtBackend, "all", QUICK, must_delegate=QUICK)
 # A tensor with no axis, a sample with an infinity, and a sum that would overflow.
 HARD = ["permute_copy/float32", "_softmax/float32", "linear/float32-long"]

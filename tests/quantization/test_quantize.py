@@ -172,6 +172,12 @@ def test_a_bias_that_is_also_returned_is_still_a_constant():
     assert Deployed.quantized(backend, model, X).ops == ["linear"]
 
 
+def test_a_constant_that_is_quantized_is_also_returned():
+    model = Model(lambda m, x: (x * m.y, m.y), y=weight(8))
+    run = Deployed.quantized(npu(), model, X)
+    assert run.ops == ["mul"] and torch.equal(run.output, model.y)
+
+
 def test_memory_that_was_never_written_is_not_calibrated_on():
     model = nn.Conv2d(3, 4, 3, padding=1, padding_mode="circular")
     torch.use_deterministic_algorithms(True)  # This fills `empty` with NaN.
