@@ -6,7 +6,6 @@ from typing import Any
 from torch import fx
 
 from etbackend._ir import graphs
-from etbackend.fx.attributes import fetch
 
 
 def hide(module: fx.GraphModule) -> None:
@@ -14,7 +13,7 @@ def hide(module: fx.GraphModule) -> None:
 
     Exporting the module traces through that function, and so brings the operator back.
     """
-    attributes = {n: fetch(module, str(n.target)) for n in module.graph.find_nodes(op="get_attr")}
+    attributes = {node: graphs.attribute(node) for node in module.graph.find_nodes(op="get_attr")}
     bodies = {node: body for node, body in attributes.items() if isinstance(body, fx.GraphModule)}
     for node in filter(graphs.called_bodies, list(module.graph.nodes)):
         places = (item for item in enumerate(node.args) if isinstance(item[1], fx.Node))
