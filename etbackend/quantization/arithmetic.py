@@ -33,11 +33,16 @@ def fixed_point(real: Tensor | float, bits: int = 31) -> tuple[Tensor, Tensor]:
 def rescale(integers: Tensor, multiplier: Tensor | int, shift: Tensor | int) -> Tensor:
     """Return `integers * multiplier / 2**shift` in int64, with a tie rounded up.
 
-    This is what a chip does with a sum of int32 and the results of `fixed_point`.
+    This is what a chip does with a sum and the results of `fixed_point`. It is exact for sums of
+    more than 32 bits too, which 16-bit activations have.
     """
-    shift = torch.as_tensor(shift, dtype=torch.int64)
-    half = torch.ones_like(shift) << (shift - 1)
-    return (integers.long() * torch.as_tensor(multiplier, dtype=torch.int64) + half) >> shift
+    multiplier, shift = (torch.as_tensor(x, dtype=torch.int64) for x in (multiplier, shift))
+    # The product may not fit in int64, so it is held as upper * 2**31 + lower.
+    wide = integers.long()
+    lower = wide.fmod(2**31) * multiplier + (torch.ones_like(shift) << (shift - 1))
+    upper = wide.div(2**31, rounding_mode="trunc") * multiplier + (lower >> 31)
+    shifted = upper << (31 - shift).clamp(min=0) >> (shift - 31).clamp(min=0)
+    return shifted + (lower % 2**31 >> shift)
 
 
 def lookup_table(

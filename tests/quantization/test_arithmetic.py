@@ -28,9 +28,11 @@ def test_a_multiplier_is_as_near_as_its_bits_allow(bits):
         assert abs(Fraction(real) * 2**shift - multiplier) <= Fraction(1, 2)
 
 
-def test_rescale_rounds_the_exact_product():
-    integers = torch.cat([torch.randint(-(2**31), 2**31, (100,)), torch.arange(-4, 5)]).int()
-    for real in (0.5, 3.7e-4, 200.0, 1e-30, 0.0):
+@pytest.mark.parametrize(("bits", "dtype"), [(31, torch.int32), (47, torch.int64)])
+def test_rescale_rounds_the_exact_product(bits, dtype):
+    integers = torch.cat([torch.randint(-(2**bits), 2**bits, (100,)), torch.arange(-4, 5)])
+    integers = integers.to(dtype)
+    for real in (0.5, 3.7e-4, -0.3, 200.0, 1e-7, 1e-30, 0.0):
         multiplier, shift = map(int, fixed_point(real))
         exact = [Fraction(x * multiplier, 2**shift) + Fraction(1, 2) for x in integers.tolist()]
         assert rescale(integers, multiplier, shift).tolist() == list(map(math.floor, exact))
