@@ -10,6 +10,8 @@ from etbackend.runtime import bridge
 from etbackend.runtime.native import open_runtime
 
 _registering = threading.Lock()
+_unasked: set[str] = set()
+"""The ids that `using` registered. The user has chosen no instance for those."""
 
 
 def register(backend: Backend, native: bool = False) -> None:
@@ -30,6 +32,7 @@ def register(backend: Backend, native: bool = False) -> None:
                 "it is full. It holds 16 and cannot drop one. Change the `id`, or restart Python."
             )
         bridge.registered[backend.id] = runtime
+        _unasked.discard(backend.id)
 
 
 @contextlib.contextmanager
@@ -44,8 +47,11 @@ def using(backends: Iterable[Backend], native: bool | None) -> Iterator[None]:
         # Another type under the same id is a notebook's earlier definition of the class.
         if current is None or type(current.backend) is not type(backend):
             register(backend, native=bool(native) and type(backend).load is Backend.load)
+            _unasked.add(backend.id)
         if native is not None:
             chosen[backend.id] = _runtime(backend, native)
+        elif backend.id in _unasked:
+            chosen[backend.id] = bridge.registered[backend.id]._replace(backend=backend)
     token = bridge.overrides.set(chosen)
     try:
         yield

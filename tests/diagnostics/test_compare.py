@@ -75,6 +75,23 @@ def test_a_static_model_is_not_blamed_on_dynamic_shapes():
     assert "No smaller program shows it" in str(comparison)
 
 
+def test_the_instance_that_compiled_is_run_unless_the_user_registered_one():
+    class Offset(Buggy):
+        id = "Buggy"
+
+        def load(self, blob, weights):
+            return lambda x: -x + len(self.bug)
+
+    def matches(bug):
+        lowered = etbackend.lower(model, (X,), AutoTagPartitioner(Offset(bug)))
+        return etbackend.compare(model, lowered, (X,), narrow=False).matches
+
+    model = Model(lambda m, x: -x)
+    assert [matches(bug) for bug in ("", "off", "")] == [True, False, True]
+    etbackend.runtime.register(Offset("off"))
+    assert not matches("")
+
+
 def test_a_right_backend_matches():
     comparison = compare(Net(), "")
     assert comparison and comparison.error < 1e-6 and str(comparison).startswith("Matches")
