@@ -166,17 +166,19 @@ def compare(
         model, lowered.exported_program(method), running.flatten(sequence[0], kwargs or {})
     )
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
+    # The runtime goes first, since it says best what is wrong with an input.
+    results = [pytree.tree_leaves(running(*own[0], **own[1])) for own in ours]
     expected = _run_eagerly(model, method, theirs)
     pairs: dict[tuple[int, int], tuple[Any, Any]] = {}
-    for number, (own, other, want) in enumerate(zip(ours, theirs, expected, strict=True)):
-        got = pytree.tree_leaves(running(*own[0], **own[1]))
+    for number, (got, want) in enumerate(zip(results, expected, strict=True)):
         if len(got) != len(want):
             raise EtBackendError(
                 f"The model returns {len(want)} values and the program {len(got)}. "
                 "Pass the model that was lowered."
             )
         # The inputs come last, in case the model changes them.
-        both = zip(got + running.flatten(*own), want + running.flatten(*other), strict=True)
+        own, other = (running.flatten(*each[number]) for each in (ours, theirs))
+        both = zip(got + own, want + other, strict=True)
         pairs |= {(number, index): pair for index, pair in enumerate(both)}
     found = {place: difference(*pair, tolerance) for place, pair in pairs.items()}
     error = max((each.error for each in found.values()), default=0.0)

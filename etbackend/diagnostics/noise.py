@@ -9,19 +9,21 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from etbackend import _files, numerics
+from etbackend import _files, _text, numerics
 from etbackend._compat import pytree
 from etbackend._ir import programs, quantization
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
-from etbackend.diagnostics.placements import Layer, noise_lines
+from etbackend.diagnostics.placements import OUTPUT, Layer, noise_lines
 from etbackend.diagnostics.reference import Reference
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
 
-Sums = dict[fx.Node, Tensor]
-"""For each layer, the energies of its signal and of its noise."""
+Sums = dict[fx.Node | int, Tensor]
+"""For each layer and each output, the energies of its signal and of its noise."""
+
+_MAGNIFIED = 3  # Decibels below the last layer, from which an output has a row of its own.
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Noise(Report):
     """The result of `signal_to_noise`. Print it, show it in a notebook, or give it to `explain`."""
 
     layers: tuple[Layer, ...]
-    """In the order in which they run."""
+    """In the order in which they run, and then any output that is far noisier than the last."""
 
     @property
     def worst(self) -> Layer:
@@ -86,42 +88,62 @@ def signal_to_noise(
             program = capture.capture({"forward": model}, {"forward": [args, kwargs, None]})
             exported[shapes] = Reference(programs.with_own_tensors(program["forward"]))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
-        _run(
+        outputs = _run(
             exported[shapes],
             _inputs(args, kwargs, exported[shapes].program),
             _recorder({tap.reference for tap in taps}, wanted),
         )
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
-            _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
-    layers = [
-        Layer(
-            tap.module, tap.op, tap.source, *(numerics.ratio(*s[tap.node].tolist()) for s in sums)
-        )
-        for tap in taps
-        if tap.node in sums[0]
-    ]
+            results = _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
+            for index, (got, want) in enumerate(zip(results, outputs, strict=False)):
+                if isinstance(want, Tensor) and want.is_floating_point() and _is_like(got, want):
+                    totals[index] += _energies(got, want)
+    return Noise(tuple(_layers(taps, sums)))
+
+
+def _layers(taps: Sequence[finding.Tap], sums: Sequence[Sums]) -> list[Layer]:
+    figures = {key: [numerics.ratio(*each[key].tolist()) for each in sums] for key in sums[0]}
+    layers = [Layer(t.module, t.op, t.source, *figures[t.node]) for t in taps if t.node in figures]
     if not layers:
         raise EtBackendError(
             "No quantized layer comes from an operator of this model. Give the float model first, "
             "and what was quantized from it second."
         )
-    return Noise(tuple(layers))
+    outputs = [Layer("", f"{OUTPUT} {n}", None, *figures[n]) for n in figures if isinstance(n, int)]
+    return layers + [each for each in outputs if each.so_far < layers[-1].so_far - _MAGNIFIED]
 
 
-def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any]) -> None:
-    reference(pytree.tree_map_only(Tensor, Tensor.clone, inputs), observe)
+def _energies(got: Tensor, want: Tensor) -> Tensor:
+    finite, exact = want.isfinite(), want.double()
+    return torch.stack([x[finite].square().sum() for x in (exact, got - exact)])
+
+
+def _is_like(given: Any, val: Any) -> bool:
+    if not isinstance(given, Tensor) or not isinstance(val, Tensor):
+        return isinstance(given, Tensor) == isinstance(val, Tensor)
+    sizes = zip(given.shape, val.shape, strict=False)
+    fits = all(size == own for own, size in sizes if isinstance(size, int))
+    return fits and (given.dtype, given.dim()) == (val.dtype, val.dim())
+
+
+def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any]) -> list[Any]:
+    return reference(pytree.tree_map_only(Tensor, Tensor.clone, inputs), observe)
 
 
 def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
     inputs = pytree.tree_leaves((args, programs.in_its_order(program, kwargs)))
     vals = [node.meta.get("val") for node in programs.user_inputs(program)]
-    given, wanted = ([getattr(x, "dtype", None) for x in each] for each in (inputs, vals))
-    if given != wanted:
+    if len(inputs) != len(vals) or not all(map(_is_like, inputs, vals)):
+        given, wanted = (", ".join(map(_kind, each)) for each in (inputs, vals))
         raise EtBackendError(
             f"The program takes {wanted}, and the model is given {given}. Give inputs like the "
             "example, and a program that was quantized without integer_io."
         )
     return inputs
+
+
+def _kind(x: Any) -> str:
+    return _text.signature(x.dtype, x.shape) if isinstance(x, Tensor) else type(x).__name__
 
 
 def _recorder(names: set[str], values: dict[str, Tensor]) -> Callable[..., Any]:
@@ -148,8 +170,7 @@ def _comparer(
         want = tap.arranged(want, value.shape) if tap.arrangement else want.reshape(value.shape)
         is_integer = quantization.is_quantize(node)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
-        finite = want.isfinite()
-        sums[node] += torch.stack([x[finite].square().sum() for x in (want.double(), got - want)])
+        sums[node] += _energies(got, want)
         if not is_alone:
             return value
         return node.target(want, *node.args[1:]) if is_integer else want  # type: ignore[operator]

@@ -166,6 +166,8 @@ class Layer:
         return [self.module, self.op, f"{self.alone:.1f}", f"{self.so_far:.1f}"]
 
 
+OUTPUT = "output"
+"""With its number, the `op` of a row that stands for one of the model's outputs."""
 LAYER_COLUMNS = ("module", "operator", "dB alone", "dB so far")
 _STEEP = 10  # Decibels below the lowest so far. Every layer adds some noise.
 
@@ -181,6 +183,8 @@ def noise_advice(layers: Sequence[Layer]) -> str:
     text = f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB."
     if worst.module:
         text += f" in_float=[{worst.module!r}], or --in-float, leaves it alone."
+    elif worst.op.startswith(OUTPUT):
+        text += " An operator in float magnifies the rounding before it: leave its layers in float."
     lowest = accumulate((layer.so_far for layer in layers), min)
     falls = {layer: low - layer.so_far for low, layer in zip(lowest, layers[1:], strict=False)}
     steepest = max(falls, key=falls.__getitem__, default=worst)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from quantization.any_chip import Simulator, graphs_of, npu, only_2d
+from support import Model
 from torch import nn
 
 import etbackend
@@ -153,6 +154,22 @@ def test_the_worst_layer_is_the_one_to_leave_in_float():
     noise = measured()
     assert noise.worst.module == "1" and "in_float=['1']" in str(noise)
     assert measured(in_float="1").layers[-1].so_far > noise.layers[-1].so_far + 15
+
+
+@pytest.mark.filterwarnings("ignore:.*mostly noise")
+def test_an_output_that_a_float_operator_ruins_has_a_row():
+    model = Model(lambda m, x: (m.a(x).relu() + 1e-6).log(), a=nn.Linear(8, 8)).eval()
+    noise = signal_to_noise(model, etbackend.quantize(model, (X,), npu(), calibration=[(X,)]), (X,))
+    assert (noise.worst.name, noise.worst.so_far) == ("output 0", -200)
+    assert noise.layers[-2].so_far > 25 and "An operator in float magnifies" in str(noise)
+
+
+def test_inputs_of_another_shape_get_a_remedy(subject):
+    model, quantized, lowered = subject
+    with pytest.raises(EtBackendError, match=r"takes float32\[2, 3, 6, 8\].*like the example"):
+        signal_to_noise(model, quantized, (X[:1],))
+    with pytest.raises(EtBackendError, match="Input 0"):
+        etbackend.compare(quantized, lowered, (X[:1],))
 
 
 def test_an_early_layer_that_drowns_the_signal_is_named_beside_the_worst():
