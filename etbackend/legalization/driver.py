@@ -98,8 +98,7 @@ class _Job:
         if target.is_on:
             self._records += fold_tables(program, refusals, constants)
         sweep(program.graph_module)
-        is_moved = target.layout is not None
-        self._records += simplifying.absorb(program, refusals, searches, constants, own, is_moved)
+        self._records += simplifying.absorb(program, refusals, searches, constants, own, target)
         if target.has_integers:
             integers.attach(program, target, None)
         _tidy(program)

@@ -12,7 +12,7 @@ from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.calls import Call
 from etbackend.legalization.constants import Constants, Weight, facts_of
 from etbackend.legalization.searches import Searches
-from etbackend.legalization.target import Refusals, is_open
+from etbackend.legalization.target import Refusals, Target, is_open
 from etbackend.legalization.writing import Writer
 from etbackend.rewrites import idioms
 
@@ -39,9 +39,9 @@ def absorb(
     searches: Searches,
     constants: Constants,
     own: Collection[Weight],
-    is_channels_last: bool,
+    target: Target,
 ) -> list[meta.Rewrite]:
-    """Merge a refused pad or batch norm into its convolution, so that patterns can see past it.
+    """Merge a refused pad or batch norm into its layer, so that patterns can see past it.
 
     A batch norm that the backend takes is merged too, if it would need transposes or rounding.
     """
@@ -50,27 +50,29 @@ def absorb(
     for node in graphs.operators(program.graph_module):
         for match in matching.matches(node, idioms.ABSORBED):
             last, first = match.nodes
-            convolution, other = (
-                (last, first) if graphs.family(last) == "convolution" else (first, last)
-            )
-            is_refused = convolution in refusals
-            is_excluded = is_refused and not is_open(refusals[convolution])
-            is_in_the_way = other is last and (is_channels_last or meta.is_to_be_quantized(first))
+            layer, other = (last, first) if graphs.family(last) == "convolution" else (first, last)
+            kind = graphs.family(layer)
+            is_refused = layer in refusals
+            is_excluded = is_refused and not is_open(refusals[layer])
+            is_moved = target.layout is not None and kind == "convolution"
+            is_in_the_way = other is last and (is_moved or meta.is_to_be_quantized(first))
             is_wanted = is_open(refusals.get(other)) or (is_in_the_way and other not in refusals)
-            is_excluded |= bool(meta.why_in_float(other)) and not meta.why_in_float(convolution)
+            is_excluded |= bool(meta.why_in_float(other)) and not meta.why_in_float(layer)
             if is_excluded or not is_wanted or len(first.users) > 1:
                 continue
             call, rule = Call.of(node, facts, match.arguments), match.idiom.rule
-            search = searches.at(convolution)
+            search = searches.at(layer)
             body = search.body(call, rule)
             if isinstance(body, Blocked):
                 continue
-            if not is_refused and isinstance(search.solve(call, convolution, rule), Blocked):
-                continue  # The backend takes the convolution only as it is.
-            records.append(graphs.rewrite_of(other, "folded into its convolution"))
+            if not is_refused:
+                answer = search.solve(call, layer, rule)
+                if isinstance(answer, Blocked) or (answer.parts and not target.is_on):
+                    continue  # The backend takes the layer only as it is.
+            records.append(graphs.rewrite_of(other, f"folded into its {kind}"))
             (merged,) = writer.replace(node, call.operands, Solution(rule, body)).parts
-            merged.meta = convolution.meta | {"val": merged.meta["val"]}
+            merged.meta = layer.meta | {"val": merged.meta["val"]}
             if is_refused:
-                refusals[merged] = refusals[convolution]
+                refusals[merged] = refusals[layer]
     writer.finish()
     return records

@@ -1,4 +1,4 @@
-"""Rules for several nodes at once: what `to_edge` took apart, and what a convolution can absorb.
+"""Rules for several nodes at once: what `to_edge` took apart, and what a layer can absorb.
 
 `to_edge` writes some float functions with booleans, which few chips have. Put together again,
 they have rules that need none.
@@ -36,6 +36,11 @@ def idiom(*patterns: Pattern, **options: Any) -> Callable[[Callable[..., Any]], 
 
 def _positive(x: Pattern, otherwise: Pattern, than: Pattern = 0) -> Pattern:
     return "where.self", ("gt.Scalar", x, than), "x", otherwise
+
+
+def _normalized(layer: Pattern) -> Pattern:
+    operands = "gain", "offset", "mean", "variance", "_", "eps"
+    return "_native_batch_norm_legit_no_training.default", layer, *operands
 
 
 def _log_of_sum(top: Pattern, finish: Callable[[Pattern], Pattern]) -> Pattern:
@@ -133,13 +138,7 @@ def pad_into_convolution(x: Tensor, pad: list[int], **settings: Any) -> Tensor:
     return c.run(padding=[a + b for a, b in zip(c.padding, reversed(edges[::2]), strict=True)])
 
 
-@idiom(
-    (
-        "_native_batch_norm_legit_no_training.default",
-        ("convolution.default", "x", *_SETTINGS),
-        *("gain", "offset", "mean", "variance", "_", "eps"),
-    )
-)
+@idiom(_normalized(("convolution.default", "x", *_SETTINGS)))
 def batch_norm_into_convolution(
     x: Tensor, gain: Weight, offset: Weight, mean: Tensor, variance: Tensor, eps: float, **rest: Any
 ) -> Tensor:
@@ -156,5 +155,23 @@ def batch_norm_into_convolution(
     return c.run(weight=weight.reshape(c.weight.shape).to(x.dtype), bias=bias.to(x.dtype))
 
 
+@idiom(
+    _normalized(("linear.default", "x", "weight", "bias")),
+    _normalized(("addmm.default", "bias", "x", "columns")),
+    _normalized(("mm.default", "x", "columns")),
+)
+def batch_norm_into_linear(
+    x: Tensor, gain: Weight, offset: Weight, mean: Tensor, variance: Tensor, eps: float, **rest: Any
+) -> Tensor:
+    """A `linear` or an `addmm` with other weights, for a batch norm of its features."""
+    require(x.dim() == 2)
+    scale, shift = scale_and_shift(gain, offset, mean, variance, eps)
+    is_linear, bias = "weight" in rest, rest.get("bias")
+    weight = rest["weight"] * scale[:, None] if is_linear else rest["columns"] * scale
+    weight, bias = weight.to(x.dtype), (shift if bias is None else bias * scale + shift).to(x.dtype)
+    require(is_constant(weight) and is_constant(bias))
+    return aten.linear(x, weight, bias) if is_linear else aten.addmm(bias, x, weight)
+
+
 RECOVERED = (safe_softmax, softplus, log_sigmoid_tail, prelu, celu, silu, logsumexp, linear)
-ABSORBED = (pad_into_convolution, batch_norm_into_convolution)
+ABSORBED = (pad_into_convolution, batch_norm_into_convolution, batch_norm_into_linear)
