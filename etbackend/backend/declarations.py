@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from etbackend.backend.graph import Node
 from etbackend.backend.operators import Operator, resolve
-from etbackend.backend.schemes import Scheme
+from etbackend.backend.schemes import RESCALE, Scheme
 from etbackend.errors import EtBackendError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -102,6 +102,10 @@ def _declare(declaration: Declaration) -> Callable[[Method], Method]:
         raise EtBackendError(
             f"`quantized` takes a scheme, not {declaration.scheme!r}. "
             "Give one such as etbackend.quantization.INT8."
+        )
+    if declaration.scheme and declaration.scheme.operand and declaration.steps != ({RESCALE},):
+        raise EtBackendError(
+            "Only RESCALE reads one scheme and writes another. Declare it in an @op of its own."
         )
 
     def decorate(method: Method) -> Method:

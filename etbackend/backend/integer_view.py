@@ -111,8 +111,9 @@ class IntegerView:
         return self._activation(what, value, value.quantization, False)
 
     def _activation(self, what: str, value: Value, found: Quantization, is_result: bool) -> Value:
-        assert self._scheme.activations is not None
-        fitting.check_activation(what, found, self._scheme.activations, is_result)
+        wanted = (None if is_result else self._scheme.operand) or self._scheme.activations
+        assert wanted is not None
+        fitting.check_activation(what, found, wanted, is_result)
         self._activations.append((what, found))
         self._has_integers = True
         return value

@@ -71,6 +71,8 @@ class Scheme:
     """Whether the operands and the results all have one scale and one zero point."""
     fixed_output: tuple[float, int] | None = None
     """The scale and the zero point that the result must have."""
+    operand: Integers | None = None
+    """For `RESCALE` alone, the integers that it reads, if they are not `activations`."""
 
     def __post_init__(self) -> None:
         activations, weights = self.activations, self.weights
@@ -113,6 +115,12 @@ class Scheme:
     def fixed(self, scale: float, zero_point: int) -> "Scheme":
         """Return it for an operator whose result has a known range, such as a sigmoid."""
         return replace(self, fixed_output=(scale, zero_point))
+
+    def reading(self, other: "Scheme") -> "Scheme":
+        """Return it for a `RESCALE` whose operand has the activations of `other`."""
+        if not isinstance(other, Scheme) or not (self.is_static and other.is_static):
+            raise EtBackendError("RESCALE joins two static schemes, as in INT16.reading(INT8).")
+        return replace(self, operand=other.activations)
 
 
 RESCALE = "quantized_decomposed.quantize_per_tensor.default"

@@ -117,6 +117,13 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
         metavar="MODULE",
         help="a submodule to leave unquantized; repeat for several",
     )
+    command.add_argument(
+        "--prefer",
+        action="append",
+        default=[],
+        metavar="[MODULE=]SCHEME",
+        help="a named scheme, such as INT16, for the model or a submodule; repeat for several",
+    )
     command.add_argument("--observer", choices=("minmax", "histogram"), help="(default: minmax)")
     command.add_argument("--integer-io", action="store_true", help="take and return the integers")
     return command

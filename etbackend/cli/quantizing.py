@@ -22,9 +22,11 @@ class Quantized:
 
 def is_wanted(options: Namespace) -> bool:
     is_given = options.quantize or options.calibration is not None
-    if not is_given and (options.in_float or options.integer_io or options.observer):
+    has_options = options.in_float or options.prefer or options.integer_io or options.observer
+    if has_options and not is_given:
         raise EtBackendError(
-            "--in-float, --integer-io and --observer are for quantizing. Add --calibration DATA."
+            "--in-float, --prefer, --integer-io and --observer are for quantizing. "
+            "Add --calibration DATA."
         )
     return is_given
 
@@ -53,6 +55,7 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
         kwargs=kwargs,
         dynamic_shapes=request.get("dynamic_shapes"),
         in_float=options.in_float,
+        prefer=dict(map(_preference, options.prefer)),
         observer=options.observer or "minmax",
     )
     noise = None
@@ -81,6 +84,16 @@ def describe_edges(found: Mapping[str, list[Any]]) -> list[str]:
         for index, q in enumerate(each)
         if q
     ]
+
+
+def _preference(text: str) -> tuple[str, Any]:
+    from etbackend import quantization
+
+    named = {k: v for k, v in vars(quantization).items() if isinstance(v, quantization.Scheme)}
+    module, _, name = text.rpartition("=")
+    if name.upper() not in named:
+        raise EtBackendError(f"There is no scheme {name!r}. Choose from {', '.join(named)}.")
+    return module, named[name.upper()]
 
 
 def _load(name: str) -> Any:

@@ -25,6 +25,8 @@ from etbackend.passes.runner import Method, run
 from etbackend.quantization import control_flow, masks
 from etbackend.quantization.annotating import Chosen
 
+Preference = Scheme | Mapping[str, Scheme] | None
+
 ONLY_MOVES = "it only moves the results of operators that are in float"
 
 
@@ -35,12 +37,13 @@ class Request:
     partitioner: Partitioner
     target: Target
     in_float: tuple[str, ...]
-    prefer: Scheme | None
+    prefer: Mapping[str, Scheme]
+    """By submodule. The whole model's name is empty."""
     needs_data: bool
 
     @classmethod
     def of(
-        cls, backend: Backend | Partitioner, in_float: str | Iterable[str], prefer: Scheme | None
+        cls, backend: Backend | Partitioner, in_float: str | Iterable[str], prefer: Preference
     ) -> "Request":
         is_given = isinstance(backend, Partitioner)
         partitioner = backend if is_given else AutoTagPartitioner(instance(backend))
@@ -56,15 +59,13 @@ class Request:
                 f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
                 "model.named_modules() lists them."
             )
-        declared = target.schemes
-        plain = [replace(each, shares_scale=False, fixed_output=None) for each in declared]
-        if prefer is not None and prefer not in plain:
-            raise EtBackendError(
-                f"{target.name} declares no operator in the scheme that `prefer` gives. "
-                "Give one that its @op declarations have as `quantized`."
-            )
-        schemes = [prefer] if prefer else declared
-        return cls(partitioner, target, names, prefer, any(each.is_static for each in schemes))
+        preferred = _preferred(prefer, target)
+        schemes = preferred.values() if "" in preferred else target.schemes
+        return cls(partitioner, target, names, preferred, any(each.is_static for each in schemes))
+
+    def scheme_for(self, node: fx.Node) -> Scheme | None:
+        """Return the preference of the innermost submodule that has one."""
+        return self.prefer.get(max(_modules(node) & self.prefer.keys(), key=len, default=""))
 
     def why_in_float(self, node: fx.Node) -> str | None:
         name = next((name for name in self.in_float if name in _modules(node)), None)
@@ -73,7 +74,8 @@ class Request:
 
 def as_edge(program: ExportedProgram, request: Request) -> Method:
     """Convert a copy of an ATen program, and mark the operators that may be quantized."""
-    _check_names(program, request.in_float)
+    _check_names(program, "in_float", request.in_float)
+    _check_names(program, "prefer", [name for name in request.prefer if name])
     method = Method(programs.copy_program(program), partitioners=[request.partitioner])
     run(stages.BEFORE_MEASURING, [method])
     module = method.program.graph_module
@@ -84,7 +86,7 @@ def as_edge(program: ExportedProgram, request: Request) -> Method:
         elif node.graph is not module.graph:
             meta.leave_in_float(node, "what is inside control flow is not quantized")
         elif node not in done and not quantization.is_conversion(node):
-            meta.mark_to_be_quantized(node, request.prefer)
+            meta.mark_to_be_quantized(node, request.scheme_for(node))
     return method
 
 
@@ -208,11 +210,30 @@ def _modules(node: fx.Node) -> set[str]:
     return {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
 
 
-def _check_names(program: ExportedProgram, names: Sequence[str]) -> None:
+def _preferred(prefer: Preference, target: Target) -> dict[str, Scheme]:
+    if prefer is None:
+        return {}
+    preferred = dict(prefer) if isinstance(prefer, Mapping) else {"": prefer}
+    declared = [replace(each, shares_scale=False, fixed_output=None) for each in target.schemes]
+    for name, scheme in preferred.items():
+        if not isinstance(name, str) or not isinstance(scheme, Scheme):
+            raise EtBackendError(
+                "`prefer` takes a Scheme, such as etbackend.quantization.INT16, or a dict from the "
+                "dotted names of submodules to schemes."
+            )
+        if scheme not in declared:
+            raise EtBackendError(
+                f"{target.name} declares no operator in the scheme that `prefer` gives. "
+                "Give one that its @op declarations have as `quantized`."
+            )
+    return preferred
+
+
+def _check_names(program: ExportedProgram, option: str, names: Sequence[str]) -> None:
     known = set().union(*map(_modules, graphs.operators(program.graph_module))) - {""}
     for name in names:
         if name not in known:
             raise EtBackendError(
-                f"in_float names {name!r}, and the model runs no operator in a submodule of that "
+                f"{option} names {name!r}, and the model runs no operator in a submodule of that "
                 f"name.{nearest(name, known)} model.named_modules() lists them."
             )

@@ -41,7 +41,7 @@ def quantize(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     in_float: str | Iterable[str] = (),
-    prefer: Scheme | None = None,
+    prefer: Scheme | Mapping[str, Scheme] | None = None,
     observer: str = "minmax",
     integer_io: bool = False,
 ) -> ExportedProgram:
@@ -59,6 +59,7 @@ def quantize(
         dynamic_shapes: As for `torch.export.export`.
         in_float: The dotted names of submodules to leave unquantized.
         prefer: The scheme for the operators that are declared in several. By default the first.
+            A dict gives one to each submodule that it names, and to the rest under "".
         observer: "minmax" spans all that it sees. "histogram" clips outliers where that pays.
         integer_io: Take and return the integers themselves. `edges_of` gives their scales.
     """

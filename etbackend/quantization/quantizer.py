@@ -39,7 +39,7 @@ class Quantizer(ao.Quantizer):
         backend: Backend | Partitioner,
         *,
         in_float: str | Iterable[str] = (),
-        prefer: Scheme | None = None,
+        prefer: Scheme | Mapping[str, Scheme] | None = None,
         observer: str = "moving_average",
         qat: bool = True,
     ) -> None:

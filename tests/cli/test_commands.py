@@ -178,6 +178,12 @@ def test_quantize_and_the_commands_that_take_its_options(run):
     assert edges["input"][0]["scale"] > 0
     status, out, _ = run("explain", *given, "--in-float", "linear")
     assert status == 0 and "'linear' was left in float" in out and "dB alone" in out
-    for options, message in [(["--quantize"], "is empty"), (["--integer-io"], "--calibration")]:
+    for options, message in [
+        (["--quantize"], "is empty"),
+        (["--integer-io"], "--calibration"),
+        (["--quantize", "--prefer", "int7"], "Choose from"),
+        (["--quantize", "--prefer", "int16"], "no operator in the scheme"),
+        (["--calibration", "batch.pt", "--prefer", "liner=INT8"], "Did you mean 'linear'"),
+    ]:
         status, _, err = run("explain", *subject, *options)
         assert status == 2 and message in err

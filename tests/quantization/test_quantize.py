@@ -16,7 +16,7 @@ from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op
 from etbackend import quantization as schemes
 from etbackend.errors import EtBackendWarning
 from etbackend.numerics import decibels
-from etbackend.quantization import INT8, INT16, Quantizer, edges_of
+from etbackend.quantization import INT8, INT16, RESCALE, Quantizer, edges_of
 from etbackend.sample import SampleBackend
 from etbackend.testing.cases import CASES
 
@@ -103,7 +103,7 @@ def test_a_view_among_float_operators_is_not_rounded():
 
 def test_shared_and_fixed_scales_meet_in_a_concatenation():
     fixed = op("tanh", quantized=INT8.fixed(1 / 128, 0))
-    backend = npu(INT8, fixed, op(schemes.RESCALE, quantized=INT8))
+    backend = npu(INT8, fixed, op(RESCALE, quantized=INT8))
     model = Model(
         lambda m, x: torch.cat([x.tanh().flatten(2), (x + x).flatten(2), x.flatten(2)], 1)
     )
@@ -117,6 +117,50 @@ def test_a_preferred_scheme():
     backend = npu(INT8, op("linear", "relu", quantized=INT16), fuses=False)
     assert Deployed.quantized(backend, mlp(), ROWS).nodes[0].scheme == INT16
     assert Deployed.quantized(backend, mlp(), ROWS, prefer=INT8).nodes[0].scheme == INT8
+
+
+def test_one_submodule_gets_wider_integers():
+    both = [op("linear", "relu", quantized=scheme) for scheme in (INT8, INT16)]
+    ways = [op(RESCALE, quantized=a.reading(b)) for a, b in ((INT8, INT16), (INT16, INT8))]
+    model = nn.Sequential(mlp(), nn.Linear(8, 8), nn.Linear(8, 4))
+    prefer = {"": INT16, "0": INT8, "0.0": INT16, "2": INT8}
+    run = Deployed.quantized(chip(*both, *ways), model, ROWS, prefer=prefer)
+    assert run.whole.count("quantize_per_tensor") == 3 and decibels(run.output, model(ROWS)) > 28
+    assert [n.scheme for n in run.nodes if "linear" in n.op] == [INT16, INT8, INT16, INT8]
+    run = Deployed.quantized(chip(*both, ways[0]), model, ROWS, prefer=prefer)
+    assert len(run.graphs) == 2 and "is int8, and the chip's is int16" in run.reasons
+    with pytest.raises(EtBackendError, match="Only RESCALE"):
+        op(RESCALE, "relu", quantized=INT16.reading(INT8))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("backend", "first"),
+    [
+        (npu(legalize=False), "linear+relu"),
+        (npu(INT8, op("addmm", quantized=INT8), without="linear"), "addmm"),
+        (only_2d(), "convolution+relu"),
+    ],
+)
+def test_a_batch_norm_is_folded_into_a_linear(backend, first, bias):
+    model = nn.Sequential(nn.Linear(64, 6, bias), nn.BatchNorm1d(6, momentum=1), nn.ReLU())
+    model(ROWS[0] + 1)
+    run = Deployed.quantized(backend, model, ROWS[0] + 1)
+    assert first in run.whole and not {"mul", "add"} & set(run.ops)
+    assert decibels(run.output, model(ROWS[0] + 1)) > 25
+
+
+def test_a_fold_does_not_cost_the_chip_its_layer():
+    backend = chip(op("mm", "add.Tensor", quantized=INT8))  # With no bias, and no `legalize`.
+    model = nn.Sequential(nn.Linear(64, 6, bias=False), nn.BatchNorm1d(6))
+    assert Deployed.quantized(backend, model, ROWS[0]).ops == ["mm"]
+
+
+def test_a_batch_norm_along_another_axis_is_not_folded():
+    model = nn.Sequential(nn.Linear(64, 5), nn.BatchNorm1d(5, momentum=1))
+    model(ROWS * 3 + 1)
+    run = Deployed.quantized(npu(), model, ROWS)
+    assert "mul" in run.whole and decibels(run.output, model(ROWS)) > 25
 
 
 def test_a_mask_is_not_rounded_but_the_padding_of_a_maximum_is():
@@ -264,6 +308,8 @@ def test_integers_at_the_models_edges():
         ({"backend": SampleBackend()}, "declares no integer operator"),
         ({"observer": "best"}, "Choose from"),
         ({"prefer": INT16}, "declares no operator in the scheme"),
+        ({"prefer": "INT8"}, "takes a Scheme"),
+        ({"prefer": {"head": INT8}}, "prefer names 'head'"),
         ({"model": nn.Dropout().train()}, r"model.eval\(\)"),
     ],
 )
