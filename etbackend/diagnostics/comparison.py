@@ -18,7 +18,7 @@ from etbackend._ir import tensors
 from etbackend._ir.attributes import restoring, restoring_arrays, substitute
 from etbackend.diagnostics import narrowing
 from etbackend.diagnostics import steps as stepwise
-from etbackend.diagnostics.reference import Reference
+from etbackend.diagnostics.reference import Reference, as_calls
 from etbackend.diagnostics.report import Report
 from etbackend.diagnostics.steps import Judged
 from etbackend.errors import EtBackendError
@@ -154,11 +154,7 @@ def compare(
     if not isinstance(steps, int) or steps < 0:
         raise EtBackendError(f"`steps` must be a whole number from 0 up, not {steps!r}.")
     methods_of(lowered)  # Refuses anything else.
-    sequence = [calls] if isinstance(calls, tuple) else calls
-    if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
-        raise EtBackendError(
-            "`calls` is a tuple of inputs, such as (x,), or a list of such tuples."
-        )
+    sequence = as_calls(calls)
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     running = narrowing.load(lowered, native)[method]

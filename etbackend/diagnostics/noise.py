@@ -15,7 +15,7 @@ from etbackend._ir import programs, quantization
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
 from etbackend.diagnostics.placements import OUTPUT, Layer, noise_lines
-from etbackend.diagnostics.reference import Reference
+from etbackend.diagnostics.reference import Reference, as_calls
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
@@ -68,11 +68,7 @@ def signal_to_noise(
         calls: A tuple of inputs, or a list of such tuples.
         kwargs: Keyword inputs for every call.
     """
-    sequence = [calls] if isinstance(calls, tuple) else calls
-    if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
-        raise EtBackendError(
-            "`calls` is a tuple of inputs, such as (x,), or a list of such tuples."
-        )
+    sequence = as_calls(calls)
     if not isinstance(quantized, ExportedProgram):
         raise EtBackendError(
             f"`quantized` is a {type(quantized).__name__}. Give the float model first, and then "

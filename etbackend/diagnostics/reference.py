@@ -11,9 +11,20 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from etbackend._ir import programs
+from etbackend.errors import EtBackendError
 
 Observer = Callable[[fx.Node, Any], Any]
 """Sees the result of each top-level node, and returns the value to go on with."""
+
+
+def as_calls(calls: object) -> list[tuple[Any, ...]]:
+    """Return the calls to make, from one tuple of inputs or a list of them."""
+    sequence = [calls] if isinstance(calls, tuple) else calls
+    if not isinstance(sequence, list) or {type(call) for call in sequence} != {tuple}:
+        raise EtBackendError(
+            "`calls` is a tuple of inputs, such as (x,), or a list of such tuples."
+        )
+    return sequence
 
 
 class Reference:
