@@ -2,11 +2,8 @@
 
 Each partition becomes one complete `.tflite`, which an NPU's compiler such as Arm's Vela can take
 from there. The quantizer, the integer nodes and NHWC all follow from the declarations.
-
-    etbackend check examples/litert_backend.py:LiteRtBackend
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +17,7 @@ from etbackend import Backend, Unsupported, op, pattern
 from etbackend.backend import Executor, Graph, Node, Value, Weights, Window
 from etbackend.quantization import INT8, RESCALE, activation_bounds
 
-Values = Sequence[Value]
-
+Values = list[Value] | tuple[Value, ...]
 SAME_SCALE = INT8.shared()
 CLAMPS = ["relu", "relu6", "hardtanh", "clamp.default"]
 ARITHMETIC = ["add.Tensor", "sub.Tensor", "mul.Tensor"]
@@ -74,6 +70,13 @@ def has_axes(node: Node) -> bool | Unsupported:
     return fits(node) if node.inputs[0].shape else Unsupported("its operand has no axis")
 
 
+def averages(node: Node) -> bool | Unsupported:
+    shape, dims = node.inputs[0].max_shape, node.args["dim"] or [-1]
+    most = 2**12 if {-1, len(shape) - 1} & set(dims) else 2**23  # On AVX2, long rows overflow.
+    is_short = np.prod(shape) <= most * np.prod(node.output.max_shape)
+    return has_axes(node) if is_short else Unsupported("its sums could overflow")
+
+
 def pads(node: Node) -> bool | Unsupported:
     return has_axes(node) if min(node.args["pad"], default=0) >= 0 else Unsupported("it crops")
 
@@ -122,11 +125,10 @@ class LiteRtBackend(Backend):
     def pool(self, node: Node, out: "Writer") -> None:
         window = Window.of(node)
         code, fill = ("MAX_POOL_2D", -np.inf) if "max" in node.op else ("AVERAGE_POOL_2D", 0)
-        options = sliding(window)
-        options["filterHeight"], options["filterWidth"] = window.kernel
+        options = sliding(window, filterHeight=window.kernel[0], filterWidth=window.kernel[1])
         out.add(code, [out.framed(node.inputs[0], window, fill)], node.output, "Pool2D", **options)
 
-    @op("mean.dim", check=has_axes, quantized=INT8)
+    @op("mean.dim", check=averages, quantized=INT8)
     def mean(self, node: Node, out: "Writer") -> None:
         x, rank = node.inputs[0], len(node.inputs[0].shape)
         axes = sorted(dim % rank for dim in node.args["dim"] or range(rank))
@@ -210,9 +212,9 @@ def family(node: Node) -> str:
     return node.op.split(".")[1]
 
 
-def sliding(window: Window) -> dict[str, int]:
+def sliding(window: Window, **options: int) -> dict[str, int]:
     down, across = window.stride
-    return {"padding": tflite.Padding.VALID, "strideH": down, "strideW": across}
+    return {"padding": tflite.Padding.VALID, "strideH": down, "strideW": across, **options}
 
 
 def constant(data: torch.Tensor, **fields: Any) -> Value:
@@ -223,8 +225,7 @@ def indices(numbers: Any) -> Value:
     return constant(torch.from_numpy(np.array(numbers, np.int32)))
 
 
-def bias(node: Node) -> Value:
-    """LiteRT's convolutions need one."""
+def bias(node: Node) -> Value:  # LiteRT's convolutions need one.
     x, weight = node.args["input"].quantization, node.args["weight"].quantization
     form = replace(weight, dtype=torch.int32, scale=x.scale * weight.scale, axis=0)
     return node.args["bias"] or constant(torch.zeros_like(form.scale).int(), quantization=form)
@@ -275,10 +276,8 @@ class Writer:
 
     def pad(self, x: Value, sizes: Any, fill: float, result: Value) -> None:
         filler = constant(x.quantization.quantize(fill), quantization=x.quantization)
-        if filler.data == x.quantization.zero_point:
-            self.add("PAD", [x, indices(sizes)], result)
-        else:
-            self.add("PADV2", [x, indices(sizes), filler], result)
+        fillers = [] if filler.data == x.quantization.zero_point else [filler]
+        self.add("PADV2" if fillers else "PAD", [x, indices(sizes), *fillers], result)
 
     def framed(self, x: Value, window: Window, fill: float = 0) -> Value:
         """Return an image with the padding that a window reads."""

@@ -85,3 +85,18 @@ def test_arms_compiler_takes_all_of_resnet_50(tmp_path):
     found = import_file(ROOT / "benchmarks/integers.py").measure("microsoft/resnet-50", tmp_path)
     assert (found["delegates"], found["transposes"], found["left by Vela"]) == (1, 1, 0)
     assert found["dB to quantized"] >= 28 and found["dB to float"] >= 24
+
+
+@pytest.mark.parametrize("dims", [-1, None, (0, 2)])
+def test_a_long_mean_is_right_and_never_along_the_last_axis(dims):
+    """With only AVX2, LiteRT's sum of some 8,200 adjacent elements or more wraps around."""
+    model, x = Model(lambda m, x: (x + x).mean(dims)), 100 + torch.rand(2, 2, 2**14)
+    (mean,) = (n for n in Deployed.quantized(LiteRtBackend(), model, x).nodes if "mean" in n.op)
+    rank = len(mean.inputs[0].shape)
+    assert rank - 1 not in [dim % rank for dim in mean.args["dim"]]
+
+
+def test_a_mean_over_a_large_image_is_taken():
+    model = Model(lambda m, x: m.stem(x).mean((2, 3)), stem=unit(3, 4, 1, nn.ReLU()))
+    run = Deployed.quantized(LiteRtBackend(), model, 1 + torch.rand(1, 3, 128, 128))
+    assert "mean" in run.ops and not run.host
