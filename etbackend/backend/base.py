@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import Operator
+from etbackend.backend.results import Compiled
 from etbackend.backend.rules import Rules
 from etbackend.backend.weights import Weights
 from etbackend.errors import EtBackendError
@@ -25,6 +27,8 @@ class Backend:
 
     id: str = "Backend"
     """The name under which the runtime finds it. Defaults to the class name."""
+    version: str = ""
+    """That of the compiler behind it. A cache reuses only what the same version compiled."""
     legalize: bool = False
     """Whether the operators that it refuses are rewritten into ones that it accepts."""
     channels_last: bool = False
@@ -48,9 +52,20 @@ class Backend:
             cls.id = cls.__name__
         cls._rules = Rules(cls)
 
-    def compile(self, graph: Graph) -> bytes:
-        """Return the bytes that the runtime will be given for this partition."""
+    def partition_fits(self, partition: Graph) -> bool | Unsupported:
+        """Say whether the chip has room for a partition. One that does not fit is split.
+
+        It is asked often, about many parts of the graph, and without the weights' `data`.
+        """
+        return True
+
+    def compile(self, graph: Graph) -> bytes | Compiled | Unsupported:
+        """Return the bytes that the runtime will be given for this partition, or a refusal."""
         raise EtBackendError(f"{type(self).__name__} cannot compile. Implement compile(graph).")
+
+    def cache_key(self) -> object:
+        """Return the options that decide what `compile` writes. None means every attribute."""
+        return None
 
     def load(self, blob: bytes, weights: Weights) -> Executor:
         """Return a function that runs what `compile` wrote. Called once for each delegate."""

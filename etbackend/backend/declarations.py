@@ -1,7 +1,7 @@
 """`@op` and `@pattern`: what a backend takes, said once, on the method that emits it."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ class Unsupported:
     """A "no" that carries its reason. It is falsy, so `condition or Unsupported("why")` works."""
 
     reason: str
+    nodes: Sequence[Node] = ()
+    """From `compile`: the nodes of its graph, or the parts of its patterns, that are to blame."""
 
     def __bool__(self) -> bool:
         return False
