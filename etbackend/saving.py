@@ -4,7 +4,9 @@ import dataclasses
 import hashlib
 import io
 import itertools
+import operator
 import os
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,8 +16,8 @@ from torch.export import ExportedProgram
 
 from etbackend import _progress, constraints
 from etbackend._compat import exir
-from etbackend._files import StrPath, write_atomically
-from etbackend._ir import meta, programs, tensors
+from etbackend._files import StrPath, make_folder, write_atomically
+from etbackend._ir import graphs, meta, programs, tensors
 from etbackend.errors import EtBackendError, OwnershipError
 from etbackend.lowering import tracing
 from etbackend.lowering.manager import LoweredProgram, finished_copy, serialize
@@ -33,6 +35,7 @@ def save(
     data_path: StrPath | None = None,
     config: ExecutorchBackendConfig | None = None,
     keep_zero_state: bool = False,
+    artifacts: StrPath | None = None,
 ) -> None:
     """Write a `.pte`. A failure leaves earlier files whole, and `lowered` usable.
 
@@ -42,6 +45,8 @@ def save(
         config: For `to_executorch`.
         keep_zero_state: Write out state that starts as zeros, whatever its size, for a runtime
             that does not clear its planned memory.
+        artifacts: A folder for what the compilers wrote beside their blobs, each file as
+            `method/delegate/name`, with the delegates numbered as in `explain`.
     """
     is_path = isinstance(path, str | os.PathLike)
     is_stream = hasattr(path, "write") and not isinstance(path, io.TextIOBase)
@@ -67,6 +72,8 @@ def save(
             writers[data_path] = (external or [exir.empty_external_file(final)])[0].write_to_file
         elif external:
             raise EtBackendError("This program keeps weights outside the .pte. Pass a data_path.")
+        if artifacts is not None:
+            writers |= _artifacts(lowered, artifacts)
         _progress.report("writing")
         if is_path:
             writers[path] = final.write_to_file
@@ -109,6 +116,22 @@ def to_executorch(
     if external:
         config = _externalize(manager, config or ExecutorchBackendConfig())
     return serialize(manager, config)
+
+
+def _artifacts(lowered: Any, folder: StrPath) -> dict[Path, Any]:
+    """Make the folders, and return a writer for each file."""
+    if not isinstance(folder, str | os.PathLike):
+        raise EtBackendError(f"artifacts must be the path of a folder, not {folder!r}.")
+    methods, writers = methods_of(lowered), {}
+    make_folder(folder)
+    for method, program in methods.items():
+        as_a_name = urllib.parse.quote(method, safe="").replace(".", "%2E")
+        for number, delegate in enumerate(graphs.delegates(program.graph_module).values()):
+            files = delegate.original_module.graph_module.meta.get(meta.ARTIFACTS, {})
+            for name, data in files.items():
+                make_folder(own := Path(folder, as_a_name, str(number)))
+                writers[own / name] = operator.methodcaller("write", data)
+    return writers
 
 
 def _check_state_names(methods: Mapping[str, ExportedProgram]) -> None:

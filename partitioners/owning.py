@@ -38,7 +38,9 @@ class OwningPartitioner(Partitioner):
             inner = copy.copy(inner)
             inner.keep_shared_on_host = keep_shared
             return inner(exported_program)
-        tagged = inner(partitioning.before_planning(exported_program))
-        name = type(inner).__name__
-        plan = partitioning.plan_from_tags(tagged, name, keep_shared_on_host=keep_shared)
+        with partitioning.logged_reasons() as reasons:
+            tagged = inner(partitioning.before_planning(exported_program))
+        plan = partitioning.plan_from_tags(
+            tagged, type(inner).__name__, keep_shared_on_host=keep_shared, reasons=reasons
+        )
         return partitioning.write_plan(plan, self)

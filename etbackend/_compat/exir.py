@@ -166,6 +166,10 @@ def with_methods(
     return result
 
 
+def set_etrecord(manager: EdgeProgramManager, record: Any) -> None:
+    manager._etrecord = record
+
+
 def move_named_data(manager: EdgeProgramManager, tag: str, keep: str) -> None:
     """Send all the named data to one external file, but for the key `keep`."""
     stored = manager._named_data_store.get_named_data_store_output()
@@ -190,6 +194,11 @@ def alignments(lowered_module: Any) -> list[int]:
         return []
     tables = (stored.pte_data, *stored.external_data.values())
     return [entry.alignment for table in tables for entry in table.values()]
+
+
+def named_data(stored: Any) -> dict[str, tuple[Any, int]]:
+    """Return the data and the alignment of each entry that a backend has put in the `.pte`."""
+    return {k: (stored.buffers[e.buffer_index], e.alignment) for k, e in stored.pte_data.items()}
 
 
 def external_files(final: Any) -> dict[str, Any]:

@@ -12,7 +12,10 @@ KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
 RESULT = frozenset({"val", "tensor_meta"})  # These describe a node's value, and not its origin.
-PLACE = ("stack_trace", "nn_module_stack", "debug_handle")  # Where in the model a node is from.
+HANDLE = "debug_handle"
+
+FEEDBACK = "etbackend_feedback"  # Under `lower`: see `_ir.feedback`.
+PLACE = ("stack_trace", "nn_module_stack", HANDLE, FEEDBACK)  # Where in the model a node is from.
 
 # Written by passes.
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
@@ -40,6 +43,7 @@ ABSORBED = "etbackend_absorbed"  # On a quantize, dequantize or permute that is 
 UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
 JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
 TARGET = "etbackend_target"  # On the graph module: who planned last, for `explain` to try more.
+ARTIFACTS = "etbackend_artifacts"  # On a delegate's graph module: what its compiler also wrote.
 OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
 _REFUSALS = "etbackend_refusals"  # Inside "custom", which alone survives a decomposition.
 
@@ -53,6 +57,8 @@ class Unit(NamedTuple):
     """The number of its nodes, or 0 for one that was tagged outside any plan."""
     emitter: str = ""
     scheme: Any = None
+    split: str = ""
+    """Why its partition is only a piece of what could have been one."""
 
 
 class Owner(NamedTuple):
@@ -69,7 +75,8 @@ class Kind(StrEnum):
     HOST_ONLY = "host-only"  # No backend can take it.
     EXCLUDED = "excluded"
     UNDECLARED = "undeclared"  # Neither the backend nor `ops` names it.
-    AUTHOR = "author"  # A check, `supports`, or a pattern that does not occur.
+    AUTHOR = "author"  # A check, `supports`, the compiler, or a pattern that does not occur.
+    TOO_LARGE = "too-large"  # It does not fit even in a partition of its own.
     COMPANY = "company"  # It is acceptable, but its partition or its neighbour is not.
     FORM = "form"  # It is declared, but in other integers, or with none.
     UNPREPARED = "unprepared"  # It would be taken if the graph had been edited for the backend.

@@ -61,6 +61,7 @@ def parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
     lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
+    lower.add_argument("--artifacts", metavar="FOLDER", help="write the compiler's other files")
 
     explain = _lowering(command(commands.explain), measures=True)
     explain.add_argument("--html", metavar="FILE", help="also write a page with a picture")
@@ -83,6 +84,8 @@ def _lowering(command: argparse.ArgumentParser, measures: bool = False) -> argpa
     command.add_argument("--quantize", action="store_true", help="for the first backend")
     command.add_argument("--no-fold", action="store_true", help="do not fold constants")
     command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
+    command.add_argument("--cache", metavar="FOLDER", help="reuse what was compiled before")
+    command.add_argument("--jobs", type=int, metavar="N", help="partitions to compile at once")
     return command
 
 

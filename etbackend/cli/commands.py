@@ -95,6 +95,7 @@ def lower(options: Namespace) -> Answer:
         options.output,
         data_path=options.data_path,
         keep_zero_state=options.keep_zero_state,
+        artifacts=options.artifacts,
     )
     modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
     delegates = sum(len(graphs.delegates(module)) for module in modules)
@@ -169,11 +170,13 @@ def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any],
     with _working(options), dumping:
         if is_quantized:
             result = quantizing.quantize(options, request, partitioners[0])
-            kept = {key: request[key] for key in ("passes", "fold_constants") if key in request}
+            kept = {key: value for key, value in request.items() if key not in models.EXAMPLE}
             request, noise = {"model": result.program, **kept}, result.noise
         request = {key: value for key, value in request.items() if key != "calibration"}
         if options.no_fold:
             request["fold_constants"] = False
+        given = {"cache": options.cache, "jobs": options.jobs}
+        request |= {key: value for key, value in given.items() if value is not None}
         return request, etbackend.lower(**request, partitioner=partitioners), noise
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from etbackend import _loading
 from etbackend.errors import EtBackendError, summary
 
-_KEYS = ("model", "args", "kwargs", "dynamic_shapes", "passes", "fold_constants", "calibration")
+EXAMPLE = ("model", "args", "kwargs", "dynamic_shapes")
+"""The arguments of `lower` that a quantized program stands for."""
+_KEYS = (*EXAMPLE, "passes", "fold_constants", "constant_methods", "calibration")
 
 
 def require_file(path: str) -> None:

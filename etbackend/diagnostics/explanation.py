@@ -158,7 +158,8 @@ def _weights(delegate: Any) -> list[Value]:
 
 def _delegate(number: int, call: fx.Node, delegate: Any, weights: Sequence[Value]) -> Delegate:
     inner = delegate.original_module
-    operators = filter(graphs.is_operator, inner.graph.nodes)
+    operators = graphs.operators(inner.graph_module)
+    units = (node.meta[meta.UNIT] for node in operators if meta.UNIT in node.meta)
     return Delegate(
         number=number,
         backend=delegate.backend_id,
@@ -167,7 +168,8 @@ def _delegate(number: int, call: fx.Node, delegate: Any, weights: Sequence[Value
         output_bytes=sum(map(nbytes, call.users)),
         weight_bytes=sum(value.nbytes for value in weights),
         blob_bytes=len(delegate.processed_bytes),
-        modules=_modules(graphs.operators(inner.graph_module)),
+        modules=_modules(operators),
+        split=next((unit.split for unit in units), ""),
     )
 
 

@@ -67,6 +67,7 @@ def _method(number: int, method: Method, layers: Sequence[Layer]) -> Iterator[st
         yield _table(("operator", "why it is on the host", "source"), missing)
     yield from _strip(number, method)
     yield from _picture(number, method)
+    yield from (f"<p>{escape(sentence)}</p>" for sentence in method.splits())
     if gain := method.gain():
         yield f'<p class="gain">{escape(gain)}</p>'
     yield from _noise(layers)

@@ -57,6 +57,8 @@ class Delegate:
     blob_bytes: int
     modules: tuple[str, ...] = ()
     """The outermost submodules that it holds, wholly or in part."""
+    split: str = ""
+    """Why it is one of the pieces of a larger partition, if it is."""
 
     def row(self) -> list[object]:
         sizes = (self.input_bytes, self.output_bytes, self.weight_bytes, self.blob_bytes)
@@ -228,6 +230,17 @@ class Method:
             f"host in place of {now:,}."
         )
 
+    def splits(self) -> list[str]:
+        """Return a sentence for each reason for which a partition was split."""
+        numbers = defaultdict(list)
+        for delegate in self.delegates:
+            if delegate.split:
+                numbers[delegate.split].append(str(delegate.number))
+        return [
+            f"Split into delegate{'s' * (len(found) > 1)} {', '.join(found)}, because {reason}."
+            for reason, found in numbers.items()
+        ]
+
     def summary(self) -> str:
         total = sum(len(block.operations) for block in self.blocks) - self.conversions
         taken = sum(delegate.operators for delegate in self.delegates)
@@ -258,6 +271,7 @@ class Method:
         yield from _table(
             TENSOR_COLUMNS, [t.row() for t in self.tensors if t.on_host or t.is_state]
         )
+        yield from self.splits()
         if self.rewrites:
             yield "Rewritten:"
             by_result = defaultdict(list)

@@ -1,18 +1,20 @@
 """`lower()`: from a model to a lowered, validated program."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from executorch.exir import EdgeProgramManager
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 from torch.export import ExportedProgram
 
 from etbackend import _progress, constraints
 from etbackend._compat import exir
+from etbackend._files import StrPath
+from etbackend.compiling import Compiler
 from etbackend.errors import EtBackendError
-from etbackend.lowering import capture, tracing
+from etbackend.lowering import capture, records, tracing
+from etbackend.lowering.delegating import delegate
 from etbackend.lowering.manager import LoweredProgram
 from etbackend.passes import stages
 from etbackend.passes.author_passes import author_passes
@@ -33,11 +35,15 @@ def lower(
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[..., Any]] | Mapping[str, Sequence[Callable[..., Any]]] = (),
     fold_constants: bool = True,
+    cache: StrPath | None = None,
+    jobs: int = 1,
+    constant_methods: Mapping[str, Any] | None = None,
+    generate_etrecord: bool = False,
 ) -> EdgeProgramManager:
     """Repair, export, lower and validate a model. The model is not changed.
 
     For several methods, give a dict keyed by method name as `model`, or as `args` to name methods
-    of one module. Any other argument may then be such a dict too.
+    of one module. The inputs, `partitioner` and `passes` may then be such dicts too.
 
     Args:
         model: A module, a bound method of one, or an `ExportedProgram`.
@@ -47,10 +53,16 @@ def lower(
         dynamic_shapes: As for `torch.export.export`.
         passes: ExecuTorch passes to run on the edge program, before partitioning.
         fold_constants: Compute ahead of time what depends on the weights alone.
+        cache: A folder in which to keep what each `Backend` compiles, and to look for it first.
+        jobs: How many partitions to compile at once, each on a thread.
+        constant_methods: Further methods that return these values, as for `to_edge`.
+        generate_etrecord: Keep an ETRecord, which `to_executorch().get_etrecord()` then returns.
     """
+    compiler = Compiler(cache, jobs, can_retry=True)
     with _progress.showing("etbackend.lower"):
         _progress.report("exporting")
         models, pick = capture.by_method(model, args)
+        constants = records.checked_constants(constant_methods, models)
         chains = {name: _partitioners(pick(partitioner, name)) for name in models}
         examples = {
             name: [pick(v, name) for v in (args, kwargs, dynamic_shapes)] for name in models
@@ -61,13 +73,17 @@ def lower(
             for name in models
         ]
         run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], methods)
+        record = records.etrecord(methods) if generate_etrecord else None
         # A decomposition can assume more than export did, such as the length of an LSTM's input.
         assumed = {m.name: constraints.of(m.program, examples[m.name][2]) for m in methods}
         for method in methods:
             if own := pick(passes, method.name):
                 run([author_passes(own)], [method])
         run(stages.ON_EDGE, methods)
-        manager = _delegate(methods)
+        edge = {method.name: method.program for method in methods}
+        manager = EdgeProgramManager(edge, constants, exir.unchecked())
+        exir.set_etrecord(manager, record)
+        manager = delegate(manager, methods, compiler)
         validate(manager)
         run([*stages.AFTER_LOWERING, *stages.LEAVING_LOWER], methods)
         return LoweredProgram.of(manager, assumed)
@@ -83,29 +99,3 @@ def _partitioners(given: Any) -> list[Partitioner]:
                 f"{item!r} is not a partitioner. Pass one such as AutoTagPartitioner(MyBackend())."
             )
     return chain
-
-
-def _delegate(methods: Sequence[Method]) -> EdgeProgramManager:
-    """Apply each method's partitioners in turn. The methods end with the manager's programs."""
-    programs = {method.name: method.program for method in methods}
-    manager = EdgeProgramManager(programs, compile_config=exir.unchecked())
-    while active := [method for method in methods if method.partitioners]:
-        run(stages.BEFORE_EACH_PARTITIONER, methods)
-        _progress.report("partitioning")
-        manager = exir.with_methods(manager, {method.name: method.program for method in methods})
-        taggers = {m.name: functools.partial(_tag_only, m.partitioners[0]) for m in active}
-        try:
-            manager = manager.to_backend(taggers)
-        finally:
-            exir.release_graphs()
-        for method in methods:
-            method.program = manager.exported_program(method.name)
-            method.partitioners = method.partitioners[1:]
-    return manager
-
-
-def _tag_only(partitioner: Partitioner, program: ExportedProgram) -> PartitionResult:
-    """Leave the finishing to `lower`: a later partitioner may take what this one kept whole."""
-    result = partitioner(program)
-    exir.cancel_callback(result.tagged_exported_program)
-    return result

@@ -1,20 +1,20 @@
 """Presents a `Backend` to ExecuTorch, which wants a `BackendDetails` class with a static method."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
-from etbackend import _progress, validation
+from etbackend import validation
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, state
 from etbackend.backend.base import Backend
-from etbackend.backend.declarations import Unsupported
-from etbackend.backend.weights import Spool
-from etbackend.compiling import compile_partition
+from etbackend.compiling import Compiler, Task
+from etbackend.compiling.handles import debug_handles
 from etbackend.errors import EtBackendError
 
 INPUT_COUNT = "etbackend.inputs"  # A compile spec: the runtime does not say where outputs start.
@@ -27,10 +27,17 @@ class CompileJob:
     backend: Backend
     mutated: frozenset[str]
     """The buffers that the partition's method changes."""
-    spool: Spool = field(default_factory=Spool)
+    compiler: Compiler = field(default_factory=Compiler)
 
     def __deepcopy__(self, memo: object) -> "CompileJob":
         return self
+
+
+def compile_with(program: ExportedProgram, compiler: Compiler) -> None:
+    """Have the partitions of a tagged program compiled by this, and not each method's own."""
+    for node in graphs.operators(program.graph_module):
+        if meta.JOB in node.meta:
+            node.meta[meta.JOB] = replace(node.meta[meta.JOB], compiler=compiler)
 
 
 @functools.cache  # ExecuTorch finds subclasses through weak references.
@@ -54,13 +61,19 @@ def _preprocess_methods(
     methods: Mapping[str, list[ExportedProgram]], specs: Mapping[str, list[list[CompileSpec]]]
 ) -> dict[str, list[PreprocessResult]]:
     _refuse_split_state(methods)
-    spool, total = Spool(), sum(map(len, methods.values()))
-    done: dict[str, list[PreprocessResult]] = {method: [] for method in methods}
-    for method, partitions in methods.items():
-        for program, own_specs in zip(partitions, specs[method], strict=True):
-            _progress.report(f"compiling delegate {sum(map(len, done.values())) + 1} of {total}")
-            done[method].append(_preprocess(program, own_specs, spool))
-    return done
+    tasks = [
+        _task(program, own_specs, f"partition {number} of {len(partitions)} of {method!r}")
+        for method, partitions in methods.items()
+        for number, (program, own_specs) in enumerate(
+            zip(partitions, specs[method], strict=True), 1
+        )
+    ]
+    results = _compile(tasks, itertools.chain(*(specs[method] for method in methods)))
+    return {method: [next(results) for _ in partitions] for method, partitions in methods.items()}
+
+
+def _preprocess(program: ExportedProgram, specs: list[CompileSpec]) -> PreprocessResult:
+    return next(_compile([_task(program, specs, "a partition")], [specs]))
 
 
 def _refuse_split_state(methods: Mapping[str, list[ExportedProgram]]) -> None:
@@ -83,23 +96,25 @@ def _job(program: ExportedProgram) -> CompileJob:
     )
 
 
-def _preprocess(
-    program: ExportedProgram, specs: list[CompileSpec], spool: Spool | None = None
-) -> PreprocessResult:
-    job, options = _job(program), {spec.key: spec.value for spec in specs}
-    if INPUT_COUNT in options:
-        raise EtBackendError("Two partitions share one list of compile specs. Give each its own.")
-    for node in program.graph.nodes:
-        node.meta.pop(meta.JOB, None)
+def _task(program: ExportedProgram, specs: list[CompileSpec], title: str) -> Task:
     if graphs.tensor_attributes(program.graph_module):  # ExecuTorch left them out of the signature.
         programs.restore_invariants(program)
-    result = compile_partition(job.backend, program, options, spool or job.spool)
-    if isinstance(result, Unsupported):
-        first = graphs.operators(program.graph_module)[0]
-        raise EtBackendError(
-            f"{type(job.backend).__name__}.compile() refused the partition that starts at "
-            f"{graphs.source_line(first) or first.name}: {result.reason}. Refuse its operators in "
-            "a check, or the partition in keep(), and the host will run them."
-        )
-    specs.append(CompileSpec(INPUT_COUNT, str(result.input_count).encode()))
-    return exir.preprocess_result(result.blob, result.named_data, result.debug_handles, job.backend)
+    return Task(_job(program).backend, program, {spec.key: spec.value for spec in specs}, title)
+
+
+def _compile(
+    tasks: Sequence[Task], all_specs: Iterable[list[CompileSpec]]
+) -> Iterator[PreprocessResult]:
+    compiler = _job(tasks[0].program).compiler
+    for node in (node for task in tasks for node in task.program.graph.nodes):
+        node.meta.pop(meta.JOB, None)
+    results = compiler.compile(tasks)
+    for task, specs, (graph, result) in zip(tasks, all_specs, results, strict=True):
+        if any(spec.key == INPUT_COUNT for spec in specs):
+            raise EtBackendError(
+                "Two partitions share one list of compile specs. Give each its own."
+            )
+        specs.append(CompileSpec(INPUT_COUNT, str(len(graph.inputs)).encode()))
+        task.program.graph_module.meta[meta.ARTIFACTS] = result.artifacts
+        handles = debug_handles(graph, result.events)
+        yield exir.preprocess_result(result.blob, result.named_data, handles, task.backend)

@@ -1,6 +1,7 @@
 """Joins a partitioner to legalization, on each of the routes."""
 
 import warnings
+from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,11 @@ def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
 
     def plan(program: ExportedProgram) -> tuple[Partitions, Refusals]:
         made = make_plan(program, replace(policy, legalize=True, assume=Assume.EITHER), partitioner)
-        return [partition.nodes for partition in made.partitions], made.refusals
+        # It goes by the cuts that the host's operators make, so pieces count as their whole.
+        unsplit: dict[str, list[fx.Node]] = defaultdict(list)
+        for partition in made.partitions:
+            unsplit[partition.whole or partition.tag] += partition.nodes
+        return list(unsplit.values()), made.refusals
 
     def units(program: ExportedProgram, assume: Assume) -> tuple[list[Node], Refusals]:
         made = make_plan(program, replace(policy, assume=assume), partitioner)

@@ -13,11 +13,11 @@ from etbackend._ir import ahead, graphs, meta, programs
 from etbackend._ir.meta import Kind, Owner, Refusal
 from etbackend.backend.base import Backend
 from etbackend.backend.declarations import reason_in
-from etbackend.backend.graph import Graph, Node
+from etbackend.backend.graph import Graph, Node, members
 from etbackend.backend.operators import changes_nothing
 from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, in_order
-from etbackend.partitioning import grouping
+from etbackend.partitioning import grouping, splitting
 from etbackend.partitioning.ownership import assign_owners
 from etbackend.partitioning.support import Policy, SupportChecker
 
@@ -35,6 +35,10 @@ class Partition:
     """Its operators, and the `getitem` nodes that unpack their results."""
     units: tuple[Node, ...] = ()
     """Each with the declaration that took it. Empty if another partitioner chose the nodes."""
+    whole: str = ""
+    """For a piece of a partition that was split, the tag which that would have had."""
+    split: str = ""
+    """Why it was split."""
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,20 @@ class Plan:
 
 
 def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner") -> Plan:
-    stored, updates = programs.stored(program), programs.updates(program)
+    stored = programs.stored(program)
     # A check may count on a constant that the grouping then leaves with the host. Such a tensor
     # becomes an ordinary input, and everything is decided again.
     passed_in: dict[fx.Node, Owner] = {}
     while True:
         views = Views({node: entry for node, entry in stored.items() if node not in passed_in})
-        candidates, refusals = _candidates(program, policy, options, views)
+        candidates, refusals = _fitted(program, policy, options, views)
         owners = _owners(program, options, candidates) | passed_in
         kept_back = {n: o for n, o in owners.items() if o.reason and not stored[n].is_state}
         if kept_back.keys() == passed_in.keys():
             break
         passed_in = kept_back
 
-    state = {n: updates[e.name] for n, e in stored.items() if e.mutated and owners[n].tag}
+    state = _owned_state(program, owners)
     preludes = _preludes(program, candidates) if policy.legalize else {}
     partitions = []
     for candidate in candidates:
@@ -82,23 +86,30 @@ def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartiti
 
 
 def plan_from_tags(
-    result: PartitionResult, partitioner: str, *, keep_shared_on_host: bool = False
+    result: PartitionResult,
+    partitioner: str,
+    *,
+    keep_shared_on_host: bool = False,
+    reasons: Mapping[fx.Node, str] | None = None,
 ) -> Plan:
-    """Return a plan with the operators that another partitioner tagged, and etbackend's owners."""
+    """Return a plan with the operators that another partitioner tagged, and etbackend's owners.
+
+    Args:
+        reasons: Why it left some of the others, as `logged_reasons` collects them.
+    """
     program, specs = result.tagged_exported_program, result.partition_tags
-    members: dict[str, list[fx.Node]] = {tag: [] for tag in specs}
+    tagged: dict[str, list[fx.Node]] = {tag: [] for tag in specs}
     tags, claimed, refusals = {}, set(), {}
     for node in graphs.host_nodes(program.graph_module):
         tag = node.meta.get(meta.TAG, "")
         if tag in specs and node.op == "call_function":
-            members[tag].append(node)
+            tagged[tag].append(node)
             tags[node] = tag
         elif tag in specs:
             claimed.add(node)  # Only where it tags state do we know that its backend keeps it.
-        elif graphs.is_operator(node) and not meta.refusals(node):
-            reason, op = f"{partitioner} did not take it", graphs.op_name(node)
-            refusals[node] = Refusal(partitioner, Kind.UNTAGGED, reason, op, node.name)
-    partitions = tuple(Partition(tag, specs[tag], tuple(nodes)) for tag, nodes in members.items())
+        elif graphs.is_operator(node) and (node in (reasons or ()) or not meta.refusals(node)):
+            refusals[node] = untagged(node, partitioner, (reasons or {}).get(node))
+    partitions = tuple(Partition(tag, specs[tag], tuple(nodes)) for tag, nodes in tagged.items())
     owners = assign_owners(
         program, tags, keep_shared_on_host=keep_shared_on_host, ownable_state=claimed
     )
@@ -106,11 +117,58 @@ def plan_from_tags(
     return Plan(program, partitioner, None, partitions, *frozen)
 
 
-def _candidates(
+def untagged(node: fx.Node, partitioner: str, reason: str | None) -> Refusal:
+    """Return the refusal of a partitioner that is not ours, with its reason if it gave one."""
+    kind = Kind.AUTHOR if reason else Kind.UNTAGGED
+    text = f"{partitioner} did not take it" + (f": {reason}" if reason else "")
+    return Refusal(partitioner, kind, text, graphs.op_name(node), node.name)
+
+
+def _fitted(
     program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner", views: Views
 ) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
+    """Return the candidates, split until they fit. What cannot fit alone is left out of them."""
+    too_large: dict[fx.Node, Refusal] = {}
+    while True:
+        candidates, refusals = _candidates(program, policy, options, views, too_large)
+        state = _owned_state(program, _owners(program, options, candidates))
+        fitted, found = [], {}
+        for candidate in candidates:
+            graph = _graph(candidate, views, state)
+            if not policy.backend or not _is_final(graph, policy):
+                fitted.append(candidate)
+                continue
+            for number, piece in enumerate(splitting.split(graph, policy.backend)):
+                if piece.fits:
+                    fitted.append(_piece(candidate, number, piece))
+                    continue
+                reason = f"it does not fit even alone: {piece.reason}"
+                for part in (part for unit in piece.nodes for part in unit.operators):
+                    found[part.fx] = policy.refuse(part.fx, Kind.TOO_LARGE, reason)
+        if not found:
+            return fitted, refusals
+        too_large |= found
+
+
+def _piece(whole: Partition, number: int, piece: splitting.Piece) -> Partition:
+    if not piece.reason:
+        return whole
+    inside = {node for unit in piece.nodes for node in members(unit)}
+    nodes = tuple(node for node in whole.nodes if graphs.producer(node) in inside)
+    spec = DelegationSpec(whole.spec.backend_id, list(whole.spec.compile_specs))
+    tag = f"{whole.tag}_{number}"
+    return Partition(tag, spec, nodes, tuple(piece.nodes), whole.tag, piece.reason)
+
+
+def _candidates(
+    program: ExportedProgram,
+    policy: Policy,
+    options: "AutoTagPartitioner",
+    views: Views,
+    ruled_out: Mapping[fx.Node, Refusal],
+) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
     """Return the partitions that the acceptable operators form, and the other operators."""
-    checker = SupportChecker(policy, options.supports, views)
+    checker = SupportChecker(policy, options.supports, views, ruled_out)
     partitions: list[Partition] = []
     refusals: dict[fx.Node, Refusal] = {}
     for body in graphs.bodies(program.graph_module):
@@ -155,13 +213,22 @@ def _owners(
     )
 
 
+def _owned_state(
+    program: ExportedProgram, owners: Mapping[fx.Node, Owner]
+) -> dict[fx.Node, fx.Node]:
+    stored, updates = programs.stored(program), programs.updates(program)
+    return {
+        n: updates[entry.name] for n, entry in stored.items() if entry.mutated and owners[n].tag
+    }
+
+
 def _graph(partition: Partition, views: Views, owned_state: Mapping[fx.Node, fx.Node]) -> Graph:
-    members = set(partition.nodes)
-    state = {old: new for old, new in owned_state.items() if new in members}
+    inside = set(partition.nodes)
+    state = {old: new for old, new in owned_state.items() if new in inside}
     read = dict.fromkeys(arg for node in partition.nodes for arg in node.all_input_nodes)
-    outside = [node for node in read if node not in members and node not in state]
+    outside = [node for node in read if node not in inside and node not in state]
     inputs = [node for node in outside if not views.value(node).is_constant]
-    leaving = [node for node in partition.nodes if not members.issuperset(node.users)]
+    leaving = [node for node in partition.nodes if not inside.issuperset(node.users)]
     outputs = [node for node in leaving if node not in state.values()]
     specs = {spec.key: spec.value for spec in partition.spec.compile_specs}
     return views.graph(partition.units, inputs, outputs, state, specs)
@@ -172,8 +239,13 @@ def _objection(partition: Graph, policy: Policy, options: "AutoTagPartitioner") 
         return "its partition would change nothing"
     if sum(len(node.operators) for node in partition.nodes) < options.min_nodes:
         return f"its partition would have fewer than min_nodes={options.min_nodes} operators"
-    is_to_be_moved = policy.layout and policy.assume is not Assume.NOTHING
-    if is_to_be_moved or any(meta.is_to_be_quantized(node.fx) for node in partition.nodes):
-        return None  # Its nodes are shown as they will be, and do not yet fit together as a graph.
+    if not _is_final(partition, policy):
+        return None
     reason = reason_in(options.keep(partition), f"{policy.name}.keep()")
     return reason and f"its partition was not kept: {reason}"
+
+
+def _is_final(partition: Graph, policy: Policy) -> bool:
+    """Nodes that are shown as they will be once moved or quantized do not yet form a graph."""
+    is_to_be_moved = policy.layout and policy.assume is not Assume.NOTHING
+    return not (is_to_be_moved or any(meta.is_to_be_quantized(n.fx) for n in partition.nodes))

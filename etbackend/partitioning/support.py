@@ -1,13 +1,13 @@
 """Which operators a partitioner takes, and the reason for each one that it does not."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from torch import fx
 
 from etbackend._compat import OpOverload
-from etbackend._ir import decomposition, graphs, meta, quantization
+from etbackend._ir import decomposition, feedback, graphs, meta, quantization
 from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Check, reason_in
@@ -62,7 +62,14 @@ Verdicts = dict[fx.Node, Node | Refusal]
 class SupportChecker:
     """Applies a policy to the operators of one program, and changes nothing."""
 
-    def __init__(self, policy: Policy, supports: Check, views: Views) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        supports: Check,
+        views: Views,
+        refused: Mapping[fx.Node, Refusal] | None = None,
+    ) -> None:
+        self._refused = refused or {}
         self._policy, self._supports, self._views = policy, supports, views
         self._units = Units(views, policy.layout, policy.assume)
         self._preserved = set(map(str, policy.preserved_ops))
@@ -136,9 +143,11 @@ class SupportChecker:
         return reason_in(self._supports(node), f"{self._policy.name}.supports()", node)
 
     def _ruled_out(self, node: Node) -> Refusal | None:
-        """Apply `exclude` and `ops`."""
+        """Apply `exclude`, `ops`, and what the plan and the compiler have already refused."""
         policy = self._policy
         refuse = functools.partial(policy.refuse, node.fx)
+        if node.fx in self._refused:
+            return self._refused[node.fx]
         if node.op in policy.exclude:
             return refuse(Kind.EXCLUDED, "it is excluded")
         if self._composites and (whole := self._composites.intersection(graphs.origins(node.fx))):
@@ -151,10 +160,11 @@ class SupportChecker:
                 self._parts[key] = {name for part in parts for name in spellings(part)}
             if inside := self._parts[key] & policy.exclude:
                 return refuse(Kind.EXCLUDED, f"it contains {min(inside)}, which is excluded")
+        if policy.backend and (reason := feedback.refusal(node.fx, policy.backend.id)):
+            return refuse(Kind.AUTHOR, reason)
         return None
 
 
 def _says_more(pattern: Misfit, alone: Refusal) -> bool:
     """Whether a pattern's reason is worth giving in place of that of one of its operators."""
-    is_final = alone.kind == Kind.EXCLUDED and pattern.kind != Kind.AUTHOR
-    return not is_final and (pattern.kind == Kind.AUTHOR or str(pattern) != alone.reason)
+    return alone.kind != Kind.EXCLUDED and str(pattern) != alone.reason

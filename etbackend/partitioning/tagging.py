@@ -49,8 +49,10 @@ def write_plan(plan: Plan, partitioner: Partitioner) -> PartitionResult:
     tags = {node: partition.tag for partition in plan.partitions for node in partition.nodes}
     for node, tag in tags.items():
         node.meta[meta.TAG] = tag
-    for position, unit in enumerate(u for partition in plan.partitions for u in partition.units):
-        mark = meta.Unit(plan.partitioner, position, len(members(unit)), unit.emitter, unit.scheme)
+    units = ((unit, partition.split) for partition in plan.partitions for unit in partition.units)
+    for position, (unit, split) in enumerate(units):
+        size = len(members(unit))
+        mark = meta.Unit(plan.partitioner, position, size, unit.emitter, unit.scheme, split)
         for node in members(unit):
             node.meta[meta.UNIT], node.meta[meta.ABSORBED] = mark, node in unit.absorbed
     for node, refusal in plan.refusals.items():

@@ -35,4 +35,4 @@ def convert_to_edge(method: Method) -> None:
         raise EtBackendError(
             f"ExecuTorch cannot convert the model to its edge dialect ({summary(error)}). {remedy}"
         ) from error
-    method.program = edge.exported_program()
+    method.aten, method.program = program, edge.exported_program()

@@ -26,6 +26,8 @@ class Method:
     preserved_ops: set[OpOverload] = field(default_factory=set)
     """The operators that were kept undecomposed for the partitioners."""
     fold_constants: bool = True
+    aten: ExportedProgram | None = None
+    """What `to_edge` was given."""
 
 
 @dataclass(frozen=True)

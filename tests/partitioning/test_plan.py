@@ -10,11 +10,10 @@ from support import ROUTES, Model, NegToMul, delegates, edge, lower_by, reasons,
 from torch import nn
 
 import etbackend
-from etbackend import AutoTagPartitioner, Backend, EtBackendError, Unsupported, op, pattern
+from etbackend import AutoTagPartitioner, Backend, Unsupported, op, pattern
 from etbackend._ir import graphs, programs
 from etbackend._ir.meta import Kind
-from etbackend.backend.weights import Spool
-from etbackend.compiling import compile_partition
+from etbackend.compiling import Compiler, Task
 from etbackend.errors import EtBackendWarning
 from etbackend.partitioning.plan import make_plan
 
@@ -225,17 +224,5 @@ def test_compiling_is_a_function_of_the_partition():
     lowered = etbackend.lower(model, (X,), AutoTagPartitioner(Passing(), ops=["neg", "cos"]))
     program = delegates(lowered)[0].original_module
     before = str(program)
-    first, second = (compile_partition(Passing(), program, {}, Spool()) for _ in range(2))
+    (_, first), (_, second) = Compiler().compile([Task(Passing(), program, {}, "it")] * 2)
     assert first == second and first.blob == b"[torch.Size([4])]" and str(program) == before
-
-
-def test_a_refusal_from_compile_has_a_remedy():
-    class Full(Chip):
-        def compile(self, graph):
-            return Unsupported("out of registers")
-
-    def forward(m, x):
-        return x.cos()
-
-    with pytest.raises(EtBackendError, match=r"test_plan\.py:\d+.*out of registers.*keep\(\)"):
-        etbackend.lower(Model(forward), (X,), AutoTagPartitioner(Full()))

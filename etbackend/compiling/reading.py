@@ -1,62 +1,36 @@
-"""Compiles one partition. It changes nothing, so a result can be kept and a call repeated."""
+"""Reads the program that ExecuTorch cut out for one partition as the graph that `compile` gets."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, rules
-from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node, members
 from etbackend.backend.layout import Layout
 from etbackend.backend.rules import absorbers_first
 from etbackend.backend.units import Units
 from etbackend.backend.views import Views, in_order
-from etbackend.backend.weights import Spool, WeightStore
 from etbackend.errors import EtBackendError
 from etbackend.passes import runner
 from etbackend.passes.author_passes import author_passes
 
 
-@dataclass(frozen=True)
-class Compiled:
-    blob: bytes
-    input_count: int
-    named_data: Any
-    debug_handles: dict[Any, tuple[int, ...]]
-    """For each node's `label`, the name to profile it under, its handles in the edge graph."""
-
-
-def compile_partition(
-    backend: Backend, program: ExportedProgram, compile_specs: Mapping[str, bytes], spool: Spool
-) -> Compiled | Unsupported:
-    """Return what `backend` makes of the program that ExecuTorch cut out for one partition."""
+def for_compiling(
+    backend: Backend, program: ExportedProgram, compile_specs: Mapping[str, bytes]
+) -> Graph:
+    """Return the partition after the backend's own passes. The program is not changed."""
     if backend.passes:
         program = runner.run_on(programs.copy_program(program), [author_passes(backend.passes)])
-    weights = WeightStore(spool)
     graph = read_graph(backend, program, compile_specs, planned=not backend.passes)
-    graph = replace(graph, weights=weights)
     if graph.state and not backend.owns_state:
         raise EtBackendError(
             f"{next(iter(graph.state)).name!r} is state, and was tagged for {backend.id}, which "
             "would never update it. Leave it untagged, or set owns_state on the backend."
         )
-    blob: object = backend.compile(graph)
-    if isinstance(blob, Unsupported):
-        return blob
-    if not isinstance(blob, bytes | bytearray):
-        raise EtBackendError(
-            f"{type(backend).__name__}.compile() returned a {type(blob).__name__}. Return bytes."
-        )
-    handles = {}
-    for node in graph.nodes:
-        found = (member.meta.get("debug_handle") for member in members(node))
-        handles[node.label] = tuple(handle for handle in found if handle is not None)
-    return Compiled(bytes(blob), len(graph.inputs), weights.output(), handles)
+    return graph
 
 
 def read_graph(
