@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, BinaryIO
@@ -30,18 +31,21 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._size = 0
         self._total = 0
+        self._lock = threading.Lock()
         # Weak, since each window holds the spool: a cycle would keep the file open longer.
         self._windows: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
     def snapshot(self, data: memoryview, digest: bytes) -> Any:
         """Return a copy of `data` in a form that ExecuTorch can write into a file."""
-        self._total += len(data)
-        if self._total < _IN_MEMORY:
-            return bytes(data)
-        window = self._windows.get(digest)
-        if window is None:
-            window = self._windows[digest] = _Window(self, self._append(data), len(data), digest)
-        return window
+        with self._lock:
+            self._total += len(data)
+            if self._total < _IN_MEMORY:
+                return bytes(data)
+            window = self._windows.get(digest)
+            if window is None:
+                window = _Window(self, self._append(data), len(data), digest)
+                self._windows[digest] = window
+            return window
 
     def _append(self, data: memoryview) -> int:
         try:
@@ -60,10 +64,16 @@ class Spool:
         return start
 
     def read(self, start: int, size: int) -> Iterator[bytes]:
-        assert self._file is not None
         for offset in range(start, start + size, _CHUNK):
-            # Threads and forked processes share the file's position, so this does not use it.
-            yield os.pread(self._file.fileno(), min(_CHUNK, start + size - offset), offset)
+            yield self._read_at(offset, min(_CHUNK, start + size - offset))
+
+    def _read_at(self, offset: int, size: int) -> bytes:
+        assert self._file is not None
+        if hasattr(os, "pread"):  # Forked processes share the file's position, and not the lock.
+            return os.pread(self._file.fileno(), size, offset)
+        with self._lock:  # Windows has neither pread nor fork.
+            self._file.seek(offset)
+            return self._file.read(size)
 
 
 class _Window(exir.FileBackedData):
