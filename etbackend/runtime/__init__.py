@@ -1,6 +1,7 @@
 """Backends inside ExecuTorch's real runtime."""
 
+from etbackend.runtime.events import Event, event
 from etbackend.runtime.program import Method, Program, load
 from etbackend.runtime.registry import register
 
-__all__ = ["Method", "Program", "load", "register"]
+__all__ = ["Event", "Method", "Program", "event", "load", "register"]

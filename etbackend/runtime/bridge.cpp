@@ -53,7 +53,8 @@ struct Delegate {
 // A callback that dies has no defined return value, so each reports through pointers.
 using Load = void (*)(const char* id, Delegate*, const void* blob, size_t size, int inputs,
                       void** handle, BackendInterface** native, bool* releases_gil);
-using Execute = void (*)(void* handle, Argument* arguments, size_t count, bool* succeeded);
+using Execute = void (*)(void* handle, Argument* arguments, size_t count, EventTracer*,
+                         bool* succeeded);
 using Report = void (*)(const char* message);
 
 Load python_load;
@@ -171,7 +172,8 @@ class Switchboard final : public BackendInterface {
     for (size_t index = 0; index < values.size(); ++index) describe(values[index], arguments[index]);
     bool succeeded = false;
     Unredirected out(std::cout, original_out), err(std::cerr, original_err);
-    python_execute(delegate->handle, arguments.get(), values.size(), &succeeded);
+    python_execute(delegate->handle, arguments.get(), values.size(), context.event_tracer(),
+                   &succeeded);
     return succeeded ? Error::Ok : Error::Internal;
   }
 

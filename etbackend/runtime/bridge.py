@@ -19,7 +19,7 @@ from etbackend import _text
 from etbackend._compat import exir
 from etbackend.backend import Backend, Weights
 from etbackend.errors import EtBackendError
-from etbackend.runtime import build, threads
+from etbackend.runtime import build, events, threads
 from etbackend.serialization.format import DTYPES, MAX_RANK
 
 _TENSOR, _INT, _DOUBLE, _BOOL = range(4)
@@ -41,7 +41,9 @@ class _Argument(ctypes.Structure):
 
 _Results = (POINTER(c_void_p), POINTER(c_void_p), POINTER(c_bool))
 _Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, *_Results)
-_Execute = ctypes.CFUNCTYPE(None, py_object, POINTER(_Argument), c_size_t, POINTER(c_bool))
+_Execute = ctypes.CFUNCTYPE(
+    None, py_object, POINTER(_Argument), c_size_t, c_void_p, POINTER(c_bool)
+)
 
 
 class Runtime(NamedTuple):
@@ -62,12 +64,17 @@ _errors = contextvars.ContextVar[list[BaseException] | None]("errors", default=N
 def library() -> Any:
     """Build and start the bridge."""
     exir.load_runtime()
-    source = Path(__file__).with_name("bridge.cpp")
-    bridge = ctypes.PyDLL(str(build.shared_library("bridge", [source])))
+    sources = sorted(Path(__file__).parent.glob("bridge*.cpp"))
+    bridge = ctypes.PyDLL(str(build.shared_library("bridge", sources)))
     bridge.etb_register.argtypes, bridge.etb_register.restype = (c_char_p,), c_bool
     bridge.etb_weight.argtypes = (c_void_p, c_char_p, POINTER(c_size_t))
     bridge.etb_weight.restype = c_void_p
     bridge.etb_resize.restype = c_bool
+    bridge.etb_now.restype = ctypes.c_uint64
+    bridge.etb_wants_outputs.argtypes, bridge.etb_wants_outputs.restype = (c_void_p,), c_bool
+    event = (c_void_p, c_char_p, c_int32)
+    bridge.etb_log_event.argtypes = (*event, ctypes.c_uint64)
+    bridge.etb_log_tensor.argtypes = (*event, c_int32, c_int32, POINTER(c_int32), c_void_p)
     bridge.etb_start(_load, _execute, _report_native)
     exir.start_thread_pool()
     atexit.register(_stop, bridge)
@@ -196,9 +203,10 @@ def _load(name: bytes, handle: int, blob: int, size: int, input_count: int, *res
 
 
 @_Execute
-def _execute(delegate: _Delegate, arguments: Any, count: int, succeeded: Any) -> None:
+def _execute(delegate: _Delegate, arguments: Any, count: int, tracer: int, succeeded: Any) -> None:
     try:
-        with threads.in_callback():
+        traced = events.Tracer(library(), tracer) if tracer else None
+        with threads.in_callback(), events.tracing(traced):
             delegate.run([arguments[index] for index in range(count)])
         succeeded[0] = True
     except BaseException as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from etbackend import EtBackendError
 from etbackend.backend import Graph, Node, Value
+from etbackend.runtime import Event, event
 from etbackend.sample.operators import CORE, WHOLE
 
 MEMORY_LIMIT = 8 << 30
@@ -97,18 +98,25 @@ class Interpreter:
                 return [resolve(item) for item in argument]
             return values[argument] if isinstance(argument, Value) else argument
 
-        for node in self._nodes:
+        def run(node: Node, timer: Event) -> None:
             arguments = {name: resolve(argument) for name, argument in node.args.items()}
             try:
                 if not self._has_run:  # A damaged argument could ask for any amount of memory.
                     _check_memory(_rehearse(node, arguments))
-                values.update(zip(node.outputs, _call(node, arguments), strict=True))
+                with timer:
+                    values.update(zip(node.outputs, _call(node, arguments), strict=True))
             except Exception as error:
                 raise EtBackendError(
                     f"{node.op} failed at {node.label!r}: {error}. Check the program's inputs."
                 ) from error
             for value in self._dead_after[node]:
                 del values[value]
+
+        for node in graph.nodes:
+            timer = event(node.label or node.op)
+            for part in node.operators:  # As in C++, a pattern's parts all have its label.
+                run(part, timer)
+            timer.log(*(values[output] for output in node.outputs))
         self._has_run = True
         # An update may be a view of an input, whose memory the runtime reuses.
         self._held.update({old: values[new].clone() for old, new in graph.state.items()})
