@@ -72,6 +72,13 @@ def record(modules: Iterable[fx.GraphModule], blames: Sequence[Blame]) -> None:
             )
 
 
+def make_final(module: fx.GraphModule) -> None:
+    """Rule out every rewrite of what was refused, where the compiler cannot be asked."""
+    for node in graphs.operators(module):
+        if (found := node.meta.get(meta.FEEDBACK)) and found.refusals:
+            node.meta[meta.FEEDBACK] = found._replace(refusals=_TRIES)
+
+
 def refusal(node: fx.Node, backend: str) -> str | None:
     """Return why this backend's compiler does not take the node, if it has said so."""
     found = _complaints(node, backend)

@@ -26,6 +26,7 @@ NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 
 # Written by legalization.
 TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
+_MERGED = "etbackend_merged"  # The handles of the other operators that a node has taken in.
 _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
 _BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
 _ARRANGEMENT = "etbackend_arrangement"  # Inside "custom": from a part's result to the model's.
@@ -106,6 +107,16 @@ class Rewrite(NamedTuple):
 
 def owner(node: fx.Node) -> Owner:
     return node.meta.get(OWNER, Owner())
+
+
+def handles(node: fx.Node) -> list[int]:
+    """Return the debug handles of the model's operators that a node computes, wholly or in part."""
+    return list(filter(None, [node.meta.get(HANDLE), *node.meta.get(_MERGED, ())]))
+
+
+def merge_handles(node: fx.Node, others: Iterable[fx.Node]) -> None:
+    found = {handle for each in (node, *others) for handle in handles(each)}
+    node.meta[_MERGED] = tuple(sorted(found - {node.meta.get(HANDLE)}))
 
 
 def refusals(node: fx.Node) -> list[Refusal]:

@@ -7,7 +7,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import legalization
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import feedback, graphs, meta, programs
 from etbackend.diagnostics.placements import Forecast
 from etbackend.legalization.editing import sweep
 from etbackend.legalization.target import is_open
@@ -22,6 +22,7 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     if not target or target.is_on or not any(map(is_open, refusals)):
         return None
     program = programs.copy_program(lowered)
+    feedback.make_final(program.graph_module)
     for call, delegate in graphs.delegates(program.graph_module).items():
         inner = delegate.original_module
         units = {node.meta.get(meta.UNIT, meta.Unit("")) for node in inner.graph.nodes}

@@ -34,6 +34,8 @@ def why_on_host(node: fx.Node) -> Why:
         form = "" if refusal.operator == subject.operator else f"as {refusal.operator}, "
         texts.append(who + form + refusal.reason)
     if blocked := meta.blocked(node):
+        for refusal in refusals:
+            blocked = blocked.replace(f", since {refusal.reason}", " for the same reason")
         texts.append(blocked)
     call = node.graph, subject.operator, subject.node if subject.operator != name else node.name
     kinds = frozenset(refusal.kind for refusal in refusals)

@@ -1,6 +1,6 @@
 """Decides which nodes of a program to rewrite, and how. It changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +24,8 @@ from etbackend.rewrites import idioms
 class Choice:
     call: Call
     solution: Solution
+    covered: Sequence[fx.Node] = ()
+    """For an idiom, all the nodes that it stands for."""
 
 
 class Chooser:
@@ -56,7 +58,7 @@ class Chooser:
             if graphs.is_operator(node) and node not in blocked:
                 answer, covered = self._answer(node, facts)
                 if isinstance(answer, Choice):
-                    chosen[node] = answer
+                    chosen[node] = replace(answer, covered=covered)
                     inside_idioms.update(covered)
                 elif answer:
                     blocked[node] = answer

@@ -118,6 +118,7 @@ class _Job:
         writer, rewrites = Writer(program, self._constants), {}
         for node, choice in chosen.items():
             operands = {copies[operand]: fact for operand, fact in choice.call.operands.items()}
+            meta.merge_handles(copies[node], choice.covered)
             try:
                 rewrites[writer.replace(copies[node], operands, choice.solution)] = node
             except Declined as declined:

@@ -72,6 +72,7 @@ def absorb(
             records.append(graphs.rewrite_of(other, f"folded into its {kind}"))
             (merged,) = writer.replace(node, call.operands, Solution(rule, body)).parts
             merged.meta = layer.meta | {"val": merged.meta["val"]}
+            meta.merge_handles(merged, [other])
             if is_refused:
                 refusals[merged] = refusals[layer]
     writer.finish()

@@ -116,5 +116,5 @@ def _compile(
             )
         specs.append(CompileSpec(INPUT_COUNT, str(len(graph.inputs)).encode()))
         task.program.graph_module.meta[meta.ARTIFACTS] = result.artifacts
-        handles = debug_handles(graph, result.events)
+        handles = debug_handles(task.backend, graph, result.events)
         yield exir.preprocess_result(result.blob, result.named_data, handles, task.backend)

@@ -37,6 +37,11 @@ def test_named_nodes_go_to_the_host_with_the_compilers_words():
     assert reasons(lowered) == {WORDS: {"aten.linear.default": 2}}
 
 
+def test_explain_promises_no_rewrite_that_the_compiler_has_not_seen():
+    backend = chips.chip("linear", compile=refusing("linear"), legalize=False)
+    assert "With legalize" not in chips.Run(backend, *chain(4, 4, 4, 4, poison=[1])).report
+
+
 @pytest.mark.parametrize(("size", "places"), [(32, [0]), (32, [13]), (32, [31]), (64, [5, 50])])
 def test_bisection_takes_a_logarithmic_number_of_compiles(size, places):
     backend = Picky(verdict=silent)
