@@ -4,11 +4,31 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-__all__ = ["EtBackendError", "EtBackendWarning", "Fault", "OwnershipError", "nearest", "summary"]
+__all__ = [
+    "EtBackendError",
+    "EtBackendWarning",
+    "Fault",
+    "IncompatibleBlobError",
+    "OwnershipError",
+    "UnavailableError",
+    "nearest",
+    "summary",
+]
 
 
 class EtBackendError(Exception):
     """Something the caller can fix. The message gives the cause and the remedy."""
+
+
+class IncompatibleBlobError(EtBackendError):
+    """A blob is of a version that the runtime does not read.
+
+    Raise it from `Backend.load`, and ExecuTorch gets `Error::DelegateInvalidCompatibility`.
+    """
+
+
+class UnavailableError(EtBackendError):
+    """A backend says that its hardware is absent."""
 
 
 class EtBackendWarning(UserWarning):

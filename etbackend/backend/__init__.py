@@ -3,6 +3,7 @@
 from etbackend._ir.integers import Quantization
 from etbackend.backend.base import Backend, Executor
 from etbackend.backend.declarations import Unsupported, op, pattern
+from etbackend.backend.device import LoadContext, RuntimeOptions, hardware_check, kernel_lookup
 from etbackend.backend.graph import Dim, Graph, Node, Value
 from etbackend.backend.results import Compiled
 from etbackend.backend.weights import Weights
@@ -14,12 +15,16 @@ __all__ = [
     "Dim",
     "Executor",
     "Graph",
+    "LoadContext",
     "Node",
     "Quantization",
+    "RuntimeOptions",
     "Unsupported",
     "Value",
     "Weights",
     "Window",
+    "hardware_check",
+    "kernel_lookup",
     "op",
     "pattern",
 ]

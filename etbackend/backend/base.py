@@ -68,7 +68,10 @@ class Backend:
         return None
 
     def load(self, blob: bytes, weights: Weights) -> Executor:
-        """Return a function that runs what `compile` wrote. Called once for each delegate."""
+        """Return a function that runs what `compile` wrote. Called once for each delegate.
+
+        Add a third parameter to be given a `LoadContext`, with the compile specs and the options.
+        """
         raise EtBackendError(
             f"{type(self).__name__} has no Python runtime. Implement load(blob, weights), "
             "or register it with native=True."

@@ -4,21 +4,28 @@
 // process. Python says whether each delegate that is loaded runs in Python or natively.
 // bridge.py mirrors the structs and calls the `etb_` functions through ctypes.
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <iostream>
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
+
+#include "native_sdk/etbackend/guard.h"
 
 // From Python's stable ABI, declared here so that its headers need not be installed.
 extern "C" {
 int PyGILState_Ensure();
 void PyGILState_Release(int);
 void Py_DecRef(void*);
+void PyErr_Fetch(void**, void**, void**);
+void PyErr_Restore(void*, void*, void*);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 }
@@ -48,18 +55,47 @@ struct Delegate {
   void* handle = nullptr;  // The native backend's, or an owned reference to a Python object.
   const NamedDataMap* named_data = nullptr;
   std::map<std::string, FreeableBuffer> weights;
+  std::vector<BackendOption> options;  // Every one that a native backend declares.
+};
+
+using OptionText = std::array<char, kMaxOptionValueLength>;
+
+// A BackendOption without its variant, for options.py.
+struct Option {
+  char key[kMaxOptionKeyLength];
+  OptionText text;
+  int32_t integer;
+  int32_t type;
+};
+static_assert(kMaxOptionKeyLength == 64 && kMaxOptionValueLength == 256, "Python assumes these");
+
+// What Python is told about a delegate that is being loaded, and then what it answers.
+struct Loading {
+  Delegate* delegate;
+  const void* blob;
+  size_t blob_size;
+  const CompileSpec* specs;
+  size_t spec_count;
+  const Option* options;
+  size_t option_count;
+
+  void* handle = nullptr;
+  BackendInterface* native = nullptr;
+  Error error = Error::InvalidProgram;
+  bool releases_gil = false;
 };
 
 // A callback that dies has no defined return value, so each reports through pointers.
-using Load = void (*)(const char* id, Delegate*, const void* blob, size_t size, int inputs,
-                      void** handle, BackendInterface** native, bool* releases_gil);
-using Execute = void (*)(void* handle, Argument* arguments, size_t count, EventTracer*,
-                         bool* succeeded);
-using Report = void (*)(const char* message);
+struct Callbacks {
+  void (*is_available)(const char* id, bool* available);
+  void (*set_options)(const char* id, Option*, size_t count, bool* succeeded);
+  void (*get_options)(const char* id, Option*, size_t count, bool* succeeded);
+  void (*load)(const char* id, Loading*);
+  void (*execute)(void* handle, Argument*, size_t count, EventTracer*, bool* succeeded);
+  void (*report)(const char* message);
+};
 
-Load python_load;
-Report python_report;
-Execute python_execute;
+Callbacks python;
 std::atomic<bool> python_is_alive;
 
 // ExecuTorch 1.5 redirects std::cout and std::cerr for the length of a call, and counts on holding
@@ -68,7 +104,8 @@ std::atomic<bool> python_is_alive;
 class Unredirected {
  public:
   explicit Unredirected(std::ostream& stream, std::streambuf* original)
-      : stream_(stream), redirected_(stream.rdbuf() == original ? nullptr : stream.rdbuf(original)) {}
+      : stream_(stream),
+        redirected_(stream.rdbuf() == original ? nullptr : stream.rdbuf(original)) {}
   ~Unredirected() {
     if (redirected_) stream_.rdbuf(redirected_);
   }
@@ -124,39 +161,109 @@ void describe(EValue* value, Argument& argument) {
   }
 }
 
-int input_count(ArrayRef<CompileSpec> specs) {
-  for (const CompileSpec& spec : specs) {
-    if (std::string(spec.key) == "etbackend.inputs") {
-      return std::atoi(std::string(static_cast<char*>(spec.value.buffer), spec.value.nbytes).c_str());
-    }
-  }
-  return -1;
+Option flat(const BackendOption& option) {
+  Option result = {};
+  std::memcpy(result.key, option.key, sizeof result.key);
+  result.type = option.value.index();
+  if (auto* flag = std::get_if<bool>(&option.value)) result.integer = *flag;
+  if (auto* integer = std::get_if<int>(&option.value)) result.integer = *integer;
+  if (auto* text = std::get_if<OptionText>(&option.value)) result.text = *text;
+  return result;
+}
+
+template <class Options>
+std::vector<Option> all_flat(const Options& options) {
+  std::vector<Option> result;
+  for (const BackendOption& option : options) result.push_back(flat(option));
+  return result;
+}
+
+BackendOption unflat(const Option& option) {
+  BackendOption result;
+  std::memcpy(result.key, option.key, sizeof result.key);
+  const OptionValue values[] = {bool(option.integer), int(option.integer), option.text};
+  result.value = values[option.type];
+  return result;
+}
+
+void report(const char* message) {
+  if (!python_is_alive) return;
+  Unredirected out(std::cout, original_out), err(std::cerr, original_err);
+  // A delegate may be destroyed while an exception propagates, which a callback would swallow.
+  void *type, *value, *traceback;
+  const int state = PyGILState_Ensure();
+  PyErr_Fetch(&type, &value, &traceback);
+  python.report(message);
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(state);
+}
+
+// Runs `call`, which calls Python. Nothing of ours throws but an allocation.
+template <class Call>
+Error with_python(const Call& call) {
+  if (!python_is_alive) return Error::InvalidState;
+  Unredirected out(std::cout, original_out), err(std::cerr, original_err);
+  return etbackend::runtime_core::guarded(report, Error::MemoryAllocationFailed, call);
 }
 
 class Switchboard final : public BackendInterface {
  public:
   std::string id;
 
-  bool is_available() const override { return true; }
+  bool is_available() const override {
+    return Error::Ok == with_python([&] {
+             bool available = false;
+             python.is_available(id.c_str(), &available);
+             return available ? Error::Ok : Error::NotFound;
+           });
+  }
+
+  Error set_option(BackendOptionContext&, const Span<BackendOption>& given) override {
+    return with_python([&] {
+      std::vector<Option> options = all_flat(given);
+      bool succeeded = false;
+      python.set_options(id.c_str(), options.data(), options.size(), &succeeded);
+      return succeeded ? Error::Ok : Error::InvalidArgument;
+    });
+  }
+
+  Error get_option(BackendOptionContext&, Span<BackendOption>& wanted) override {
+    return with_python([&] {
+      std::vector<Option> options = all_flat(wanted);
+      bool succeeded = false;
+      python.get_options(id.c_str(), options.data(), options.size(), &succeeded);
+      if (!succeeded) return Error::InvalidArgument;
+      std::transform(options.begin(), options.end(), wanted.begin(), unflat);
+      return Error::Ok;
+    });
+  }
 
   Result<DelegateHandle*> init(BackendInitContext& context, FreeableBuffer* blob,
                                ArrayRef<CompileSpec> specs) const override {
-    if (!python_is_alive) return Error::InvalidState;
-    auto delegate = std::make_unique<Delegate>();
-    delegate->named_data = context.get_named_data_map();
-    {
-      Unredirected out(std::cout, original_out), err(std::cerr, original_err);
-      python_load(id.c_str(), delegate.get(), blob->data(), blob->size(), input_count(specs),
-                  &delegate->handle, &delegate->native, &delegate->releases_gil);
-    }
-    if (delegate->native) {
-      Result<DelegateHandle*> handle = delegate->native->init(context, blob, specs);
-      if (!handle.ok()) return handle.error();
-      delegate->handle = *handle;
+    std::unique_ptr<Delegate> delegate;
+    const Error error = with_python([&] {
+      delegate = std::make_unique<Delegate>();
+      delegate->named_data = context.get_named_data_map();
+      const std::vector<Option> options = all_flat(context.runtime_specs());
+      Loading loading = {delegate.get(), blob->data(),   blob->size(),  specs.data(),
+                         specs.size(),   options.data(), options.size()};
+      python.load(id.c_str(), &loading);
+      delegate->handle = loading.handle;
+      delegate->native = loading.native;
+      delegate->releases_gil = loading.releases_gil;
+      return loading.error;
+    });
+    if (error != Error::Ok) return error;
+    if (!delegate->native) {
+      blob->Free();
       return delegate.release();
     }
-    if (!delegate->handle) return Error::InvalidProgram;
-    blob->Free();
+    BackendInitContext with_options(context.get_runtime_allocator(), context.event_tracer(),
+                                    context.get_method_name(), context.get_named_data_map(),
+                                    {delegate->options.data(), delegate->options.size()});
+    Result<DelegateHandle*> handle = delegate->native->init(with_options, blob, specs);
+    if (!handle.ok()) return handle.error();
+    delegate->handle = *handle;
     return delegate.release();
   }
 
@@ -167,14 +274,14 @@ class Switchboard final : public BackendInterface {
       WithoutGil unlocked(delegate->releases_gil);
       return delegate->native->execute(context, delegate->handle, values);
     }
-    if (!python_is_alive) return Error::InvalidState;
-    auto arguments = std::make_unique<Argument[]>(values.size());
-    for (size_t index = 0; index < values.size(); ++index) describe(values[index], arguments[index]);
-    bool succeeded = false;
-    Unredirected out(std::cout, original_out), err(std::cerr, original_err);
-    python_execute(delegate->handle, arguments.get(), values.size(), context.event_tracer(),
-                   &succeeded);
-    return succeeded ? Error::Ok : Error::Internal;
+    return with_python([&] {
+      auto arguments = std::make_unique<Argument[]>(values.size());
+      for (size_t i = 0; i < values.size(); ++i) describe(values[i], arguments[i]);
+      bool succeeded = false;
+      python.execute(delegate->handle, arguments.get(), values.size(), context.event_tracer(),
+                     &succeeded);
+      return succeeded ? Error::Ok : Error::Internal;
+    });
   }
 
   void destroy(DelegateHandle* handle) const override {
@@ -195,19 +302,23 @@ class Switchboard final : public BackendInterface {
 
 extern "C" {
 
-void etb_start(Load load, Execute execute, Report report) {
-  python_report = report;
-  python_load = load;
-  python_execute = execute;
+void etb_start(void** callbacks) {
+  std::memcpy(&python, callbacks, sizeof python);
   python_is_alive = true;
 }
 
 void etb_stop() { python_is_alive = false; }
 
 // A native runtime calls this with the reason for the error code that it is about to return.
-void etb_report(const char* message) {
-  Unredirected out(std::cout, original_out), err(std::cerr, original_err);
-  if (python_is_alive) python_report(message);
+void etb_report(const char* message) { report(message); }
+
+bool etb_is_available(BackendInterface* native) { return native->is_available(); }
+
+void etb_read_option(const BackendOption* option, Option* result) { *result = flat(*option); }
+
+// Adds to the options that a native delegate is about to be loaded with.
+void etb_add_option(Delegate* delegate, const Option* option) {
+  delegate->options.push_back(unflat(*option));
 }
 
 bool etb_register(const char* id) {

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p, py_object
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_void_p, py_object
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -17,12 +17,19 @@ from torch import Tensor
 
 from etbackend import _text
 from etbackend._compat import exir
-from etbackend.backend import Backend, Weights
-from etbackend.errors import EtBackendError
-from etbackend.runtime import build, events, threads
+from etbackend.backend import Backend, LoadContext, Weights, device
+from etbackend.errors import EtBackendError, IncompatibleBlobError, UnavailableError, summary
+from etbackend.runtime import build, events, options, threads
 from etbackend.serialization.format import DTYPES, MAX_RANK
 
 _TENSOR, _INT, _DOUBLE, _BOOL = range(4)
+_OK, _INVALID_ARGUMENT, _INVALID_PROGRAM, INCOMPATIBLE = (
+    0x00,
+    0x12,
+    0x23,
+    0x30,
+)  # ExecuTorch's codes.
+_INPUT_COUNT = "etbackend.inputs"  # Importing it from the partitioner would load all of lowering.
 
 
 class _Argument(ctypes.Structure):
@@ -39,8 +46,29 @@ class _Argument(ctypes.Structure):
     )
 
 
-_Results = (POINTER(c_void_p), POINTER(c_void_p), POINTER(c_bool))
-_Load = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_size_t, c_int, *_Results)
+class _CompileSpec(ctypes.Structure):
+    _fields_ = (("key", c_char_p), ("data", c_void_p), ("size", c_size_t))
+
+
+class _Loading(ctypes.Structure):
+    _fields_ = (
+        ("delegate", c_void_p),
+        ("blob", c_void_p),
+        ("blob_size", c_size_t),
+        ("specs", POINTER(_CompileSpec)),
+        ("spec_count", c_size_t),
+        ("options", POINTER(options.Option)),
+        ("option_count", c_size_t),
+        ("handle", c_void_p),
+        ("native", c_void_p),
+        ("error", ctypes.c_uint32),
+        ("releases_gil", c_bool),
+    )
+
+
+_IsAvailable = ctypes.CFUNCTYPE(None, c_char_p, POINTER(c_bool))
+_Options = ctypes.CFUNCTYPE(None, c_char_p, POINTER(options.Option), c_size_t, POINTER(c_bool))
+_Load = ctypes.CFUNCTYPE(None, c_char_p, POINTER(_Loading))
 _Execute = ctypes.CFUNCTYPE(
     None, py_object, POINTER(_Argument), c_size_t, c_void_p, POINTER(c_bool)
 )
@@ -52,6 +80,12 @@ class Runtime(NamedTuple):
     backend: Backend
     native: int | None
     """The address of a `BackendInterface`."""
+    native_defaults: options.Options
+
+    @property
+    def defaults(self) -> options.Options:
+        """The options that it declares."""
+        return self.native_defaults if self.native else device.declared_options(self.backend)
 
 
 registered: dict[str, Runtime] = {}
@@ -75,7 +109,12 @@ def library() -> Any:
     event = (c_void_p, c_char_p, c_int32)
     bridge.etb_log_event.argtypes = (*event, ctypes.c_uint64)
     bridge.etb_log_tensor.argtypes = (*event, c_int32, c_int32, POINTER(c_int32), c_void_p)
-    bridge.etb_start(_load, _execute, _report_native)
+    bridge.etb_is_available.argtypes, bridge.etb_is_available.restype = (c_void_p,), c_bool
+    for function in (bridge.etb_read_option, bridge.etb_add_option):
+        function.argtypes = (c_void_p, POINTER(options.Option))
+    callbacks = _is_available, _set_options, _get_options, _load, _execute, _report_native
+    addresses = [ctypes.cast(callback, c_void_p) for callback in callbacks]
+    bridge.etb_start((c_void_p * len(addresses))(*addresses))
     exir.start_thread_pool()
     atexit.register(_stop, bridge)
     return bridge
@@ -101,14 +140,45 @@ def catching() -> Iterator[list[BaseException]]:
 def report(error: BaseException, backend_id: str) -> None:
     if (errors := _errors.get()) is not None:
         errors.append(error)
+    elif isinstance(error, UnavailableError):  # The caller may only have been asking.
+        logging.getLogger("etbackend").warning("%s", error)
     else:
         logging.getLogger("etbackend").error("%s failed.", backend_id, exc_info=error)
+
+
+def runtime_of(backend_id: str) -> Runtime:
+    return overrides.get().get(backend_id) or registered[backend_id]
+
+
+def require_hardware(runtime: Runtime) -> None:
+    """Raise an `UnavailableError` with the runtime's own reason, if it has one."""
+
+    def unavailable(reason: object) -> UnavailableError:
+        return UnavailableError(
+            f"{runtime.backend.id} is not available here: {str(reason).rstrip('.')}. Run the "
+            "program where its hardware is, or lower the model without this backend."
+        )
+
+    if runtime.native:
+        with catching() as reasons:
+            if not library().etb_is_available(runtime.native):
+                raise unavailable(reasons[-1])
+        return
+    for check in device.marked(runtime.backend, device.hardware_check):
+        try:
+            answer = check()
+        except Exception as error:
+            raise unavailable(f"its check raised {summary(error)}") from error
+        if not answer:
+            raise unavailable(getattr(answer, "reason", f"its check returned {answer!r}"))
 
 
 class _Delegate:
     """One loaded delegate. The C++ side owns the only lasting reference."""
 
-    def __init__(self, backend: Backend, blob: bytes, input_count: int, handle: int) -> None:
+    def __init__(
+        self, backend: Backend, blob: bytes, context: LoadContext, input_count: int, handle: int
+    ) -> None:
         if input_count < 0:
             raise EtBackendError(
                 f"This delegate was not compiled by an etbackend.Backend, so {backend.id} cannot "
@@ -116,7 +186,15 @@ class _Delegate:
             )
         self.id, self.input_count = backend.id, input_count
         self.handle = [handle]  # Emptied when the runtime frees it, since `Weights` may live on.
-        self.executor = backend.load(blob, Weights(functools.partial(_weight, self.handle)))
+        weights = Weights(functools.partial(_weight, self.handle))
+        parameter = device.context_parameter(backend.load)
+        load: Any = backend.load
+        if parameter is None:
+            self.executor = load(blob, weights)
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            self.executor = load(blob, weights, **{parameter.name: context})
+        else:
+            self.executor = load(blob, weights, context)
         if not callable(self.executor):
             raise EtBackendError(f"{self.id}.load() must return the function that runs the blob.")
 
@@ -184,22 +262,87 @@ def _value(argument: _Argument) -> Any:
     return flat.as_strided(sizes, strides)
 
 
-@_Load
-def _load(name: bytes, handle: int, blob: int, size: int, input_count: int, *results: Any) -> None:
-    python, native, releases_gil = results
+def _bytes(address: int, size: int) -> bytes:
+    return bytes(_memory(address, size)) if size else b""
+
+
+@_IsAvailable
+def _is_available(name: bytes, available: Any) -> None:
     try:
-        backend, native[0] = overrides.get().get(name.decode()) or registered[name.decode()]
-        if native[0]:
-            # A program from the stock runtime may have only the GIL to keep its calls apart.
-            releases_gil[0] = _errors.get() is not None and not exir.REDIRECTS_STREAMS
-            return
         with threads.in_callback():
-            data = bytes(_memory(blob, size)) if size else b""
-            delegate = _Delegate(backend, data, input_count, handle)
-        ctypes.pythonapi.Py_IncRef(py_object(delegate))
-        python[0] = id(delegate)
+            require_hardware(runtime_of(name.decode()))
+        available[0] = True
     except BaseException as error:
         report(error, name.decode())
+
+
+@_Options
+def _set_options(name: bytes, given: Any, count: int, succeeded: Any) -> None:
+    backend_id = name.decode()
+    try:
+        options.update(backend_id, runtime_of(backend_id).defaults, options.read(given[:count]))
+        succeeded[0] = True
+    except BaseException as error:
+        report(error, backend_id)
+
+
+@_Options
+def _get_options(name: bytes, wanted: Any, count: int, succeeded: Any) -> None:
+    backend_id = name.decode()
+    try:
+        values = options.current(backend_id, runtime_of(backend_id).defaults)
+        for index in range(count):
+            (key,) = options.read([wanted[index]])
+            device.check_key(backend_id, values, key)
+            wanted[index].write(key, values[key])
+        succeeded[0] = True
+    except BaseException as error:
+        report(error, backend_id)
+
+
+@_Load
+def _load(name: bytes, pointer: Any) -> None:
+    backend_id, loading = name.decode(), pointer.contents
+    try:
+        runtime = runtime_of(backend_id)
+        loading.error = _INVALID_ARGUMENT
+        given = options.read(loading.options[: loading.option_count])
+        values = options.at_load(backend_id, runtime.defaults, given)
+        loading.error = _INVALID_PROGRAM
+        if runtime.native:
+            _prepare_native(runtime.native, loading, values)
+        else:
+            _load_python(runtime.backend, loading, values)
+        loading.error = _OK
+    except BaseException as error:
+        if isinstance(error, IncompatibleBlobError):
+            loading.error = INCOMPATIBLE
+        report(error, backend_id)
+
+
+def _prepare_native(native: int, loading: _Loading, values: options.Options) -> None:
+    for key, value in values.items():
+        option = options.Option()
+        option.write(key, value)
+        library().etb_add_option(loading.delegate, option)
+    loading.native = native
+    # A program from the stock runtime may have only the GIL to keep its calls apart.
+    loading.releases_gil = _errors.get() is not None and not exir.REDIRECTS_STREAMS
+
+
+def _load_python(backend: Backend, loading: _Loading, values: options.Options) -> None:
+    specs = {
+        spec.key.decode(errors="replace"): _bytes(spec.data, spec.size)
+        for spec in loading.specs[: loading.spec_count]
+    }
+    input_count = int(specs.pop(_INPUT_COUNT, -1))
+    context = LoadContext(MappingProxyType(specs), MappingProxyType(values))
+    # A program that this `load` loads in turn does not get our caller's options.
+    with threads.in_callback(), options.loading_with({}):
+        blob = _bytes(loading.blob, loading.blob_size)
+        delegate = _Delegate(backend, blob, context, input_count, loading.delegate)
+    ctypes.pythonapi.Py_IncRef(py_object(delegate))
+    loading.handle = id(delegate)
 
 
 @_Execute

@@ -24,6 +24,16 @@ LANGUAGES = {".cpp": _CPP, ".cc": _CPP, ".cxx": _CPP, ".c": ("-x", "c"), ".S": (
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
+def require_supported_system() -> None:
+    """Refuse Windows: these builds and the bridge assume a Unix toolchain and its loader."""
+    if platform.system() == "Windows":
+        raise EtBackendError(
+            "etbackend cannot run a backend on Windows, with any compiler: its bridge to "
+            "ExecuTorch's runtime is for Linux and macOS. Lower and save the model here, and run "
+            "the .pte under WSL or on another machine."
+        )
+
+
 def executorch_root() -> Path:
     package = importlib.util.find_spec("executorch")
     for folder in map(Path, (package and package.submodule_search_locations) or ()):

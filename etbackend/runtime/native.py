@@ -1,16 +1,19 @@
 """Builds and opens a backend's C++ runtime."""
 
 import ctypes
+import itertools
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError, EtBackendWarning
-from etbackend.runtime import bridge, build
+from etbackend.runtime import bridge, build, options
+from etbackend.runtime.fallback import fallback_kernels
 from etbackend.serialization import schema_path
 
-__all__ = ["LOADER", "SDK"]
+__all__ = ["LOADER", "SDK", "fallback_kernels"]
 
 SDK = Path(__file__).with_name("native_sdk")
 """The folder of `etbackend/backend.h` and the other headers, and of their CMake project."""
@@ -33,12 +36,13 @@ def library(backend: Backend) -> Path:
     return build.shared_library("runtime", sources, (*OPTIONS, *_AS_PLUGIN), includes)
 
 
-def open_runtime(backend: Backend) -> int:
-    """Return the address of the `BackendInterface` in the backend's library."""
+def open_runtime(backend: Backend) -> bridge.Runtime:
+    """Return the runtime in the backend's library."""
     name, path = type(backend).__name__, library(backend)
     report = bridge.library().etb_report  # This also loads what the library links against.
     try:
-        entry = ctypes.PyDLL(str(path)).etbackend_runtime  # ctypes never closes a library.
+        opened = ctypes.PyDLL(str(path))  # ctypes never closes a library.
+        entry = opened.etbackend_runtime
     except OSError as error:
         raise EtBackendError(
             f"The C++ runtime of {name} does not load: {error}. Add the file that defines the "
@@ -50,7 +54,16 @@ def open_runtime(backend: Backend) -> int:
             f'them, and end it with ETBACKEND_RUNTIME("{backend.id}", load).'
         ) from None
     entry.argtypes, entry.restype = (ctypes.c_void_p,), ctypes.c_void_p
-    return entry(report)
+    return bridge.Runtime(backend, entry(report), options.read(_declared_options(opened)))
+
+
+def _declared_options(opened: ctypes.PyDLL) -> Iterator[options.Option]:
+    find = opened.etbackend_option
+    find.argtypes, find.restype = (ctypes.c_size_t,), ctypes.c_void_p
+    for address in itertools.takewhile(bool, map(find, itertools.count())):
+        option = options.Option()
+        bridge.library().etb_read_option(address, option)
+        yield option
 
 
 def _sources(backend: Backend) -> list[Path]:

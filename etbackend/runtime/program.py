@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
@@ -13,12 +14,22 @@ from torch import Tensor
 from etbackend import _text, constraints
 from etbackend._compat import exir, pytree
 from etbackend._files import StrPath
-from etbackend.errors import EtBackendError, nearest, summary
-from etbackend.runtime import bridge, pte, threads
+from etbackend.backend.device import check_options
+from etbackend.errors import EtBackendError, IncompatibleBlobError, nearest, summary
+from etbackend.runtime import bridge, build, pte, registry, threads
+from etbackend.runtime.options import Options, loading_with
+
+_INCOMPATIBLE = (
+    "A delegate is of a version that its runtime does not read. Upgrade the backend, or export "
+    "the model with the release that runs it."
+)
 
 
 def load(
-    path_or_bytes: StrPath | bytes | BinaryIO, *, data_path: StrPath | None = None
+    path_or_bytes: StrPath | bytes | BinaryIO,
+    *,
+    data_path: StrPath | None = None,
+    options: Mapping[str, Options] | None = None,
 ) -> "Program":
     """Load a `.pte` into ExecuTorch's runtime. Its backends must be registered first.
 
@@ -27,6 +38,12 @@ def load(
 
     Args:
         data_path: The `.ptd` that was saved with it, if any.
+        options: Runtime options by backend id, such as `{"MyBackend": {"cores": 2}}`. For this
+            program, they replace those of `set_options`.
+
+    Raises:
+        UnavailableError: If a backend says that its hardware is absent.
+        IncompatibleBlobError: If a delegate is of a version that its runtime does not read.
     """
     source: Any = path_or_bytes.read() if hasattr(path_or_bytes, "read") else path_or_bytes
     if isinstance(source, bytearray | memoryview):
@@ -39,20 +56,27 @@ def load(
     is_path = isinstance(data_path, str | os.PathLike)
     if data_path is not None and not (is_path and os.path.isfile(data_path)):
         raise EtBackendError(f"There is no file {str(data_path)!r}. Check data_path.")
-    return Program(source, data_path)
+    return Program(source, data_path, options)
 
 
 class Program:
     """A loaded program. `program(x)` calls `forward`, and `program["decode"](x)` another method."""
 
-    def __init__(self, source: StrPath | bytes, data_path: StrPath | None) -> None:
+    def __init__(
+        self,
+        source: StrPath | bytes,
+        data_path: StrPath | None,
+        options: Mapping[str, Options] | None = None,
+    ) -> None:
         signatures, runtime = pte.signatures(source), exir.load_runtime().Runtime.get()
         for signature in signatures.values():
             _check_available(signature, runtime)
+        if options is not None:
+            _check_options(options, {id for each in signatures.values() for id in each.backends})
         paths = [path for path in (source, data_path) if not isinstance(path, bytes | None)]
         files = {os.path.abspath(path): os.stat(path) for path in paths}
         remedy = "If it was saved with a data_path, pass the .ptd from that same save."
-        with _explaining("load the program", remedy):
+        with _explaining("load the program", remedy), loading_with(options or {}):
             data = source if isinstance(source, bytes) else os.fspath(source)
             program = runtime.load_program(data, data_path=data_path)
             lock = threading.RLock()  # The methods share their memory, so their calls take turns.
@@ -178,6 +202,7 @@ def _refuse_overwritten(files: Mapping[str, os.stat_result]) -> None:
 def _check_available(signature: pte.Signature, runtime: Any) -> None:
     backends = set(signature.backends) - set(runtime.backend_registry.registered_backend_names)
     if backends:
+        build.require_supported_system()
         raise EtBackendError(
             f"The program needs the backend {min(backends)!r}, which is not registered. "
             "Call etbackend.runtime.register() with it first."
@@ -189,6 +214,18 @@ def _check_available(signature: pte.Signature, runtime: Any) -> None:
         )
 
 
+def _check_options(options: object, backend_ids: set[str]) -> None:
+    if not isinstance(options, Mapping):
+        raise EtBackendError(f"options must be a dict by backend id, not {options!r}.")
+    for backend_id, given in options.items():
+        if backend_id not in backend_ids:
+            raise EtBackendError(
+                f"The program has no backend {backend_id!r}.{nearest(str(backend_id), backend_ids)}"
+                f" Give options as {{backend id: {{option: value}}}}, for {sorted(backend_ids)}."
+            )
+        check_options(backend_id, registry.registered_runtime(backend_id).defaults, given)
+
+
 @contextlib.contextmanager
 def _explaining(doing: str, remedy: str) -> Iterator[None]:
     """Raise what the backend raised, rather than the runtime's error code."""
@@ -197,6 +234,10 @@ def _explaining(doing: str, remedy: str) -> Iterator[None]:
             yield
             return
         except RuntimeError as error:
+            is_incompatible = re.search(rf"\b0x:?{bridge.INCOMPATIBLE:x}\b", str(error))
+            if is_incompatible and not (raised and isinstance(raised[-1], IncompatibleBlobError)):
+                # A C++ runtime gives the code, and at most a message.
+                raise IncompatibleBlobError(str(raised[-1]) if raised else _INCOMPATIBLE) from error
             if not raised:
                 message = f"ExecuTorch cannot {doing} ({summary(error)}). {remedy}"
                 raise EtBackendError(message) from error

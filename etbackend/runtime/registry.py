@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from etbackend.backend.base import Backend, instance
-from etbackend.errors import EtBackendError
-from etbackend.runtime import bridge
+from etbackend.backend.device import OptionValue
+from etbackend.errors import EtBackendError, nearest
+from etbackend.runtime import bridge, build, options
 from etbackend.runtime.native import open_runtime
 
 _registering = threading.Lock()
@@ -35,6 +36,32 @@ def register(backend: Backend, native: bool = False) -> None:
         _unasked.discard(backend.id)
 
 
+def set_options(backend: Backend | str, values: Mapping[str, OptionValue]) -> None:
+    """Set options of a registered backend, or of its id, for the programs that are loaded later.
+
+    This is ExecuTorch's `set_option`. If one is unknown or of the wrong type, none is set.
+    """
+    runtime = registered_runtime(backend)
+    options.update(runtime.backend.id, runtime.defaults, values)
+
+
+def get_options(backend: Backend | str) -> dict[str, OptionValue]:
+    """Return every option of a registered backend, or of its id, with its current value."""
+    runtime = registered_runtime(backend)
+    return options.current(runtime.backend.id, runtime.defaults)
+
+
+def registered_runtime(backend: Backend | str) -> bridge.Runtime:
+    backend_id = backend if isinstance(backend, str) else instance(backend).id
+    if backend_id not in bridge.registered:
+        raise EtBackendError(
+            f"No etbackend.Backend is registered as {backend_id!r}."
+            f"{nearest(backend_id, bridge.registered)} Call etbackend.runtime.register() with it "
+            "first. One of ExecuTorch's own backends takes its options through ExecuTorch's API."
+        )
+    return bridge.runtime_of(backend_id)
+
+
 @contextlib.contextmanager
 def using(backends: Iterable[Backend], native: bool | None) -> Iterator[None]:
     """Choose the runtimes of the programs that this thread loads in the block. None: as registered.
@@ -60,5 +87,6 @@ def using(backends: Iterable[Backend], native: bool | None) -> Iterator[None]:
 
 
 def _runtime(backend: Backend, native: bool) -> bridge.Runtime:
+    build.require_supported_system()
     with _registering:  # The first use builds and starts the bridge.
-        return bridge.Runtime(backend, open_runtime(backend) if native else None)
+        return open_runtime(backend) if native else bridge.Runtime(backend, None, {})

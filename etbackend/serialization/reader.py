@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from etbackend.backend import Dim, Graph, Node, Value, Weights
-from etbackend.errors import EtBackendError
+from etbackend.errors import EtBackendError, IncompatibleBlobError
 from etbackend.serialization import format
 from etbackend.serialization import graph_generated as fb
 
@@ -20,7 +20,8 @@ def read(blob: bytes, weights: Weights | None = None) -> Graph:
     """Return the graph in a blob from `write`. Without `weights`, constants have no `data`.
 
     Raises:
-        EtBackendError: If the blob is foreign, damaged or newer, or a weight is missing.
+        EtBackendError: If the blob is foreign, damaged or newer, or a weight is missing. For a
+            newer one, it is an `IncompatibleBlobError`.
     """
     blob = bytes(blob)
     if len(blob) >= 8 and blob[4:8] != format.IDENTIFIER:
@@ -57,7 +58,7 @@ class _Reader:
     def graph(self) -> Graph:
         root = self.root
         if root.Version() > format.VERSION:
-            raise EtBackendError(
+            raise IncompatibleBlobError(
                 f"This blob has format version {root.Version()}, which is newer than this "
                 f"release reads ({format.VERSION}). Upgrade etbackend."
             )

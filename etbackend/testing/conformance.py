@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import pickle
+import platform
 import subprocess
 import sys
 import tempfile
@@ -113,6 +114,11 @@ class Conformance:
         self.close()
 
     def _start(self) -> None:
+        if platform.system() == "Windows":
+            raise EtBackendError(
+                "Conformance cannot run on Windows: it forks its workers, and runs the backend. "
+                "Run it under WSL, or on Linux or macOS."
+            )
         self._connection, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         process = _launch(theirs, self._log)

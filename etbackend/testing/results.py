@@ -19,7 +19,10 @@ class Result:
 
     name: str
     outcome: str
-    """`matched`, `not delegated`, `wrong`, or `cannot run` if it fails without the backend too."""
+    """`matched`, `not delegated`, `wrong`, or `cannot run`.
+
+    A case cannot run if it fails without the backend too, or if the backend's hardware is absent.
+    """
     fault: str | None = None
     """For a wrong case: `mismatch`, `ownership`, `error`, `crash` or `hang`."""
     detail: str = ""
@@ -86,4 +89,7 @@ class Report:
             )
         elif not self.passed:
             lines.append("\nNo case was delegated and run, so this says nothing about the backend.")
+            reasons = Counter(each.detail for each in self.results if each.outcome == CANNOT_RUN)
+            for reason, count in reasons.most_common(1):
+                lines.append(f"{_text.count(count, 'case')} cannot run: {reason}")
         return "\n".join(lines)

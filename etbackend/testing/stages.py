@@ -17,11 +17,12 @@ from etbackend import runtime, saving
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, EtBackendWarning, UnavailableError, summary
 from etbackend.legalization import target_of
 from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
 from etbackend.quantization.choosing import ONLY_MOVES
+from etbackend.runtime import bridge
 from etbackend.targets import Target
 from etbackend.testing import integers, ownership, suites
 from etbackend.testing.case import Builder, Case
@@ -164,8 +165,18 @@ class Runner:
 
     def __init__(self, target: Target, native: bool, tolerance: float | None) -> None:
         self._tolerance = tolerance
-        if backend := target.backend(native):
-            runtime.register(backend, native=native)
+        self._backend = target.backend(native)
+        if self._backend:
+            runtime.register(self._backend, native=native)
+
+    def why_unavailable(self) -> str | None:
+        """Return the reason, if the backend says that its hardware is absent."""
+        try:
+            if self._backend:
+                bridge.require_hardware(bridge.runtime_of(self._backend.id))
+        except UnavailableError as error:
+            return str(error)
+        return None
 
     def run(self, payload: bytes) -> str | None:
         """Return the first difference from PyTorch, or None."""

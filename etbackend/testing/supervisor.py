@@ -9,6 +9,7 @@ import importlib
 import pickle
 import signal
 import sys
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,11 @@ class Supervisor:
             built = self._compiler.call("build", name, delegate, timeout=self._timeout)
             if not built.payload:
                 return built, None
+            if built.delegates and (
+                reason := self._runner.call("why_unavailable", timeout=self._timeout)
+            ):
+                # Who owns its tensors can be judged without the hardware.
+                return replace(built, cannot_run=None if built.faults else reason), None
             difference = self._runner.call("run", built.payload, timeout=self._timeout)
         except Failure as failure:
             return built, failure

@@ -2,12 +2,17 @@
 
 import copy
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 from torch.utils._pytree import tree_leaves
+
+from etbackend.runtime import build, native
 
 
 def need(present, reason):
@@ -25,6 +30,24 @@ def run(*command, **options):
     done = subprocess.run(words, capture_output=True, text=True, errors="replace", **options)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
     return done.stdout
+
+
+def program_from(source, folder, *further):
+    """Build a program from a file in this folder, and further objects or options."""
+    (scratch := folder / "objects").mkdir()
+    objects = build.compile_objects(
+        [Path(__file__).parent / source], scratch, ["-O0"], [native.SDK]
+    )
+    search = f"-Wl,-rpath,{build.executorch_root() / 'lib'}"
+    libraries = "-Wl,--no-as-needed", "-lexecutorch_threadpool", search, "-ldl"
+    build.link(objects, folder / "program", [*further, *libraries])
+    return folder / "program"
+
+
+def documented_bare_runtime(folder):
+    page = (ROOT / "docs/devices.md").read_text().partition("## Microcontrollers")[2]
+    (folder / "bare.cpp").write_text(re.search(r"(?s)```cpp\n(.*?)```", page)[1])
+    return folder / "bare.cpp"
 
 
 def merged(sources, folder):

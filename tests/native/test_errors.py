@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
+from executorch.runtime import Runtime
 from support import Model, weight
 from torch import nn
 
@@ -74,6 +75,15 @@ def test_both_runtimes_refuse_a_bad_blob_at_load(compile, message, native):
     etbackend.runtime.register(SampleBackend(), native=native)
     with pytest.raises(EtBackendError, match=message):
         etbackend.runtime.load(pte)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(("compile", "code"), [(newer, "30"), (flipped, "23")])
+def test_only_a_newer_blob_gives_the_compatibility_code(compile, code, native):
+    pte = lower_with(compile)
+    etbackend.runtime.register(SampleBackend(), native=native)
+    with pytest.raises(RuntimeError, match=f"0x:?{code}"):
+        Runtime.get().load_program(pte).load_method("forward")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ X = torch.randn(2, 4)
 
 
 class Eventful(SampleBackend):
+    id = "Scripted"  # A process has room for 16 ids, so tests share them.
+
     def __init__(self, executor=None):
         self.executor = executor
 

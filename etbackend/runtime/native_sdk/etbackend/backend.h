@@ -2,6 +2,8 @@
 //
 //   std::unique_ptr<etbackend::Delegate> load(std::string_view blob, const etbackend::Weights&);
 //   ETBACKEND_RUNTIME("MyBackend", load)
+//
+// device.h adds options, compile specs and absent hardware, and has a form without exceptions.
 
 #pragma once
 
@@ -10,10 +12,9 @@
 #include <memory>
 
 #include "etbackend/error.h"
+#include "etbackend/interface.h"
 
 namespace etbackend {
-
-namespace et = executorch::runtime;
 
 // The named data of the program that is being loaded.
 class Weights {
@@ -41,66 +42,58 @@ class Delegate {
   virtual ~Delegate() = default;
   // `arguments` are the graph's inputs and then its outputs.
   virtual void execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) = 0;
+  // For clean-up that can fail. C++ ends the process if a destructor throws.
+  virtual void before_destruction() {}
 };
 
 // Presents a load function to ExecuTorch, and keeps exceptions from reaching it.
-class Runtime final : public et::BackendInterface {
+class Runtime final : public runtime_core::Interface {
  public:
   // The blob is freed afterwards, so the delegate copies what it needs of it.
   using Load = std::unique_ptr<Delegate> (*)(std::string_view blob, const Weights& weights);
-  using Report = void (*)(const char* message);
+  using LoadWithContext = std::unique_ptr<Delegate> (*)(std::string_view blob,
+                                                        const Weights& weights,
+                                                        const runtime_core::LoadContext& context);
 
-  explicit Runtime(Load load) : load_(load) {}
+  explicit Runtime(Load load, et::Span<et::BackendOption> options = {},
+                   WhyUnavailable why_unavailable = nullptr)
+      : Interface(options, why_unavailable), load_(load) {}
 
-  Report report = [](const char* message) { ET_LOG(Error, "%s", message); };
-
-  bool is_available() const override { return true; }
-
-  et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* blob,
-                                       et::ArrayRef<et::CompileSpec>) const override {
-    try {
-      std::string_view bytes(static_cast<const char*>(blob->data()), blob->size());
-      std::unique_ptr<Delegate> delegate = load_(bytes, Weights(context.get_named_data_map()));
-      blob->Free();
-      return delegate.release();
-    } catch (const std::exception& error) {
-      report(error.what());
-      return et::Error::InvalidProgram;
-    }
-  }
-
-  et::Error execute(et::BackendExecutionContext& context, et::DelegateHandle* handle,
-                    et::Span<et::EValue*> arguments) const override {
-    try {
-      static_cast<Delegate*>(handle)->execute(context, arguments);
-      return et::Error::Ok;
-    } catch (const std::exception& error) {
-      report(error.what());
-      return et::Error::InvalidArgument;
-    }
-  }
-
-  void destroy(et::DelegateHandle* handle) const override { delete static_cast<Delegate*>(handle); }
+  // A template, so that a load which could be either stays a `Load`.
+  template <class = void>
+  explicit Runtime(LoadWithContext load, et::Span<et::BackendOption> options = {},
+                   WhyUnavailable why_unavailable = nullptr)
+      : Interface(options, why_unavailable), load_with_context_(load) {}
 
  private:
-  Load load_;
+  et::Error load_delegate(et::FreeableBuffer& blob, const runtime_core::LoadContext& context,
+                          et::DelegateHandle*& handle) const override {
+    const std::string_view bytes(static_cast<const char*>(blob.data()), blob.size());
+    const Weights weights(context.init_context().get_named_data_map());
+    auto delegate = load_ ? load_(bytes, weights) : load_with_context_(bytes, weights, context);
+    require(bool(delegate), "The C++ runtime's load() returned no delegate. Return one, or call "
+                            "etbackend::fail() with the reason.");
+    blob.Free();
+    handle = delegate.release();
+    return et::Error::Ok;
+  }
+
+  et::Error run_delegate(et::DelegateHandle* handle, et::BackendExecutionContext& context,
+                         et::Span<et::EValue*> arguments) const override {
+    static_cast<Delegate*>(handle)->execute(context, arguments);
+    return et::Error::Ok;
+  }
+
+  void destroy_delegate(et::DelegateHandle* handle) const override {
+    const std::unique_ptr<Delegate> delegate(static_cast<Delegate*>(handle));
+    delegate->before_destruction();
+  }
+
+  Load load_ = nullptr;
+  LoadWithContext load_with_context_ = nullptr;
 };
 
 }  // namespace etbackend
 
-#ifdef ETBACKEND_PYTHON
-// register(backend, native=True) calls this, and registers the result under the backend's own id.
-#define ETBACKEND_RUNTIME(id, load)                                                    \
-  extern "C" __attribute__((visibility("default"))) ::etbackend::et::BackendInterface* \
-  etbackend_runtime(::etbackend::Runtime::Report report) {                             \
-    static auto* runtime = new ::etbackend::Runtime(load);                             \
-    runtime->report = report;                                                          \
-    return runtime;                                                                    \
-  }
-#else
-// In an application, the runtime registers itself before main(). It is never destroyed, since a
-// program may outlive static objects.
-#define ETBACKEND_RUNTIME(id, load)                           \
-  [[maybe_unused]] static const auto etbackend_registration = \
-      ::etbackend::et::register_backend({id, new ::etbackend::Runtime(load)});
-#endif
+// ETBACKEND_RUNTIME(id, load), and optionally the options and `why_unavailable` of device.h.
+#define ETBACKEND_RUNTIME(id, ...) ETBACKEND_REGISTER(id, ::etbackend::Runtime(__VA_ARGS__))

@@ -1,6 +1,10 @@
-// Errors are exceptions inside a runtime. backend.h turns them into ExecuTorch's error codes.
+// Errors are exceptions inside a runtime. guard.h turns them into ExecuTorch's error codes.
 
 #pragma once
+
+#ifndef __cpp_exceptions
+#error "This header needs exceptions. Add -fexceptions, or use only etbackend/device.h."
+#endif
 
 #include <cstdint>
 #include <stdexcept>
@@ -13,6 +17,11 @@ struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The blob is sound, but of a version that this runtime does not read.
+struct IncompatibleBlobFailure : Failure {
+  using Failure::Failure;
+};
+
 inline void append(std::string& message, std::string_view text) { message += text; }
 inline void append(std::string& message, int64_t number) { message += std::to_string(number); }
 
@@ -22,6 +31,14 @@ template <class... Parts>
   std::string message;
   (append(message, parts), ...);
   throw Failure(message);
+}
+
+// The same, but ExecuTorch gets Error::DelegateInvalidCompatibility.
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail_incompatible(const Parts&... parts) {
+  std::string message;
+  (append(message, parts), ...);
+  throw IncompatibleBlobFailure(message);
 }
 
 // Allocates only if it fails, so kernels can call it on every run.

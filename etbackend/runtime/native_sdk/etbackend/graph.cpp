@@ -197,8 +197,11 @@ Graph::Graph(std::string_view blob) {
   flatbuffers::Verifier verifier(bytes.data(), size, /*max_depth=*/8, /*max_tables=*/size);
   if (!format::VerifyGraphBuffer(verifier)) damaged("an offset in it is out of range");
   const format::Graph& root = *format::GetGraph(bytes.data());
-  require(root.version() <= kFormatVersion, "This blob has format version ", root.version(),
-          ", which is newer than this release reads (", kFormatVersion, "). Upgrade etbackend.");
+  if (root.version() > kFormatVersion) {
+    fail_incompatible("This blob has format version ", root.version(),
+                      ", which is newer than this release reads (", kFormatVersion,
+                      "). Upgrade etbackend.");
+  }
   try {
     Reader(*this, root).read();
   } catch (const Failure& failure) {
