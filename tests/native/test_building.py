@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from native_support import merged, need, need_tool, run
+from native_support import documented_bare_runtime, merged, need, need_tool, run
 from speed import script
 from support import ROOT, Model, weight
 from torch.nn import functional as F
@@ -23,25 +23,38 @@ pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 CROSS = "aarch64-linux-gnu-g++"
 KERNELS = ROOT / "etbackend/sample/native"
+SOURCE_BUILD = Path(__file__).with_name("source_build")
+UNITY = "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"
+AS_FOR_A_MICROCONTROLLER = "-DCMAKE_CXX_FLAGS=-fno-exceptions -fno-rtti"
 
 
 def floats(data):
     return torch.frombuffer(bytearray(data), dtype=torch.float32)
 
 
-def cmake_build(source, folder, *options):
+def cmake_build(source, folder, *options, prefix=None):
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     cmake = shutil.which("cmake", path=path)
     version = re.findall(r"\d+", run(cmake, "--version"))[:2] if cmake else []
     need(list(map(int, version)) >= [3, 28], "CMake 3.28 is missing. Run `pip install cmake`.")
-    prefix = build.executorch_root() / "share/cmake"
+    prefix = prefix or build.executorch_root() / "share/cmake"
     run(cmake, "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}", *options)
     run(cmake, "--build", folder, "--parallel", os.cpu_count())
 
 
-def test_the_standalone_program_runs_with_no_python(tmp_path):
+def cmake_build_on_source(source, folder, *options):
+    wheel = f"-DWHEEL={build.executorch_root()}"
+    cmake_build(source, folder, wheel, AS_FOR_A_MICROCONTROLLER, *options, prefix=SOURCE_BUILD)
+
+
+@pytest.mark.parametrize("executorch", ["wheel", "source"])
+def test_the_standalone_program_runs_with_no_python(tmp_path, executorch):
     example = ROOT / "examples/standalone"
-    cmake_build(example, tmp_path, "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+    if executorch == "wheel":
+        cmake_build(example, tmp_path, *UNITY)
+    else:
+        cmake_build_on_source(example, tmp_path, *UNITY, "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
+        assert "get_thread_count" in run("nm", "--undefined-only", tmp_path / "run_pte")
     assert script(example / "export.py", cwd=tmp_path).returncode == 0
 
     program = tmp_path / "run_pte"
@@ -51,6 +64,28 @@ def test_the_standalone_program_runs_with_no_python(tmp_path):
     torch.testing.assert_close(got, want)
     with pytest.raises(AssertionError, match="must have 12288 bytes"):
         run(program, "model.pte", "expected.bin", cwd=tmp_path)
+
+
+def test_the_sdk_follows_a_source_tree_and_needs_no_flatbuffers(tmp_path):
+    (tmp_path / "executorch").mkdir()
+    shutil.copy(SOURCE_BUILD / "executorch-config.cmake", tmp_path / "executorch/CMakeLists.txt")
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.28)
+        project(firmware CXX)
+        add_subdirectory(executorch)
+        add_subdirectory("{native.SDK}" sdk)
+        add_library(backend OBJECT {documented_bare_runtime(tmp_path).name})
+        target_link_libraries(backend PRIVATE etbackend::sdk)
+    """)
+    options = "-DCMAKE_DISABLE_FIND_PACKAGE_executorch=ON", "-DFLATBUFFERS_INCLUDE=OFF"
+    cmake_build_on_source(tmp_path, tmp_path / "build", *options)
+    assert list(tmp_path.glob("build/**/bare.cpp.o"))
+    with open(tmp_path / "CMakeLists.txt", "a") as file:
+        file.write(
+            "add_library(user SHARED bare.cpp)\ntarget_link_libraries(user etbackend::loader)"
+        )
+    with pytest.raises(AssertionError, match="apt install flatbuffers-compiler"):
+        cmake_build_on_source(tmp_path, tmp_path / "build", *options)
 
 
 def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, monkeypatch):
@@ -83,9 +118,10 @@ def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, m
 def test_a_new_project_passes_on_its_own_runtime_and_builds_with_cmake(tmp_path):
     folder = tmp_path / "my chip's"
     assert main(["new", str(folder), "--native"]) == 0
-    assert "18 passed" in script("-m", "pytest", cwd=folder).stdout
-    cmake_build(folder, tmp_path / "build", f"-DETBACKEND_SDK={native.SDK}")
-    assert list(tmp_path.glob("build/**/runtime.cpp.o"))
+    assert "20 passed" in script("-m", "pytest", cwd=folder).stdout
+    cmake_build(folder, tmp_path / "wheel", f"-DETBACKEND_SDK={native.SDK}")
+    cmake_build_on_source(folder, tmp_path / "source", f"-DETBACKEND_SDK={native.SDK}")
+    assert len(list(tmp_path.glob("*/CMakeFiles/**/runtime.cpp.o"))) == 2
 
 
 def test_the_documented_runtime_reuses_the_loader(tmp_path, monkeypatch):

@@ -1,24 +1,53 @@
-# The C++ side of etbackend, for add_subdirectory(). Put the executorch package's share/cmake
-# folder on CMAKE_PREFIX_PATH.
+# The C++ side of etbackend, for add_subdirectory(). ExecuTorch is one of:
 #
-#   etbackend::sdk                        etbackend/backend.h, and ExecuTorch's runtime
+#   a wheel                  put the executorch package's share/cmake on CMAKE_PREFIX_PATH
+#   an installed build       put its prefix there
+#   a source tree            add_subdirectory() it first
+#
+#   etbackend::sdk                        etbackend/backend.h and device.h, and ExecuTorch's runtime
 #   etbackend::loader                     etbackend/plan.h, for blobs of etbackend.serialization
 #   etbackend_add_schema(target x.fbs)    lets the target include "x_generated.h"
+#
+# The last two need FlatBuffers.
 
 cmake_minimum_required(VERSION 3.28)
 project(etbackend_sdk CXX)
 
-find_package(executorch REQUIRED GLOBAL)
-
-# Generated code needs the headers of its own flatc, so the one in ExecuTorch's wheel will not do.
-find_path(FLATBUFFERS_INCLUDE flatbuffers/flatbuffers.h NO_CMAKE_FIND_ROOT_PATH)
-find_program(FLATBUFFERS_FLATC flatc PATHS "${FLATBUFFERS_INCLUDE}/../bin" NO_DEFAULT_PATH)
-if(NOT FLATBUFFERS_INCLUDE OR NOT FLATBUFFERS_FLATC)
-  message(FATAL_ERROR "FlatBuffers is missing. Install flatc and its headers: `apt install "
-                      "flatbuffers-compiler libflatbuffers-dev` or `brew install flatbuffers`.")
+if(NOT TARGET executorch::runtime AND NOT TARGET executorch_core)
+  find_package(executorch REQUIRED GLOBAL)
 endif()
 
+add_library(etbackend_sdk INTERFACE)
+add_library(etbackend::sdk ALIAS etbackend_sdk)
+target_include_directories(etbackend_sdk INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_features(etbackend_sdk INTERFACE cxx_std_17)
+
+# A shared runtime comes first, since the static one beside it would be a second registry.
+foreach(runtime executorch::runtime executorch_shared executorch-shared executorch_core)
+  if(TARGET ${runtime})
+    target_link_libraries(etbackend_sdk INTERFACE ${runtime})
+    break()
+  endif()
+endforeach()
+# It defines ET_USE_THREADPOOL, as the wheel's runtime does. Without it there is one thread.
+if(TARGET extension_threadpool)
+  target_link_libraries(etbackend_sdk INTERFACE extension_threadpool)
+endif()
+
+# Generated code needs the headers of its own flatc, so the one in ExecuTorch's wheel will not do.
+# Both are this machine's, whatever the target is.
+find_path(FLATBUFFERS_INCLUDE flatbuffers/flatbuffers.h NO_CMAKE_FIND_ROOT_PATH
+          PATHS /usr/local/include /usr/include /opt/homebrew/include)
+find_program(FLATBUFFERS_FLATC flatc PATHS "${FLATBUFFERS_INCLUDE}/../bin" NO_DEFAULT_PATH
+             NO_CMAKE_FIND_ROOT_PATH)
+set(ETBACKEND_NO_FLATBUFFERS
+    "FlatBuffers is missing. Install flatc and its headers: apt install flatbuffers-compiler \
+libflatbuffers-dev, or brew install flatbuffers." CACHE INTERNAL "")
+
 function(etbackend_add_schema target schema)
+  if(NOT FLATBUFFERS_INCLUDE OR NOT FLATBUFFERS_FLATC)
+    message(FATAL_ERROR "${ETBACKEND_NO_FLATBUFFERS}")
+  endif()
   cmake_path(ABSOLUTE_PATH schema)
   cmake_path(GET schema STEM name)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/generated")
@@ -28,23 +57,36 @@ function(etbackend_add_schema target schema)
     DEPENDS "${schema}"
     VERBATIM)
   target_sources(${target} PRIVATE "${folder}/${name}_generated.h")
-  target_include_directories(${target} PRIVATE "${folder}" "${FLATBUFFERS_INCLUDE}")
+  target_include_directories(${target} PRIVATE "${folder}")
+  if(CMAKE_CROSSCOMPILING)  # The system's other headers do not suit the target.
+    file(COPY "${FLATBUFFERS_INCLUDE}/flatbuffers/" DESTINATION "${folder}/flatbuffers")
+  else()
+    target_include_directories(${target} PRIVATE "${FLATBUFFERS_INCLUDE}")
+  endif()
+  # A source build links in its own version of FlatBuffers, whose inline functions have the same
+  # names and other layouts. The linker would keep one of each for both.
+  if(NOT TARGET executorch::runtime)
+    target_compile_definitions(${target} PRIVATE flatbuffers=etbackend_flatbuffers)
+  endif()
 endfunction()
-
-add_library(etbackend_sdk INTERFACE)
-add_library(etbackend::sdk ALIAS etbackend_sdk)
-target_include_directories(etbackend_sdk INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
-target_compile_features(etbackend_sdk INTERFACE cxx_std_17)
-target_link_libraries(etbackend_sdk INTERFACE executorch::runtime)
 
 file(GLOB sources CONFIGURE_DEPENDS etbackend/*.cpp)
 add_library(etbackend_loader STATIC EXCLUDE_FROM_ALL ${sources})
 add_library(etbackend::loader ALIAS etbackend_loader)
 set_target_properties(etbackend_loader PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(etbackend_loader PUBLIC etbackend::sdk)
+target_compile_options(etbackend_loader PRIVATE -fexceptions)  # A toolchain may turn them off.
 
-# The first folder is where a wheel has it, and the second where a checkout does.
-find_file(ETBACKEND_SCHEMA graph.fbs REQUIRED NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
-          PATHS "${CMAKE_CURRENT_SOURCE_DIR}/../../schemas"
-                "${CMAKE_CURRENT_SOURCE_DIR}/../../../schemas")
-etbackend_add_schema(etbackend_loader "${ETBACKEND_SCHEMA}")
+if(FLATBUFFERS_INCLUDE AND FLATBUFFERS_FLATC)
+  # The first folder is where a wheel has it, and the second where a checkout does.
+  find_file(ETBACKEND_SCHEMA graph.fbs REQUIRED NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
+            PATHS "${CMAKE_CURRENT_SOURCE_DIR}/../../schemas"
+                  "${CMAKE_CURRENT_SOURCE_DIR}/../../../schemas")
+  etbackend_add_schema(etbackend_loader "${ETBACKEND_SCHEMA}")
+else()
+  # Only a project that links the loader gets here.
+  add_custom_target(etbackend_flatbuffers
+                    COMMAND "${CMAKE_COMMAND}" -E echo "${ETBACKEND_NO_FLATBUFFERS}"
+                    COMMAND "${CMAKE_COMMAND}" -E false VERBATIM)
+  add_dependencies(etbackend_loader etbackend_flatbuffers)
+endif()

@@ -13,3 +13,4 @@ add_library(etbackend_sample OBJECT ${sources})
 add_library(etbackend::sample ALIAS etbackend_sample)
 set_target_properties(etbackend_sample PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(etbackend_sample PUBLIC etbackend::loader)
+target_compile_options(etbackend_sample PRIVATE -fexceptions)  # A toolchain may turn them off.
