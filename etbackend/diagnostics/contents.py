@@ -3,17 +3,20 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from etbackend import _text, constraints, serialization
 from etbackend._files import StrPath
+from etbackend.backend import Backend
+from etbackend.diagnostics.lookups import Lookups
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
 from etbackend.runtime import pte
 
 _KERNEL_CALL = 1  # In the union of instructions.
+_PORTABLE = ("aten::", "dim_order_ops::", "executorch_prim::")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class FileDelegate:
     operators: dict[str, int] | None
     """None, like `tensors`, unless the blob is in the format of `etbackend.serialization`."""
     tensors: tuple[FileTensor, ...] | None
+    kernels: tuple[str, ...] | None = None
+    """Those of ExecuTorch's that its C++ runtime may look up. None if there is no telling."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +65,60 @@ class Contents(Report):
     named_data: dict[str, int]
     """The size of each entry that is in this file, rather than in a `.ptd`."""
     methods: tuple[FileMethod, ...]
+    kernels: tuple[str, ...] = ()
+    """What a selective build needs: the host's kernels, and those that the delegates look up."""
+    unknown_backends: tuple[str, ...] = ()
+    """The backends whose blobs could not be read. `kernels` lacks any that those look up."""
 
     def __str__(self) -> str:
         weights = _text.size(sum(self.named_data.values()))
         keys = _text.count(len(self.named_data), "key")
         head = f"{_text.size(self.nbytes)}, of which {weights} is named data under {keys}"
-        return "\n".join([head, *(line for method in self.methods for line in method.lines())])
+        methods = (line for method in self.methods for line in method.lines())
+        return "\n".join([head, *methods, *self._selective_build()])
+
+    def _selective_build(self) -> Iterator[str]:
+        yield f"selective build: {_text.count(len(self.kernels), 'kernel')}"
+        if self.kernels:
+            yield f"  -DEXECUTORCH_SELECT_OPS_LIST={','.join(self.kernels)}"
+        if others := [name for name in self.kernels if not name.startswith(_PORTABLE)]:
+            yield (
+                f"  That option selects among the portable kernels only. For {', '.join(others)}, "
+                "also link the library that has each, such as quantized_ops_lib."
+            )
+        for backend in self.unknown_backends:
+            yield (
+                f"  The blobs of {backend} are in a format that is unknown here, so any kernels "
+                "that they look up are not listed. An etbackend.Backend can name them with "
+                "@kernel_lookup."
+            )
 
 
-def inspect(path_or_bytes: StrPath | bytes) -> Contents:
-    """List the methods, delegates and tensors of a `.pte`. No backend needs to be registered."""
+def inspect(
+    path_or_bytes: StrPath | bytes, *, backends: Backend | Iterable[Backend] = ()
+) -> Contents:
+    """List the methods, delegates and tensors of a `.pte`, and the kernels that it needs.
+
+    It needs no compiler, and no backend has to be registered.
+
+    Args:
+        backends: To ask for their `@kernel_lookup`, beside those that are registered or installed.
+    """
+    lookups = Lookups(backends)
     with pte.opened(path_or_bytes) as (program, data):
         sizes = [segment.Size() for segment in pte.items(program, "Segments")]
         named = {e.Key().decode(): sizes[e.SegmentIndex()] for e in pte.items(program, "NamedData")}
         named.pop(constraints.KEY, None)
         plans = pte.items(program, "ExecutionPlan")
-        return Contents(len(data), named, tuple(_method(plan, program, data) for plan in plans))
+        nbytes, methods = len(data), tuple(_method(plan, program, data, lookups) for plan in plans)
+        kernels = {name for plan in plans for name in pte.operators(plan)}
+    delegates = [delegate for method in methods for delegate in method.delegates]
+    kernels.update(name for delegate in delegates for name in delegate.kernels or ())
+    unknown = {delegate.backend for delegate in delegates if delegate.kernels is None}
+    return Contents(nbytes, named, methods, tuple(sorted(kernels)), tuple(sorted(unknown)))
 
 
-def _method(plan: Any, program: Any, data: Any) -> FileMethod:
+def _method(plan: Any, program: Any, data: Any, lookups: Lookups) -> FileMethod:
     def types(field: str) -> tuple[str, ...]:
         return tuple(_type(pte.tensor_type(plan.Values(i))) for i in pte.items(plan, field))
 
@@ -93,7 +133,7 @@ def _method(plan: Any, program: Any, data: Any) -> FileMethod:
         inputs=types("Inputs"),
         outputs=types("Outputs"),
         arena_bytes=sum(pte.items(plan, "NonConstBufferSizes")),
-        delegates=tuple(_delegate(d, program, data) for d in pte.items(plan, "Delegates")),
+        delegates=tuple(_delegate(d, program, data, lookups) for d in pte.items(plan, "Delegates")),
         host_operators=dict(calls.most_common()),
         host_tensors=tuple(_host_tensors(plan)),
     )
@@ -116,13 +156,13 @@ def _host_tensors(plan: Any) -> Iterator[FileTensor]:
                 yield FileTensor(name.decode(), _type(kind), size)
 
 
-def _delegate(delegate: Any, program: Any, data: Any) -> FileDelegate:
-    where = delegate.Processed()
+def _delegate(delegate: Any, program: Any, data: Any, lookups: Lookups) -> FileDelegate:
+    backend_id, where = delegate.Id().decode(), delegate.Processed()
     if where.Location():
         blob = pte.segment(program, data, where.Index())
     else:
         blob = bytes(pte.items(program.BackendDelegateData(where.Index()), "Data"))
-    operators = tensors = None
+    graph = operators = tensors = None
     with contextlib.suppress(EtBackendError):  # Another format, whose contents we cannot see.
         graph = serialization.read(blob)
         operators = dict(Counter(node.op for node in graph.nodes).most_common())
@@ -130,7 +170,9 @@ def _delegate(delegate: Any, program: Any, data: Any) -> FileDelegate:
             FileTensor(value.name, _text.signature(value.dtype, value.shape), value.nbytes)
             for value in (*graph.constants, *graph.state)
         )
-    return FileDelegate(delegate.Id().decode(), len(blob), operators, tensors)
+    return FileDelegate(
+        backend_id, len(blob), operators, tensors, lookups.kernels(backend_id, blob, graph)
+    )
 
 
 def _section(

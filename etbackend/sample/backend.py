@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from etbackend import Backend, Unsupported, op, serialization
-from etbackend.backend import Executor, Graph, Node, Weights
-from etbackend.runtime.native import LOADER
+from etbackend.backend import Executor, Graph, Node, Weights, kernel_lookup
+from etbackend.runtime.native import LOADER, fallback_kernels
 from etbackend.sample.interpreter import Interpreter
 from etbackend.sample.operators import COMPLEX, CORE, WHOLE
+from etbackend.sample.own_kernels import has_own_kernel
 
 
 def _can_run(node: Node) -> bool | Unsupported:
@@ -47,3 +48,13 @@ class SampleBackend(Backend):
 
     def load(self, blob: bytes, weights: Weights) -> Executor:
         return Interpreter(serialization.read(blob, weights))
+
+    @kernel_lookup
+    def _registry_kernels(self, blob: bytes) -> set[str]:
+        """What the C++ runtime may pass on to ExecuTorch."""
+        nodes = [part for node in serialization.read(blob).nodes for part in node.operators]
+        if (
+            self.native_sources == SampleBackend.native_sources
+        ):  # A subclass may have other kernels.
+            nodes = [node for node in nodes if not has_own_kernel(node)]
+        return fallback_kernels(nodes)

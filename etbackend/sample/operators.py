@@ -1,11 +1,11 @@
 """The sample's instruction set. A blob can name these operators and nothing else."""
 
 
-def _names(namespace: str, text: str) -> frozenset[str]:
+def names(namespace: str, text: str) -> frozenset[str]:
     return frozenset(f"{namespace}.{n if '.' in n else n + '.default'}" for n in text.split())
 
 
-WHOLE = _names("aten", "linear matmul scaled_dot_product_attention silu")
+WHOLE = names("aten", "linear matmul scaled_dot_product_attention silu")
 """Kept undecomposed: they run faster in one piece, and fewer nodes lower faster."""
 
 _ELEMENTWISE = """
@@ -57,9 +57,9 @@ _QUANTIZATION = """
 """
 
 CORE = (
-    _names("aten", _ELEMENTWISE + _REDUCTIONS + _LAYERS + _GRADIENTS + _MOVEMENT + _FACTORIES)
-    | _names("dim_order_ops", "_clone_dim_order _empty_dim_order _to_dim_order_copy")
-    | _names("quantized_decomposed", _QUANTIZATION)
+    names("aten", _ELEMENTWISE + _REDUCTIONS + _LAYERS + _GRADIENTS + _MOVEMENT + _FACTORIES)
+    | names("dim_order_ops", "_clone_dim_order _empty_dim_order _to_dim_order_copy")
+    | names("quantized_decomposed", _QUANTIZATION)
 )
 """What `to_edge` leaves of a model: the core ATen operators, and quantization."""
 
@@ -71,7 +71,7 @@ _ARITHMETIC_ON_SPECTRA = """
 _FILLING = "empty.memory_format empty_strided fill.Scalar full full_like scalar_tensor"
 
 COMPLEX = (
-    _names("aten", f"{_ARITHMETIC_ON_SPECTRA} {_FILLING} {_MOVEMENT}")
+    names("aten", f"{_ARITHMETIC_ON_SPECTRA} {_FILLING} {_MOVEMENT}")
     | {name for name in CORE if name.startswith("dim_order_ops.")}
 ) - {"aten.scatter_reduce.two"}
 """Those that the C++ runtime runs on complex tensors."""
