@@ -78,6 +78,31 @@ def test_the_guides_run_as_written(tmp_path):
     assert "aten.div.Tensor, aten.pow.Tensor_Scalar, aten.neg.default: mul" in done.stdout
 
 
+def run_page(name, folder):
+    text = (ROOT / "docs" / f"{name}.md").read_text()
+    (folder / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
+    done = script("guide.py", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return text, done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_guide_to_an_outside_compiler_prints_what_it_says(tmp_path):
+    text, printed = run_page("outside-compiler", tmp_path)
+    wanted = re.search(r"```text\n(.*?)```", text, re.S)[1]
+    assert re.sub(r"py:\d+", "py", printed.strip()) == re.sub(r"py:\d+", "py", wanted.strip())
+    entries = {path: path.stat().st_mtime_ns for path in tmp_path.glob("chip-cache/*")}
+    assert run_page("outside-compiler", tmp_path)[1] == printed
+    assert entries == {path: path.stat().st_mtime_ns for path in tmp_path.glob("chip-cache/*")}
+
+
+@pytest.mark.slow
+def test_the_page_on_executorchs_tools_runs(tmp_path):
+    printed = run_page("executorch-tools", tmp_path)[1]
+    assert "1/aten_relu_default ['aten.relu.default']" in printed and "[layer_norm]" in printed
+
+
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):

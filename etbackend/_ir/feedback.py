@@ -72,11 +72,15 @@ def record(modules: Iterable[fx.GraphModule], blames: Sequence[Blame]) -> None:
             )
 
 
+def was_refused(node: fx.Node) -> bool:
+    return meta.FEEDBACK in node.meta and node.meta[meta.FEEDBACK].refusals > 0
+
+
 def make_final(module: fx.GraphModule) -> None:
     """Rule out every rewrite of what was refused, where the compiler cannot be asked."""
     for node in graphs.operators(module):
-        if (found := node.meta.get(meta.FEEDBACK)) and found.refusals:
-            node.meta[meta.FEEDBACK] = found._replace(refusals=_TRIES)
+        if was_refused(node):
+            node.meta[meta.FEEDBACK] = node.meta[meta.FEEDBACK]._replace(refusals=_TRIES)
 
 
 def refusal(node: fx.Node, backend: str) -> str | None:

@@ -18,7 +18,8 @@ from etbackend.lowering import tracing
 def forecast(lowered: ExportedProgram) -> Forecast | None:
     target = lowered.graph_module.meta.get(meta.TARGET)
     on_host = graphs.operators(lowered.graph_module)
-    refusals = (refusal for node in on_host for refusal in meta.refusals(node))
+    hopeful = (node for node in on_host if not feedback.was_refused(node))
+    refusals = (refusal for node in hopeful for refusal in meta.refusals(node))
     if not target or target.is_on or not any(map(is_open, refusals)):
         return None
     program = programs.copy_program(lowered)

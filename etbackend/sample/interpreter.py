@@ -10,7 +10,7 @@ from torch import Tensor
 
 from etbackend import EtBackendError
 from etbackend.backend import Graph, Node, Value
-from etbackend.runtime import Event, event
+from etbackend.runtime import event
 from etbackend.sample.operators import CORE, WHOLE
 
 MEMORY_LIMIT = 8 << 30
@@ -83,6 +83,7 @@ class Interpreter:
         _check_memory(sum(value.nbytes for value in graph.state))
         self._has_run = False
         last_reader = {value: node for node in self._nodes for value in node.inputs}
+        self._read = {*last_reader, *graph.outputs, *graph.state.values()}
         self._dead_after: dict[Node, list[Value]] = {node: [] for node in self._nodes}
         for value in last_reader.keys() - {*graph.outputs, *graph.state.values()}:
             self._dead_after[last_reader[value]].append(value)
@@ -98,13 +99,12 @@ class Interpreter:
                 return [resolve(item) for item in argument]
             return values[argument] if isinstance(argument, Value) else argument
 
-        def run(node: Node, timer: Event) -> None:
+        def run(node: Node) -> None:
             arguments = {name: resolve(argument) for name, argument in node.args.items()}
             try:
                 if not self._has_run:  # A damaged argument could ask for any amount of memory.
                     _check_memory(_rehearse(node, arguments))
-                with timer:
-                    values.update(zip(node.outputs, _call(node, arguments), strict=True))
+                values.update(zip(node.outputs, _call(node, arguments), strict=True))
             except Exception as error:
                 raise EtBackendError(
                     f"{node.op} failed at {node.label!r}: {error}. Check the program's inputs."
@@ -113,10 +113,10 @@ class Interpreter:
                 del values[value]
 
         for node in graph.nodes:
-            timer = event(node.label or node.op)
-            for part in node.operators:  # As in C++, a pattern's parts all have its label.
-                run(part, timer)
-            timer.log(*(values[output] for output in node.outputs))
+            with event(node.label or node.op) as timed:
+                for part in node.operators:
+                    run(part)
+            timed.log(*(values[output] for output in node.outputs if output in self._read))
         self._has_run = True
         # An update may be a view of an input, whose memory the runtime reuses.
         self._held.update({old: values[new].clone() for old, new in graph.state.items()})

@@ -4,6 +4,7 @@ import api
 import pytest
 import torch
 from quantization.any_chip import Deployed
+from speed import script
 from support import ROOT, Model, delegates
 from torch import nn
 from torch.nn import functional as F
@@ -100,3 +101,42 @@ def test_a_mean_over_a_large_image_is_taken():
     model = Model(lambda m, x: m.stem(x).mean((2, 3)), stem=unit(3, 4, 1, nn.ReLU()))
     run = Deployed.quantized(LiteRtBackend(), model, 1 + torch.rand(1, 3, 128, 128))
     assert "mean" in run.ops and not run.host
+
+
+@pytest.fixture
+def ethos():
+    pytest.importorskip("ethosu.vela")
+    return import_file(ROOT / "examples/litert_vela.py").EthosBackend
+
+
+def test_what_vela_leaves_to_the_cpu_goes_to_the_host_with_its_reason(ethos, tmp_path):
+    pools = nn.MaxPool2d((260, 1), 1), nn.MaxPool2d((258, 1), 1, padding=(129, 0))
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), pools[0], nn.Conv2d(4, 4, 1), pools[1], nn.Conv2d(4, 2, 1)
+    )
+    run = Deployed.quantized(ethos(), model, torch.randn(1, 3, 270, 5))
+    assert [name for name in run.host if name != "permute"] == ["max_pool2d_with_indices"] * 2
+    assert all(f"Vela: kernel height: {size} out of range" in run.reasons for size in (260, 258))
+    assert run.ops.count("convolution") == 3
+    etbackend.save(run.lowered, tmp_path / "net.pte", artifacts=tmp_path)
+    reports = [path.read_text() for path in tmp_path.glob("forward/*/vela.txt")]
+    assert len(reports) == 3 and all("CPU operators = 0 " in text for text in reports)
+
+
+def test_the_vela_example_runs():
+    pytest.importorskip("ethosu.vela")
+    done = script(ROOT / "examples/litert_vela.py")
+    assert "Split into delegates 1, 2" in done.stdout, done.stderr
+    assert "Vela: kernel height" in done.stdout and "Matches PyTorch" in done.stdout
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+def test_resnet_50_within_4_mib_of_weights(tmp_path):
+    pytest.importorskip("ethosu.vela")
+    pytest.importorskip("skimage")
+    measure = import_file(ROOT / "benchmarks/integers.py").measure
+    found = measure("microsoft/resnet-50", tmp_path, weight_budget=4 << 20)
+    assert found["delegates"] > 5 and found["most weights"] <= 4 << 20
+    assert found["crossing"] == ["int8"] and not found["left by Vela"]
+    assert found["dB to quantized"] >= 28 and found["dB to float"] >= 24

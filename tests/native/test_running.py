@@ -49,8 +49,7 @@ def test_profiling_events_have_the_names_of_the_submodules(tmp_path):
     model = Model(lambda m, x: m.head(m.encoder(x)), encoder=encoder, head=nn.LogSoftmax(1))
     x = torch.randn(2, 4)
     etbackend.save(etbackend.lower(model, (x,), SamplePartitioner()), tmp_path / "model.pte")
-    options = {"enable_etdump": True, "debug_buffer_size": 1 << 16}
-    program = Runtime.get().load_program(tmp_path / "model.pte", **options)
+    program = Runtime.get().load_program(tmp_path / "model.pte", enable_etdump=True)
     program.load_method("forward").execute((x,))
     program.write_etdump_result_to_file(str(tmp_path / "dump"), str(tmp_path / "debug"))
     blocks = Inspector(etdump_path=str(tmp_path / "dump")).event_blocks

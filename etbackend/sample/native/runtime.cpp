@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "etbackend/events.h"
 #include "etbackend/fallback.h"
 #include "kernels.h"
 
@@ -190,6 +191,13 @@ std::unique_ptr<Delegate> load(std::string_view blob, const Weights& weights) {
   return std::make_unique<Plan>(blob, weights, lower);
 }
 
+// While values are logged it does not fuse, so that each operator has one.
+static std::unique_ptr<Delegate> load_for(std::string_view blob, const Weights& weights,
+                                          const runtime_core::LoadContext& context) {
+  const bool fuses = !logs_values(context.init_context().event_tracer());
+  return std::make_unique<Plan>(blob, weights, lower, fuses);
+}
+
 }  // namespace sample
 
-ETBACKEND_RUNTIME("SampleBackend", sample::load)
+ETBACKEND_RUNTIME("SampleBackend", sample::load_for)

@@ -1,8 +1,9 @@
-// Running a plan: ExecuTorch's values in, the steps, and its values out. Nothing here allocates.
+// Running a plan: ExecuTorch's values in, the steps, and its values out. Nothing here allocates,
+// unless values are logged.
 
-#include <executorch/runtime/core/event_tracer_hooks_delegate.h>
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 
+#include "etbackend/events.h"
 #include "etbackend/plan.h"
 
 namespace etbackend {
@@ -71,21 +72,6 @@ void write_output(et::EValue& given, const Tensor& output) {
                output.strides());
 }
 
-// One profiling event, which also ends if a step fails.
-class Event {
- public:
-  Event(et::EventTracer* tracer, const Node* node) : tracer_(node ? tracer : nullptr) {
-    if (!tracer_) return;
-    entry_ = et::event_tracer_start_profiling_delegate(tracer_, node->label.c_str(),
-                                                       et::kUnsetDelegateDebugIntId);
-  }
-  ~Event() { et::event_tracer_end_profiling_delegate(tracer_, entry_); }
-
- private:
-  et::EventTracer* tracer_;
-  et::EventTracerEntry entry_ = {};
-};
-
 }  // namespace
 
 void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) {
@@ -119,12 +105,32 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
 }
 
 void Plan::run_steps() {
+  et::EventTracer* tracer = context_->event_tracer();
+  const bool logs = logs_values(tracer);
   for (auto step = steps_.begin(); step != steps_.end();) {
-    node_ = step->node;
-    const Event event(context_->event_tracer(), node_);
-    for (; step != steps_.end() && step->node == node_; ++step) step->run();
+    // The parts of a pattern have one label, and the Inspector wants each label once.
+    const Node* node = step->node;
+    const auto end = std::find_if(step, steps_.end(), [&](const Step& other) {
+      const bool is_part = tracer && node && other.node && other.node->label == node->label;
+      return other.node != node && !is_part;
+    });
+    // A value is logged under its own node, which after fusion is not the one with the steps.
+    if (logs && node) node = last_of(end[-1].node);
+    {
+      const ProfilingEvent event(tracer, node);
+      for (; step != end; ++step) {
+        node_ = step->node;
+        step->run();
+      }
+    }
+    if (logs && node) log_results(tracer, *node);
   }
   node_ = nullptr;
+}
+
+const Node* Plan::last_of(const Node* node) const {
+  const auto fused = last_absorbed_.find(node);
+  return fused == last_absorbed_.end() ? node : fused->second;
 }
 
 }  // namespace etbackend

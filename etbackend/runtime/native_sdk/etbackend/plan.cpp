@@ -6,7 +6,8 @@
 
 namespace etbackend {
 
-Plan::Plan(std::string_view blob, const Weights& weights, Lower lower) : graph_(blob) {
+Plan::Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses)
+    : graph_(blob), fuses_(fuses) {
   load_stored(weights);
   for (Tensor* input : graph_.inputs) {
     const int64_t bytes = input->max_bytes();
@@ -184,7 +185,7 @@ Tensor* Plan::as_tensor(const Argument& argument, DType dtype) {
 }
 
 const Node* Plan::sole_reader(const Tensor* value) const {
-  const bool is_free = value->readers == 1 && !absorbed_.count(value->last_reader);
+  const bool is_free = fuses_ && value->readers == 1 && !absorbed_.count(value->last_reader);
   return is_free ? value->last_reader : nullptr;
 }
 

@@ -20,7 +20,8 @@ class Plan final : public Delegate {
   using Tensors = std::vector<Tensor*>;
   using Run = std::function<void()>;
 
-  Plan(std::string_view blob, const Weights& weights, Lower lower);
+  // Without `fuses`, `sole_reader` finds none, and so each node has a result that can be logged.
+  Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses = true);
   void execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) override;
 
   // Adds a step. `run` must resize each of `writes` before it writes there. A step that reads
@@ -44,7 +45,7 @@ class Plan final : public Delegate {
 
   // For fusion: the node that alone reads `value`, or null. A node that is absorbed is not lowered.
   const Node* sole_reader(const Tensor* value) const;
-  void absorb(const Node& node) { absorbed_.insert(&node); }
+  void absorb(const Node& node) { absorbed_.insert(last_absorbed_[node_] = &node); }
   // A copy of `node` that may be changed, and lives as long as the plan.
   Node& variant(const Node& node) { return variants_.emplace_back(node); }
 
@@ -62,13 +63,16 @@ class Plan final : public Delegate {
   void plan_results();
   void mark_in_use(Tensor* tensor);
   void run_steps();
+  const Node* last_of(const Node* node) const;
 
   Graph graph_;
   Memory memory_;
   std::deque<Tensor> temporaries_;
   std::deque<Node> variants_;
   std::map<std::pair<Tensor*, std::string>, Tensor*> derived_;
+  bool fuses_;
   std::set<const Node*> absorbed_;
+  std::map<const Node*, const Node*> last_absorbed_;  // By the node that absorbed it.
   const Node* node_ = nullptr;  // The one being lowered.
   bool node_reads_number_ = false;
   std::vector<Step> steps_;
