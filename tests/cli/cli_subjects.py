@@ -7,6 +7,7 @@ import torch
 from quantization.any_chip import npu
 from torch import nn
 
+from etbackend.backend import Compiled
 from etbackend.sample import SampleBackend
 
 
@@ -99,3 +100,11 @@ def integer_chip():
 
 def samples():
     return [(torch.randn(2, 4),) for _ in range(8)]
+
+
+class Listing(SampleBackend):
+    id = "SampleBackend"
+
+    def compile(self, graph):
+        print("compiling")
+        return Compiled(super().compile(graph), artifacts={"listing.txt": str(graph)})

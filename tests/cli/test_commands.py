@@ -187,3 +187,11 @@ def test_quantize_and_the_commands_that_take_its_options(run):
     ]:
         status, _, err = run("explain", *subject, *options)
         assert status == 2 and message in err
+
+
+def test_lower_takes_a_cache_and_jobs_and_writes_artifacts(run):
+    flags = "--cache", "cache", "--jobs", "2", "--artifacts", "out"
+    command = "lower", NET, "-b", f"{SUBJECTS}:Listing", "--exclude", "sin", "-o", "m.pte", *flags
+    first, second = run(*command), run(*command)
+    assert (first[2].count("compiling"), second[2].count("compiling")) == (2, 0)
+    assert first[:2] == second[:2] and Path("out/forward/1/listing.txt").read_text()
