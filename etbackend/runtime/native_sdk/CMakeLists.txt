@@ -64,7 +64,7 @@ function(etbackend_add_schema target schema)
     target_include_directories(${target} PRIVATE "${FLATBUFFERS_INCLUDE}")
   endif()
   # A source build links in its own version of FlatBuffers, whose inline functions have the same
-  # names and other layouts. The linker would keep one of each for both.
+  # names and may differ. The linker would keep one of each for both.
   if(NOT TARGET executorch::runtime)
     target_compile_definitions(${target} PRIVATE flatbuffers=etbackend_flatbuffers)
   endif()

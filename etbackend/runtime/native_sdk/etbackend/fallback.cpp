@@ -214,7 +214,8 @@ void fall_back(Plan& plan, const Node& original) {
   }
   call->stack.push_back(nullptr);
   const char* name = signature->kernel.c_str();
-  require(et::registry_has_op_function(name), "the kernel ", name, " is not linked in");
+  require(et::registry_has_op_function(name), "the kernel ", name,
+          " is not linked in. `etbackend inspect` lists those that a selective build needs");
   call->kernel = *et::get_op_function_from_registry(name);
   // Never at load: the kernel may be random, and loading must not depend on its checks.
   plan.step_every_call(node.inputs(), node.outputs,
