@@ -16,6 +16,7 @@ OptionValue = bool | int | str
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 KEY_BYTES, TEXT_BYTES = 64, 256  # ExecuTorch's limits, each with a final zero.
+INPUT_COUNT = "etbackend.inputs"  # A compile spec: the runtime does not say where outputs start.
 _ROLE = "__etbackend_role__"
 
 

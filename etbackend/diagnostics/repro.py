@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from etbackend import _files
 from etbackend._compat import exir
 from etbackend._ir import graphs, programs
+from etbackend.backend.device import INPUT_COUNT
 from etbackend.backend.operators import can_stay_whole
-from etbackend.partitioning.adapter import INPUT_COUNT
 
 Values = Mapping[fx.Node, Any]
 """What every node of a delegate's graph held during one call."""

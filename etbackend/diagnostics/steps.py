@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from etbackend import _text, numerics
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
+from etbackend.backend.device import INPUT_COUNT
 from etbackend.backend.graph import Node, members
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import narrowing, repro
@@ -24,7 +25,6 @@ from etbackend.diagnostics.reference import Reference
 from etbackend.errors import EtBackendError, summary
 from etbackend.lowering.manager import copy_manager
 from etbackend.partitioning import AutoTagPartitioner
-from etbackend.partitioning.adapter import INPUT_COUNT
 from etbackend.quantization import edges_of
 
 _DYNAMIC_TOLERANCE = 2e-2  # One of the operand's integers may round the other way.

@@ -13,11 +13,10 @@ from etbackend import validation
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, state
 from etbackend.backend.base import Backend
+from etbackend.backend.device import INPUT_COUNT
 from etbackend.compiling import Compiler, Task
 from etbackend.compiling.handles import debug_handles
 from etbackend.errors import EtBackendError
-
-INPUT_COUNT = "etbackend.inputs"  # A compile spec: the runtime does not say where outputs start.
 
 
 @dataclass(frozen=True)

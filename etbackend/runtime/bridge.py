@@ -23,13 +23,8 @@ from etbackend.runtime import build, events, options, threads
 from etbackend.serialization.format import DTYPES, MAX_RANK
 
 _TENSOR, _INT, _DOUBLE, _BOOL = range(4)
-_OK, _INVALID_ARGUMENT, _INVALID_PROGRAM, INCOMPATIBLE = (
-    0x00,
-    0x12,
-    0x23,
-    0x30,
-)  # ExecuTorch's codes.
-_INPUT_COUNT = "etbackend.inputs"  # Importing it from the partitioner would load all of lowering.
+# ExecuTorch's error codes.
+_OK, _INVALID_ARGUMENT, _INVALID_PROGRAM, INCOMPATIBLE = 0x00, 0x12, 0x23, 0x30
 
 
 class _Argument(ctypes.Structure):
@@ -335,7 +330,7 @@ def _load_python(backend: Backend, loading: _Loading, values: options.Options) -
         spec.key.decode(errors="replace"): _bytes(spec.data, spec.size)
         for spec in loading.specs[: loading.spec_count]
     }
-    input_count = int(specs.pop(_INPUT_COUNT, -1))
+    input_count = int(specs.pop(device.INPUT_COUNT, -1))
     context = LoadContext(MappingProxyType(specs), MappingProxyType(values))
     # A program that this `load` loads in turn does not get our caller's options.
     with threads.in_callback(), options.loading_with({}):

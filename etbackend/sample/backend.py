@@ -53,8 +53,7 @@ class SampleBackend(Backend):
     def _registry_kernels(self, blob: bytes) -> set[str]:
         """What the C++ runtime may pass on to ExecuTorch."""
         nodes = [part for node in serialization.read(blob).nodes for part in node.operators]
-        if (
-            self.native_sources == SampleBackend.native_sources
-        ):  # A subclass may have other kernels.
+        # A subclass may have other kernels.
+        if self.native_sources == SampleBackend.native_sources:
             nodes = [node for node in nodes if not has_own_kernel(node)]
         return fallback_kernels(nodes)

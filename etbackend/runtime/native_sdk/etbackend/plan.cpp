@@ -54,6 +54,8 @@ void Plan::lower_nodes(Lower lower) {
         node_reads_number_ |= input->is_scalar;
       }
       lower(*this, node);
+    } catch (const IncompatibleBlobFailure&) {
+      throw;
     } catch (const Failure& failure) {
       fail("The C++ runtime cannot load ", node.op, " at '", node.label, "': ", failure.what(),
            ". If the program is not damaged, lower it again with this operator in exclude=.");
