@@ -67,7 +67,7 @@ class Compiler:
             raise EtBackendError(f"cache must be the path of a folder, not {cache!r}.")
         self._cache = None if cache is None else Cache(cache)
         self._jobs, self._can_retry, self._spool = jobs, can_retry, Spool()
-        self._backend_keys: dict[int, tuple[Backend, str]] = {}
+        self._backend_keys: dict[int, tuple[Backend, keys.Parts]] = {}
         self._this_attempt: list[_Work] = []
         self._earlier: dict[tuple[int, str], Outcome] = {}
 
@@ -78,8 +78,7 @@ class Compiler:
                 graph = reading.for_compiling(task.backend, task.program, task.compile_specs)
             works.append(_Work(task, graph))
             if self._cache and id(task.backend) not in self._backend_keys:
-                key = self._cache.original(keys.of_backend(task.backend))
-                self._backend_keys[id(task.backend)] = task.backend, key
+                self._backend_keys[id(task.backend)] = task.backend, self._key_of(task.backend)
         _run_all(self._do, works, self._jobs)
         if self._can_retry:  # Each backend's partitions come in a call of their own.
             self._this_attempt += works
@@ -92,13 +91,22 @@ class Compiler:
         return [work.outcomes[0] for work in works]  # type: ignore[misc]
 
     def finish(self) -> None:
-        """Tell the cache that what `compile` noted on a backend, like a log, is no option."""
-        for backend, key in self._backend_keys.values():
+        """End a partitioner's turn.
+
+        What `compile` has added to on a backend, such as a count or a log, is no option. So the
+        cache is told that its new value stands for the old one.
+        """
+        for backend, before in self._backend_keys.values():
             assert self._cache is not None
             with contextlib.suppress(EtBackendError):  # The next lowering will say so.
-                if self._cache.original(now := keys.of_backend(backend)) != key:
-                    self._cache.link(now, key)
+                for part, now in self._key_of(backend).items():
+                    if before.get(part, now) != now:
+                        self._cache.link(now, before[part])
         self._backend_keys, self._this_attempt, self._earlier = {}, [], {}
+
+    def _key_of(self, backend: Backend) -> keys.Parts:
+        assert self._cache is not None
+        return {part: self._cache.original(key) for part, key in keys.of_backend(backend).items()}
 
     def _do(self, work: _Work) -> None:
         backend = work.task.backend
@@ -122,8 +130,8 @@ class Compiler:
             return outcome
         if not self._cache:
             return outcomes.call(backend, graph, self._spool)
-        both = self._backend_keys[id(backend)][1] + keys.of_graph(graph)
-        key = hashlib.sha256(both.encode()).hexdigest()
+        parts = [*self._backend_keys[id(backend)][1].values(), keys.of_graph(graph)]
+        key = hashlib.sha256("".join(parts).encode()).hexdigest()
         if not (outcome := self._cache.get(key, self._spool)):
             self._cache.put(key, outcome := outcomes.call(backend, graph, self._spool))
         return outcome

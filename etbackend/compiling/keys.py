@@ -8,23 +8,27 @@ import inspect
 import os
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from etbackend._compat import OpOverload, OpOverloadPacket, exir
 from etbackend._ir import feedback, tensors
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph, Node, Value
+from etbackend.backend.weights import WeightStore
 from etbackend.errors import EtBackendError, summary
 
 # What locks, logs and open files hold decides nothing, and changes all the time.
 _PLUMBING = ("_thread", "threading", "multiprocessing", "concurrent", "queue", "logging", "_io")
 # The graph is hashed as the passes leave it, and `compile` does not read the C++.
 _NOT_OPTIONS = ("passes", "native_sources", "_rules", "_abc_impl")
+
+Parts = dict[tuple[str, type], str]
+"""A hash for each thing that decides what a backend compiles, by its name and its type."""
 
 
 def of_graph(graph: Graph, *, by_name: bool = True) -> str:
@@ -45,25 +49,31 @@ def of_graph(graph: Graph, *, by_name: bool = True) -> str:
     return _digest(_fields(graph, weights=None), plain)
 
 
-def of_backend(backend: Backend) -> str:
+def of_backend(backend: Backend) -> Parts:
     classes = [cls for cls in type(backend).__mro__ if cls not in Backend.__mro__]
-    options = backend.cache_key()
-    if options is None:
-        options = {name: value for cls in reversed(classes) for name, value in vars(cls).items()}
-        slots = (k for k, v in options.items() if isinstance(v, types.MemberDescriptorType))
-        options |= {name: getattr(backend, name, None) for name in slots} | vars(backend)
-        options = {k: v for k, v in options.items() if k not in _NOT_OPTIONS and k[:2] != "__"}
+
+    def plain(item: Any) -> Any:
+        return "the backend" if item is backend else _plain(item)
+
     try:
-        return _digest(
-            (backend.id, backend.version, version("etbackend"), [*map(_source, classes)], options),
-            lambda item: "the backend" if item is backend else _plain(item),
-        )
+        given = backend.cache_key()
+        parts = _attributes(backend, classes) if given is None else {"cache_key()": given}
+        parts["its code"] = backend.version, version("etbackend"), [*map(_source, classes)]
+        owner = backend.id, getattr(backend.compile, "__code__", None)
+        return {(k, type(v)): _digest((owner, k, v), plain) for k, v in sorted(parts.items())}
     except Exception as error:
         raise EtBackendError(
             f"The cache cannot tell the options of one {type(backend).__name__} from another's "
             f"({summary(error)}). Give the class a cache_key(self) that returns them as plain "
             "values, or lower without a cache."
         ) from error
+
+
+def _attributes(backend: Backend, classes: Sequence[type]) -> dict[str, object]:
+    found = {name: value for cls in reversed(classes) for name, value in vars(cls).items()}
+    slots = [name for name, value in found.items() if isinstance(value, types.MemberDescriptorType)]
+    found |= {name: getattr(backend, name, None) for name in slots} | vars(backend)
+    return {k: v for k, v in found.items() if k not in _NOT_OPTIONS and not k.startswith("__")}
 
 
 class _Walker(pickle.Pickler):
@@ -109,7 +119,8 @@ def _plain(item: Any) -> Any:
         return "property", item.fget if isinstance(item, property) else item.func
     if isinstance(item, types.MappingProxyType | os._Environ):
         return "mapping", dict(item)
-    if type(item).__module__.partition(".")[0] in _PLUMBING:
+    is_from_a_graph = isinstance(item, fx.Node | WeightStore)  # In a log of what was compiled.
+    if is_from_a_graph or type(item).__module__.partition(".")[0] in _PLUMBING:
         return "plumbing", type(item).__name__
     if inspect.isroutine(item) and hasattr(item, "__wrapped__"):  # Such as functools.cache.
         return "wrapper", item.__wrapped__

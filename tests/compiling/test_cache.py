@@ -110,9 +110,10 @@ def made(level=1, code=0, **attributes):
 
 
 def test_a_backends_key_covers_its_code_and_its_class():
-    assert keys.of_backend(made()) == keys.of_backend(made())
+    assert [*keys.of_backend(made()).values()] == [*keys.of_backend(made()).values()]
     others = [made(level=2), made(code=1), made(flags=["-O1"]), made(flags=["-O2"]), made(w=W)]
-    assert len(set(map(keys.of_backend, [made(), *others, made(w=one_bit(W))]))) == 7
+    found = map(keys.of_backend, [made(), *others, made(w=one_bit(W))])
+    assert len({tuple(parts.values()) for parts in found}) == 7
 
 
 def test_what_compile_notes_on_the_backend_is_no_option(tmp_path):
@@ -121,6 +122,23 @@ def test_what_compile_notes_on_the_backend_is_no_option(tmp_path):
     assert counts == [1, 0, 1, 0, 0]
     backend.level = 3
     assert compiles(tmp_path, backend=backend) == 1
+
+
+def test_nor_is_a_log_that_several_backends_share(tmp_path):
+    log = []
+    backends = [Picky(verdict=lambda graph: log.append(graph), level=n) for n in (1, 2, 1, 2)]
+    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 0, 0]
+
+
+def test_but_an_option_that_compile_fills_in_is_one(tmp_path):
+    class Deriving(Picky):
+        def compile(self, graph):
+            self.level = self.level or (2 if self.fast else 3)
+            return super().compile(graph)
+
+    options = [(None, True), (None, False), (2, False)]
+    backends = [Deriving(level=level, fast=fast) for level, fast in options]
+    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 1]
 
 
 def test_options_that_cannot_be_read_need_a_cache_key(tmp_path):
