@@ -32,6 +32,8 @@ class EthosBackend(LiteRtBackend):
         weight_budget: The most bytes of weights in one delegate.
     """
 
+    id = LiteRtBackend.id  # The runtime is the same.
+
     def __init__(
         self, accelerator: str | None = "ethos-u85-256", weight_budget: int | None = None
     ) -> None:

@@ -1,7 +1,12 @@
 import gc
+import sys
 
 import pytest
 import speed
+
+# The runtime has room for 16 ids, and ExecuTorch takes five. Any process may get any of the tests.
+IDS = {"SampleBackend", "AnyChip", "Buggy", "Chip", "CliWrongTanh", "LiteRtBackend", "Negator"}
+IDS |= {"OnnxBackend", "Recording", "Scripted", "Twenty"}
 
 
 def pytest_pycollect_makemodule():
@@ -11,6 +16,16 @@ def pytest_pycollect_makemodule():
 @pytest.fixture(autouse=True)
 def seeded():
     seed()
+
+
+@pytest.fixture(autouse=True)
+def with_shared_ids():
+    def registered():
+        return set(getattr(sys.modules.get("etbackend.runtime.bridge"), "registered", ()))
+
+    before = registered()
+    yield
+    assert registered() - before <= IDS, "Give the backend one of the ids in conftest.py."
 
 
 def seed():

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from etbackend._ir import quantization
+from etbackend.backend.base import Backend
+from etbackend.backend.declarations import reason_in
 from etbackend.backend.graph import Graph, Node, Value
+from etbackend.errors import EtBackendError
 
 Step = tuple[Node, ...]
 """Nodes that are never parted: one, with what converts its operands and its results."""
@@ -51,6 +54,11 @@ class Pieces:
             state=state,
         )
 
+    def only_at(self, cuts: Sequence[int]) -> "Pieces":
+        """Return the same with the steps between these places, from 0 to the last, joined."""
+        ranges = itertools.pairwise(cuts)
+        return Pieces(self.whole, [sum(self.steps[start:end], ()) for start, end in ranges])
+
     def depth_first(self) -> "Pieces":
         """Return the order in which one branch is finished before the next is begun."""
         makers = {value: place for place, makes in enumerate(self._makes) for value in makes}
@@ -65,6 +73,20 @@ class Pieces:
             else:
                 order[stack.pop()] = None
         return Pieces(self.whole, [self.steps[place] for place in order])
+
+
+def why_too_large(backend: Backend, graph: Graph) -> str | None:
+    asked = f"{backend.id}.partition_fits()"
+    try:
+        answer = backend.partition_fits(graph)
+    except Exception as error:
+        error.add_note(f"In {asked}, where a constant has its `nbytes` but no `data`.")
+        raise
+    if type(answer) in (int, float):
+        raise EtBackendError(
+            f"{asked} returned {answer}. Return True, False or Unsupported(reason)."
+        )
+    return reason_in(answer, asked)
 
 
 def _steps(graph: Graph) -> list[Step]:

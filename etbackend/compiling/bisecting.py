@@ -2,11 +2,15 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from etbackend._ir import feedback
+from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph, Node
-from etbackend.backend.pieces import Pieces
+from etbackend.backend.pieces import Pieces, why_too_large
 from etbackend.compiling.outcomes import Outcome, Rejected, operators
 
 
@@ -17,37 +21,76 @@ class Finding(NamedTuple):
     """Whether they compile, and so does what comes before them, but not the two together."""
 
 
-def findings(
-    graph: Graph, refusal: Rejected, compile: Callable[[Graph], Outcome]
-) -> Iterator[Finding]:
-    """Yield the nodes that the compiler named, or else search for them from the first onwards.
+@dataclass(frozen=True)
+class Bisection:
+    """It compiles only graphs that `partition_fits` admits, as the backend may count on that."""
 
-    Each takes a number of compiles that is logarithmic in its distance from the one before.
-    """
-    if refusal.places:
-        yield _named(graph, refusal)
-        return
-    pieces = Pieces(graph)
+    backend: Backend
+    compile: Callable[[Graph], Outcome]
 
-    @functools.cache
-    def refused(start: int, end: int) -> Rejected | None:
-        outcome = refusal if end - start == len(pieces) else compile(pieces.graph(start, end))
+    def findings(self, graph: Graph, refusal: Rejected) -> list[Finding]:
+        """Return the nodes that the compiler named, or else search for them."""
+        if refusal.places:
+            return [_named(graph, refusal)]
+        return list(self._among_suspects(graph)) or list(self._search(graph, refusal))
+
+    def _refusal(self, graph: Graph) -> Rejected | None:
+        outcome = None if why_too_large(self.backend, graph) else self.compile(graph)
         return outcome if isinstance(outcome, Rejected) else None
 
-    start, stride = 0, len(pieces)
-    while start < len(pieces) and refused(start, len(pieces)):
-        end = _shortest_refused(start, len(pieces), stride, refused)
-        together = refused(start, end)
-        assert together is not None
-        stride = end - start
-        if together.places:
-            yield _named(pieces.graph(start, end), together)
-        elif alone := refused(end - 1, end):
-            yield _named(pieces.graph(end - 1, end), alone)
-        else:
-            end -= 1
-            yield Finding(pieces.steps[end], together.reason, is_cut=True)
-        start = end
+    def _among_suspects(self, graph: Graph) -> Iterator[Finding]:
+        """Search what legalization has made of the operators that were refused before."""
+        pieces, start = Pieces(graph), 0
+        marks = (any(feedback.was_refused(node.fx) for node in step) for step in pieces.steps)
+        for is_suspect, run in itertools.groupby(marks):
+            end = start + len(list(run))
+            if is_suspect and end - start < len(pieces):
+                part = pieces.graph(start, end)
+                if refusal := self._refusal(part):
+                    yield from self.findings(part, refusal)
+            start = end
+
+    def _search(self, graph: Graph, refusal: Rejected) -> Iterator[Finding]:
+        """The compiles for each finding are logarithmic in its distance from the one before."""
+        pieces = self._where_both_sides_fit(Pieces(graph))
+
+        @functools.cache
+        def refused(start: int, end: int) -> Rejected | None:
+            is_whole = end - start == len(pieces)
+            return refusal if is_whole else self._refusal(pieces.graph(start, end))
+
+        start, stride = 0, len(pieces)
+        while start < len(pieces) and refused(start, len(pieces)):
+            end = _shortest_refused(start, len(pieces), stride, refused)
+            together = refused(start, end)
+            assert together is not None
+            stride = end - start
+            if together.places:
+                yield _named(pieces.graph(start, end), together)
+            elif alone := refused(end - 1, end):
+                yield from self._within(pieces.graph(end - 1, end), alone)
+            else:
+                end -= 1
+                yield Finding(pieces.steps[end], together.reason, is_cut=True)
+            start = end
+
+    def _where_both_sides_fit(self, pieces: Pieces) -> Pieces:
+        if getattr(self.backend.partition_fits, "__func__", None) is Backend.partition_fits:
+            return pieces
+
+        def can_cut(place: int) -> bool:
+            sides = pieces.graph(0, place), pieces.graph(place, len(pieces))
+            return not any(why_too_large(self.backend, side) for side in sides)
+
+        return pieces.only_at([0, *filter(can_cut, range(1, len(pieces))), len(pieces)])
+
+    def _within(self, graph: Graph, refusal: Rejected) -> list[Finding]:
+        """In a stretch that cannot be halved, try each step alone."""
+        pieces, found = Pieces(graph), []
+        if len(pieces) > 1 and not refusal.places:
+            parts = (pieces.graph(place, place + 1) for place in range(len(pieces)))
+            found = [_named(part, own) for part in parts if (own := self._refusal(part))]
+        return found or [_named(graph, refusal)]
 
 
 def _shortest_refused(

@@ -19,7 +19,8 @@ from etbackend._ir import feedback, graphs
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph
 from etbackend.backend.weights import Spool
-from etbackend.compiling import bisecting, keys, outcomes, reading
+from etbackend.compiling import keys, outcomes, reading
+from etbackend.compiling.bisecting import Bisection
 from etbackend.compiling.cache import Cache
 from etbackend.compiling.outcomes import Accepted, Outcome, Rejected
 from etbackend.errors import EtBackendError
@@ -119,7 +120,7 @@ class Compiler:
         if isinstance(outcome := attempt(work.graph), Accepted):
             return
         if self._can_retry:
-            for found in bisecting.findings(work.graph, outcome, attempt):
+            for found in Bisection(backend, attempt).findings(work.graph, outcome):
                 nodes = _as_tagged([node.fx for node in found.nodes], work.task.program)
                 work.blames += feedback.blame(nodes, backend.id, found.reason, found.is_cut)
         if not work.blames:
@@ -193,7 +194,8 @@ def _naming(task: Task) -> Iterator[None]:
 
 
 def _sources(nodes: Sequence[fx.Node]) -> str:
-    lines = list(dict.fromkeys(graphs.source_line(node) or node.name for node in nodes))
+    places = ((graphs.module_path(node), graphs.source_line(node) or node.name) for node in nodes)
+    lines = [f"{line} (in {module})" if module else line for module, line in dict.fromkeys(places)]
     if len(lines) > _LINES:
         lines[_LINES - 2 : -1] = [f"{len(lines) - _LINES + 1:,} more lines"]
     return "; ".join(lines)

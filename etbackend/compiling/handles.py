@@ -21,13 +21,13 @@ def debug_handles(
     """
     every, has_layout = operators(graph), Layout.of(backend) is not None
     uses = Counter(h for node in graph.nodes for each in members(node) for h in meta.handles(each))
-    found = {}
+    found, outputs = {}, len(graph.outputs) + len(graph.state)
     for name, places in events.items():
         nodes = [every[place] for place in places]
         own = Counter(handle for node in nodes for handle in meta.handles(node.fx))
         handles = sorted(own)
         if handles:
-            blanks = [-(handles[-1] << 16) - n for n in range(max(len(graph.outputs), 1))]
+            blanks = [-(handles[-1] << 16) - n for n in range(outputs)]
             is_whole = all(uses[handle] == count for handle, count in own.items())
             if is_whole and not has_layout and _is_as_in_the_model(nodes[-1]):
                 handles[-1:-1] = blanks[1:]

@@ -85,9 +85,13 @@ def _files(artifacts: object, who: str) -> dict[str, bytes]:
     for name, data in artifacts.items():
         is_name = isinstance(name, str) and name.strip(".") and name.isprintable()
         is_plain = is_name and PureWindowsPath(name).name == name  # It knows both separators.
-        if not is_plain or not isinstance(data, bytes | bytearray | str):
+        if not is_plain:
             raise EtBackendError(
-                f"{who} returned the artifact {name!r} as a {type(data).__name__}. Give a file "
-                "name with no folder in it, and bytes or text."
+                f"{who} named an artifact {name!r}. Give a file name with no folder in it."
+            )
+        if not isinstance(data, bytes | bytearray | str):
+            raise EtBackendError(
+                f"{who} returned the artifact {name!r} as a {type(data).__name__}. "
+                "Give bytes or text."
             )
     return {k: v.encode() if isinstance(v, str) else bytes(v) for k, v in artifacts.items()}

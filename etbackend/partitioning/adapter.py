@@ -60,13 +60,11 @@ def _preprocess_methods(
     methods: Mapping[str, list[ExportedProgram]], specs: Mapping[str, list[list[CompileSpec]]]
 ) -> dict[str, list[PreprocessResult]]:
     _refuse_split_state(methods)
-    tasks = [
-        _task(program, own_specs, f"partition {number} of {len(partitions)} of {method!r}")
-        for method, partitions in methods.items()
-        for number, (program, own_specs) in enumerate(
-            zip(partitions, specs[method], strict=True), 1
-        )
-    ]
+    tasks = []
+    for method, partitions in methods.items():
+        for index, program in enumerate(partitions):
+            title = f"partition {index + 1} of {len(partitions)} of {method!r}"
+            tasks.append(_task(program, specs[method][index], title))
     results = _compile(tasks, itertools.chain(*(specs[method] for method in methods)))
     return {method: [next(results) for _ in partitions] for method, partitions in methods.items()}
 

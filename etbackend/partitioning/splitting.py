@@ -3,18 +3,18 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from etbackend._ir import feedback
 from etbackend.backend.base import Backend
-from etbackend.backend.declarations import reason_in
 from etbackend.backend.graph import Graph, Node
-from etbackend.backend.pieces import Pieces
+from etbackend.backend.pieces import Pieces, why_too_large
 
 Objection = Callable[[Graph], str | None]
+_NEIGHBOURHOODS = 4  # On each side of a step that does not fit alone.
 
 
 class Piece(NamedTuple):
@@ -32,18 +32,14 @@ class _Way(NamedTuple):
 def split(partition: Graph, backend: Backend, reason: str = "") -> Iterator[Piece]:
     """Yield the pieces in running order, or else the nodes that do not fit even alone."""
 
-    def objection(graph: Graph) -> str | None:
-        return reason_in(backend.partition_fits(graph), f"{backend.id}.partition_fits()")
-
+    objection = functools.partial(why_too_large, backend)
     too_large = objection(partition)
     if not too_large:
         yield from _as_the_compiler_wants(partition, backend, reason)
         return
-    pieces = Pieces(partition)
-    alone = [objection(pieces.graph(place, place + 1)) for place in range(len(pieces))]
-    if any(alone):
-        pairs = zip(pieces.steps, alone, strict=True)
-        yield from (Piece(step, why, fits=False) for step, why in pairs if why)
+    pieces, misfits = _in_company(Pieces(partition), objection)
+    if misfits:
+        yield from misfits
         return
     orders = {tuple(order.steps): order for order in (pieces, pieces.depth_first())}
     ways = {order: _cheapest(order, objection) for order in orders.values()}
@@ -51,6 +47,41 @@ def split(partition: Graph, backend: Backend, reason: str = "") -> Iterator[Piec
     reason = f"the whole does not fit: {too_large}"
     for start, end in ways[best].ranges:
         yield from _as_the_compiler_wants(best.graph(start, end), backend, reason)
+
+
+def _in_company(pieces: Pieces, objection: Objection) -> tuple[Pieces, list[Piece]]:
+    """Return steps that each fit, and those that do not.
+
+    Under a limit on inputs and outputs, a step may fit only with its neighbours, as the sum of a
+    residual block does. It is joined with them, up to places where fewer bytes cross.
+    """
+    earlier, later, sizes = _hops(pieces)
+    crossing = [sizes[(earlier < at) & (later >= at)].sum() for at in range(len(pieces) + 1)]
+    cuts, misfits = [0], dict[int, Piece]()
+    while (here := cuts[-1]) < len(pieces):
+        if not (reason := objection(pieces.graph(here, here + 1))):
+            cuts.append(here + 1)
+            continue
+        starts = _ever_narrower(reversed(cuts), crossing)
+        ends = _ever_narrower(range(here + 1, len(pieces) + 1), crossing)
+        wider = sorted(itertools.product(starts, ends), key=lambda each: each[1] - each[0])[1:]
+        if found := next((each for each in wider if not objection(pieces.graph(*each))), None):
+            start, end = found
+            cuts[cuts.index(start) + 1 :] = [end]
+            misfits = {place: piece for place, piece in misfits.items() if place < start}
+        else:
+            cuts.append(here + 1)
+            misfits[here] = Piece(pieces.steps[here], reason, fits=False)
+    return pieces.only_at(cuts), list(misfits.values())
+
+
+def _ever_narrower(places: Iterable[int], crossing: Sequence[float]) -> list[int]:
+    """Return the first place, and the next few at which fewer bytes cross than at any before."""
+    found: list[int] = []
+    for place in places:
+        if not found or crossing[place] < crossing[found[-1]]:
+            found.append(place)
+    return found[:_NEIGHBOURHOODS]
 
 
 def _as_the_compiler_wants(partition: Graph, backend: Backend, reason: str) -> Iterator[Piece]:

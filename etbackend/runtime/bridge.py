@@ -18,6 +18,7 @@ from torch import Tensor
 from etbackend import _text
 from etbackend._compat import exir
 from etbackend.backend import Backend, LoadContext, Weights, device
+from etbackend.backend.declarations import reason_in
 from etbackend.errors import EtBackendError, IncompatibleBlobError, UnavailableError, summary
 from etbackend.runtime import build, events, options, threads
 from etbackend.serialization.format import DTYPES, MAX_RANK
@@ -164,8 +165,8 @@ def require_hardware(runtime: Runtime) -> None:
             answer = check()
         except Exception as error:
             raise unavailable(f"its check raised {summary(error)}") from error
-        if not answer:
-            raise unavailable(getattr(answer, "reason", f"its check returned {answer!r}"))
+        if reason := reason_in(answer, f"{type(runtime.backend).__name__}.{check.__name__}()"):
+            raise unavailable(reason)
 
 
 class _Delegate:

@@ -82,6 +82,25 @@ def test_a_refusal_within_a_budget():
     assert " ".join(modules(lowered)) == "0 1 2 3 5 6 7" and len(modules(lowered)) == 3
 
 
+@pytest.mark.parametrize(("inputs", "host"), [(2, ["mm"]), (1, ["mm", "add"])])
+def test_bisection_compiles_only_what_fits(inputs, host):
+    def forward(m, x):
+        for layer in m.layers:
+            x = x + layer(x).tanh()
+        return x
+
+    def fits(graph):
+        return len(graph.inputs) <= inputs and len(graph.outputs) == 1
+
+    def verdict(graph):
+        assert fits(graph)
+        return silent(graph)
+
+    layers, args = chain(*[4] * 6, poison=[3])
+    lowered = run(Picky(fits=fits, verdict=verdict), Model(forward, layers=layers), args)
+    assert chips.short(host_ops(lowered)) == ["permute", *host]
+
+
 @pytest.mark.parametrize("verdict", [naming, silent])
 def test_partitions_that_did_not_change_are_not_compiled_again(verdict):
     def forward(m, x):
@@ -127,6 +146,20 @@ def test_legalization_has_its_try(by_name):
     backend = chips.chip("linear convolution view", compile=refusing("linear", by_name=by_name))
     model, args = chain(4, 4, 4, 4, poison=[1])
     assert chips.Run(backend, model, args).whole == ["linear", "convolution", "linear"]
+
+
+def test_a_rewrite_that_is_refused_too_is_not_searched_for_again():
+    sizes, refuse = [], refusing("linear", "convolution", by_name=False)
+
+    def compile(self, graph):
+        sizes.append(len(graph.nodes))
+        return refuse(self, graph)
+
+    backend = chips.chip("linear convolution view", compile=compile)
+    found = chips.Run(backend, *chain(*[4] * 33, poison=[20]))
+    assert list(map(len, found.delegates)) == [20, 11]
+    rewritten = sizes.index(34)  # With a convolution between two views.
+    assert {size for size in sizes[rewritten:] if 3 < size < 32} <= {20, 11}
 
 
 def test_what_no_rewrite_helps_is_on_the_host_as_it_was():

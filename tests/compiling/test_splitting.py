@@ -101,6 +101,28 @@ def test_branches_that_the_model_interleaves_are_kept_together():
     assert sorted(modules(lowered)) == ["left.0 left.1", "right.0 right.1"]
 
 
+def test_a_sum_that_has_too_many_inputs_alone_stays_with_its_block():
+    def forward(m, x):
+        for layer in m.layers:
+            x = x + layer(x).tanh()
+        return x
+
+    def fits(graph):
+        return len(graph.inputs) == len(graph.outputs) == 1 and budget(128)(graph)
+
+    layers, args = chain(*[4] * 5)
+    lowered = run(Picky(fits=fits), Model(forward, layers=layers), args)
+    assert modules(lowered) == ["layers.0 layers.1", "layers.2 layers.3"] and not host_ops(lowered)
+
+
+def test_a_wide_value_that_may_not_cross_stays_inside():
+    def fits(graph):
+        return all(x.nbytes <= 16 for x in (*graph.inputs, *graph.outputs)) and at_most(3)(graph)
+
+    lowered = run(Picky(fits=fits), *chain(4, 16, 32, 4, 16, 4))
+    assert modules(lowered) == ["0 1 2", "3 4"]
+
+
 def test_a_pattern_is_never_cut():
     class Fusing(Picky):
         id = "SampleBackend"
@@ -194,6 +216,12 @@ def test_keep_is_asked_about_each_piece():
     assert modules(etbackend.lower(model, args, NoSmallOnes(Picky(fits=budget(640))))) == ["2 3 4"]
 
 
-def test_an_answer_that_is_none_is_an_error():
-    with pytest.raises(EtBackendError, match=r"partition_fits\(\) returned None"):
-        run(Picky(fits=lambda graph: None), *chain(2, 2))
+@pytest.mark.parametrize("answer", [None, -8, "too large"])
+def test_an_answer_that_is_no_yes_or_no_is_an_error(answer):
+    with pytest.raises(EtBackendError, match=rf"partition_fits\(\) returned {answer!r}"):
+        run(Picky(fits=lambda graph: answer), *chain(2, 2))
+
+
+def test_reaching_for_the_weights_is_explained():
+    with pytest.raises(AttributeError, match=r"partition_fits.*no `data`"):
+        run(Picky(fits=lambda graph: graph.constants[0].data.numel() < 9), *chain(2, 2))

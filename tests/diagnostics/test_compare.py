@@ -63,6 +63,8 @@ def compare(model, bug, calls=(X,), **options):
 
 def test_a_static_model_is_not_blamed_on_dynamic_shapes():
     class WrongOnlyWhole(SampleBackend):
+        id = "Buggy"
+
         def load(self, blob, weights):
             graph = serialization.read(blob, weights)
             error = next(loads) < 2  # The program, and the program with its values as outputs.

@@ -180,6 +180,15 @@ def test_state_and_a_branch(inspect):
     assert ["cos"] in map(operators, events(inspect(lowered, (X,))))
 
 
+def test_the_numeric_gap_of_a_delegate_that_keeps_state(inspect):
+    model = Model(lambda m, x: m.total.add_(x) * x)
+    model.register_buffer("total", torch.ones(1, 3, 6, 6))
+    lowered = etbackend.lower(
+        model, (X,), SamplePartitioner(own_state=True), generate_etrecord=True
+    )
+    assert gaps(inspect(lowered, (X,))) == {"add_": 0, "mul": 0}
+
+
 def test_a_record_of_several_methods_is_saved(tmp_path):
     models = {"one": nn.ReLU(), "other": nn.Tanh()}
     args = dict.fromkeys(models, (X,))

@@ -130,6 +130,7 @@ def test_the_documented_runtime_reuses_the_loader(tmp_path, monkeypatch):
     monkeypatch.setenv("ETBACKEND_CACHE", str(tmp_path / "cache"))
 
     class Documented(SampleBackend):
+        id = "Negator"
         native_sources = (*merged(native.LOADER, tmp_path), tmp_path / "runtime.cpp")
 
     model, x = Model(lambda m, x: (-x).sin() * m.w, w=weight(3)), torch.randn(2, 3)

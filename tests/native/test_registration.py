@@ -100,6 +100,8 @@ def test_separate_programs_run_side_by_side(tmp_path, monkeypatch):
 
 def test_a_subclass_of_the_sample_runs_under_its_own_id_and_can_switch():
     class NativeChild(SampleBackend):
+        id = "Negator"
+
         def load(self, blob, weights):
             return lambda x: x + 100
 
@@ -144,6 +146,8 @@ def test_a_missing_flatbuffers_is_named_with_how_to_get_it(tmp_path, monkeypatch
 @pytest.mark.parametrize("before", [None, False, True])
 def test_compare_leaves_the_registered_runtime_as_it_was(before):
     class Compared(SampleBackend):
+        id = "Negator"
+
         def load(self, blob, weights):
             return lambda x: x + 100
 

@@ -191,7 +191,7 @@ def test_a_backends_own_names_mean_nothing(pte):
     ("answer", "reason"),
     [
         (lambda: Unsupported("there is no /dev/npu0"), "there is no /dev/npu0"),
-        (lambda: False, "its check returned False"),
+        (lambda: False, r"Chip.find\(\) returned False"),
         (lambda: 1 / 0, "its check raised ZeroDivisionError"),
     ],
 )
