@@ -27,7 +27,9 @@ class Cache:
     def get(self, key: str, spool: Spool) -> Outcome | None:
         # A zip's checksums notice damage, which then shows as nearly any exception.
         with contextlib.suppress(Exception), zipfile.ZipFile(self._path(key)) as entry:
-            index = _index(entry, key)
+            index = json.loads(entry.read("index.json"))
+            if index["key"] != key:
+                return None
             if "reason" in index:
                 return Rejected(index["reason"], tuple(index["places"]))
             weights = WeightStore(spool)
@@ -51,15 +53,6 @@ class Cache:
         files |= {f"artifacts/{name}": data for name, data in outcome.artifacts.items()}
         return self._write(key, index, {"blob": outcome.blob, **files})
 
-    def original(self, key: str) -> str:
-        """Return the key that `link` was given for this one, or else this one."""
-        with contextlib.suppress(Exception), zipfile.ZipFile(self._path(key)) as entry:
-            return _index(entry, key)["original"]
-        return key
-
-    def link(self, key: str, original: str) -> None:
-        self._write(key, {"original": original}, {})
-
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.v{_FORMAT}.zip"
 
@@ -74,10 +67,3 @@ class Cache:
             _files.write_atomically({self._path(key): write})
         except EtBackendError as error:  # What was compiled is still good.
             warnings.warn(f"The cache is not filled. {error}", EtBackendWarning, stacklevel=2)
-
-
-def _index(entry: zipfile.ZipFile, key: str) -> Any:
-    index = json.loads(entry.read("index.json"))
-    if index["key"] != key:
-        raise KeyError(key)
-    return index

@@ -19,7 +19,7 @@ from etbackend._ir import feedback, graphs
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph
 from etbackend.backend.weights import Spool
-from etbackend.compiling import keys, outcomes, reading
+from etbackend.compiling import keys, outcomes, reading, tallies
 from etbackend.compiling.bisecting import Bisection
 from etbackend.compiling.cache import Cache
 from etbackend.compiling.outcomes import Accepted, Outcome, Rejected
@@ -79,7 +79,7 @@ class Compiler:
                 graph = reading.for_compiling(task.backend, task.program, task.compile_specs)
             works.append(_Work(task, graph))
             if self._cache and id(task.backend) not in self._backend_keys:
-                self._backend_keys[id(task.backend)] = task.backend, self._key_of(task.backend)
+                self._backend_keys[id(task.backend)] = task.backend, tallies.key_of(task.backend)
         _run_all(self._do, works, self._jobs)
         if self._can_retry:  # Each backend's partitions come in a call of their own.
             self._this_attempt += works
@@ -92,22 +92,11 @@ class Compiler:
         return [work.outcomes[0] for work in works]  # type: ignore[misc]
 
     def finish(self) -> None:
-        """End a partitioner's turn.
-
-        What `compile` has added to on a backend, such as a count or a log, is no option. So the
-        cache is told that its new value stands for the old one.
-        """
+        """End a partitioner's turn."""
         for backend, before in self._backend_keys.values():
-            assert self._cache is not None
             with contextlib.suppress(EtBackendError):  # The next lowering will say so.
-                for part, now in self._key_of(backend).items():
-                    if before.get(part, now) != now:
-                        self._cache.link(now, before[part])
+                tallies.note(backend, before)
         self._backend_keys, self._this_attempt, self._earlier = {}, [], {}
-
-    def _key_of(self, backend: Backend) -> keys.Parts:
-        assert self._cache is not None
-        return {part: self._cache.original(key) for part, key in keys.of_backend(backend).items()}
 
     def _do(self, work: _Work) -> None:
         backend = work.task.backend

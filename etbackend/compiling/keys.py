@@ -27,6 +27,7 @@ _PLUMBING = ("_thread", "threading", "multiprocessing", "concurrent", "queue", "
 # The graph is hashed as the passes leave it, and `compile` does not read the C++.
 _NOT_OPTIONS = ("passes", "native_sources", "_rules", "_abc_impl")
 
+GIVEN = "cache_key()"  # The name of the part that stands for all the options.
 Parts = dict[tuple[str, type], str]
 """A hash for each thing that decides what a backend compiles, by its name and its type."""
 
@@ -57,7 +58,7 @@ def of_backend(backend: Backend) -> Parts:
 
     try:
         given = backend.cache_key()
-        parts = _attributes(backend, classes) if given is None else {"cache_key()": given}
+        parts = _attributes(backend, classes) if given is None else {GIVEN: given}
         parts["its code"] = backend.version, version("etbackend"), [*map(_source, classes)]
         owner = backend.id, getattr(backend.compile, "__code__", None)
         return {(k, type(v)): _digest((owner, k, v), plain) for k, v in sorted(parts.items())}

@@ -130,15 +130,41 @@ def test_nor_is_a_log_that_several_backends_share(tmp_path):
     assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 0, 0]
 
 
-def test_but_an_option_that_compile_fills_in_is_one(tmp_path):
-    class Deriving(Picky):
+def test_nor_is_a_count(tmp_path):
+    class Counting(Picky):
+        count = 0
+
         def compile(self, graph):
-            self.level = self.level or (2 if self.fast else 3)
+            self.count += 1
             return super().compile(graph)
 
-    options = [(None, True), (None, False), (2, False)]
+    first = Counting()
+    assert [compiles(tmp_path, backend=each) for each in (first, first, Counting())] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("unset", "low", "high"), [(None, 2, 3), (0, 2, 3), ("", "O2", "O3")])
+def test_but_an_option_that_compile_fills_in_is_one(tmp_path, unset, low, high):
+    class Deriving(Picky):
+        def compile(self, graph):
+            self.level = self.level or (low if self.fast else high)
+            return super().compile(graph)
+
+    options = [(unset, True), (unset, False), (low, False)]
     backends = [Deriving(level=level, fast=fast) for level, fast in options]
     assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 1]
+
+
+def test_a_cache_key_is_taken_at_its_word(tmp_path):
+    class Filling(Picky):
+        def cache_key(self):
+            return self.flags
+
+        def compile(self, graph):
+            self.flags.setdefault("level", 2)
+            return super().compile(graph)
+
+    backends = [Filling(flags=flags) for flags in ({}, {"level": 2}, {})]
+    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 0]
 
 
 def test_options_that_cannot_be_read_need_a_cache_key(tmp_path):
