@@ -11,7 +11,7 @@ from etbackend._ir import feedback
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.pieces import Pieces, why_too_large
-from etbackend.compiling.outcomes import Outcome, Rejected, operators
+from etbackend.compiling.outcomes import Outcome, Rejected
 
 
 class Finding(NamedTuple):
@@ -105,5 +105,4 @@ def _shortest_refused(
 
 
 def _named(graph: Graph, refusal: Rejected) -> Finding:
-    every = operators(graph)
-    return Finding([every[place] for place in refusal.places] or every, refusal.reason)
+    return Finding(refusal.blamed(graph), refusal.reason)

@@ -154,8 +154,7 @@ def _as_tagged(nodes: Sequence[fx.Node], program: ExportedProgram) -> Sequence[f
 
 
 def _cannot_retry(work: _Work, refusal: Rejected, under_lower: bool) -> EtBackendError:
-    every = outcomes.operators(work.graph)
-    nodes = [every[place].fx for place in refusal.places] or [node.fx for node in every]
+    nodes = [node.fx for node in refusal.blamed(work.graph)]
     remedy = "Use etbackend.lower(), which gives the host what a compiler refuses, or refuse"
     return EtBackendError(
         f"{type(work.task.backend).__name__}.compile() refused {work.task.title}, at "

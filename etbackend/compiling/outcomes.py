@@ -29,6 +29,11 @@ class Rejected:
     reason: str
     places: Places
 
+    def blamed(self, graph: Graph) -> list[Node]:
+        """Return the operators that the compiler named, or else all of them."""
+        every = operators(graph)
+        return [every[place] for place in self.places] or every
+
 
 Outcome = Accepted | Rejected
 

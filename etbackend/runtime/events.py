@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from etbackend.errors import EtBackendError
-from etbackend.serialization.format import DTYPES, MAX_RANK
+from etbackend.serialization.format import DTYPE_CODES, MAX_RANK
 
 _NO_NUMBER = -1  # ExecuTorch's kUnsetDelegateDebugIntId.
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
 # Any other dtype would leave half an entry in the ETDump.
 _FLOATS = (torch.float32, torch.float64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -86,7 +85,7 @@ class Event:
             return
         for tensor in map(_loggable, tensors):
             sizes = (ctypes.c_int32 * MAX_RANK)(*tensor.shape)
-            described = _CODES[tensor.dtype], tensor.dim(), sizes, tensor.data_ptr()
+            described = DTYPE_CODES[tensor.dtype], tensor.dim(), sizes, tensor.data_ptr()
             tracer.bridge.etb_log_tensor(tracer.address, self._name, self._number, *described)
 
 

@@ -17,6 +17,7 @@ DTYPES: dict[int, torch.dtype] = {
     for name, code in vars(fb.DType).items()
     if not name.startswith("_")
 }
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 MEMORY_FORMATS = (
     torch.contiguous_format,
     torch.preserve_format,

@@ -14,8 +14,6 @@ from etbackend.errors import EtBackendError
 from etbackend.serialization import format
 from etbackend.serialization import graph_generated as fb
 
-_DTYPE_CODES = {dtype: code for code, dtype in format.DTYPES.items()}
-
 
 def write(graph: Graph) -> bytes:
     """Return the blob for `graph`, and put its constants in named data with `graph.store`."""
@@ -32,7 +30,7 @@ def why_not_writable(node: Node) -> str | None:
     if node.scheme:
         return "the format has no place for the scales of an integer node"
     for value in (*node.inputs, *node.outputs):
-        if value.dtype not in _DTYPE_CODES:
+        if value.dtype not in format.DTYPE_CODES:
             return f"{value.dtype} is not a dtype that ExecuTorch runs"
         if len(value.shape) > format.MAX_RANK or value.nbytes > format.MAX_TENSOR_BYTES:
             return f"{value} is beyond the format's limits on rank and size"
@@ -88,7 +86,7 @@ class _Writer:
             Sizes=self.numbers("q", value.max_shape),
             Name=self.text(value.name),
             **fields,
-            Dtype=_DTYPE_CODES[value.dtype],
+            Dtype=format.DTYPE_CODES[value.dtype],
             IsScalar=value.is_scalar,
         )
 
@@ -131,7 +129,7 @@ class _Writer:
                 items = self.tables([self.argument(None, item) for item in given])
                 return {"Items": items, "Kind": fb.Kind.List}
             case torch.dtype():
-                return {"Integer": _DTYPE_CODES[given], "Kind": fb.Kind.DType}
+                return {"Integer": format.DTYPE_CODES[given], "Kind": fb.Kind.DType}
             case torch.memory_format():
                 return {"Integer": format.MEMORY_FORMATS.index(given), "Kind": fb.Kind.MemoryFormat}
             case torch.strided:

@@ -7,7 +7,7 @@ from support import assert_runs_like, delegates, lower_by
 from torch import nn
 
 import etbackend
-from etbackend import AutoTagPartitioner, Unsupported
+from etbackend import AutoTagPartitioner, Unsupported, pattern
 from etbackend._compat import exir
 from etbackend.compiling import read_graph
 from etbackend.compiling.outcomes import operators
@@ -32,6 +32,14 @@ class Picky(SampleBackend):
         self.compiled.append([node.module or node.op for node in graph.nodes])
         answer = self.verdict(graph) if self.verdict else None
         return super().compile(graph) if answer is None else answer
+
+
+class Fusing(Picky):
+    id = "SampleBackend"
+
+    @pattern("linear", "relu")
+    def fused(self, node):
+        return node
 
 
 def weights_of(graph):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from compiling.compilers import (
     POISON,
+    Fusing,
     Picky,
     budget,
     chain,
@@ -24,7 +25,7 @@ from support import ROUTES, Model, NegToMul, assert_runs_like, host_ops, reasons
 from torch import nn
 
 import etbackend
-from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, pattern
+from etbackend import AutoTagPartitioner, EtBackendError, Unsupported
 
 WORDS = "the compiler refused it: error 7: bad weight"
 X = torch.randn(2, 4)
@@ -207,13 +208,6 @@ def test_on_an_integer_chip_with_its_channels_last(bad, by_name):
 
 @pytest.mark.parametrize(("blamed", "left"), [("pattern", "2"), ("part", "0|2")])
 def test_a_pattern_or_one_of_its_parts(blamed, left):
-    class Fusing(Picky):
-        id = "SampleBackend"
-
-        @pattern("linear", "relu")
-        def fused(self, node):
-            return node
-
     def verdict(graph):
         found = [
             node if blamed == "pattern" else node.parts[1] for node in graph.nodes if node.parts

@@ -5,14 +5,14 @@ import random
 
 import pytest
 import torch
-from compiling.compilers import Picky, budget, chain, graphs_of, modules, run, weights_of
+from compiling.compilers import Fusing, Picky, budget, chain, graphs_of, modules, run, weights_of
 from legalization import chips
 from quantization.any_chip import Deployed, npu
 from support import ROUTES, Model, assert_runs_like, delegated_ops, host_ops, owned, reasons, weight
 from torch import nn
 
 import etbackend
-from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, pattern
+from etbackend import AutoTagPartitioner, EtBackendError, Unsupported
 from etbackend.backend import Graph, Node, Value
 from etbackend.partitioning.splitting import split
 
@@ -124,13 +124,6 @@ def test_a_wide_value_that_may_not_cross_stays_inside():
 
 
 def test_a_pattern_is_never_cut():
-    class Fusing(Picky):
-        id = "SampleBackend"
-
-        @pattern("linear", "relu")
-        def fused(self, node):
-            return node
-
     def two_operators(graph):
         return sum(len(node.operators) for node in graph.nodes) <= 2
 
