@@ -6,15 +6,18 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, mutation
+from etbackend._ir import graphs, mutation, quantization
 
 
 def without_kernel(program: ExportedProgram) -> dict[OpOverload, list[fx.Node]]:
-    """Return the host's operators that the installed runtime lacks, each with its nodes."""
+    """Return the host's operators that the installed runtime lacks, each with its nodes.
+
+    The conversions of torchao's `quantize_` do not count, since saving expands them.
+    """
     needed = defaultdict(list)
     for node in graphs.operators(program.graph_module):
         op = exir.unwrap(node.args[0] if mutation.overwritten(node) else node.target)
-        if isinstance(op, OpOverload) and exir.needs_kernel(op):
+        if isinstance(op, OpOverload) and exir.needs_kernel(op) and not quantization.is_intx(node):
             needed[op].append(node)
     kernels = exir.host_kernels() if needed else set()
     return {op: nodes for op, nodes in needed.items() if exir.kernel_name(op) not in kernels}

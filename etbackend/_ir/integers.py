@@ -43,6 +43,24 @@ class Quantization:
         scale, zero_point = self._spread(integers.dim())
         return ((integers.double() - zero_point) * scale).float()
 
+    def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return how many elements along each dimension share a scale, in a tensor of this shape.
+
+        Unlike `block_size`, it also answers for a scale per channel or per tensor.
+        """
+        sizes = (1 if dim == self.axis else max(size, 1) for dim, size in enumerate(shape))
+        return self.block_size or tuple(sizes)
+
+    def per_block(self, shape: Sequence[int], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Return a scale and a zero point for each block of a `size` that divides `blocks`."""
+        own = self.blocks(shape)
+        counts = [max(whole // part, 1) for whole, part in zip(shape, own, strict=True)]
+        scale, zero_point = self.scale.reshape(counts), self.zero_point.reshape(counts)
+        for dim, (whole, large, small) in enumerate(zip(shape, own, size, strict=True)):
+            index = torch.arange(0, whole, small) // large
+            scale, zero_point = scale.index_select(dim, index), zero_point.index_select(dim, index)
+        return scale, zero_point
+
     def _spread(self, rank: int) -> list[Tensor]:
         """Return the scale and the zero point in a shape that broadcasts against the tensor."""
         both = [self.scale, self.zero_point]

@@ -1,4 +1,4 @@
-"""Recognizes PT2E's quantization operators, in ATen and edge graphs alike."""
+"""Recognizes the quantization operators of PT2E and torchao, in ATen and edge graphs alike."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from etbackend._ir.integers import Quantization
 PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
 PER_CHANNEL = "quantized_decomposed::dequantize_per_channel"
 _AFFINE = ("_per_tensor", "_per_channel", "_per_channel_group", "_per_token", "quantize_affine")
+_INTX = {f"torchao::{name}_affine" for name in ("choose_qparams", "quantize", "dequantize")}
 
 
 def operator_name(node: fx.Node) -> str:
@@ -43,6 +44,28 @@ def is_conversion(node: fx.Node) -> bool:
     return is_quantize(node) or is_dequantize(node) or is_choosing(node)
 
 
+def is_intx(node: fx.Node) -> bool:
+    """Whether it is a conversion from torchao's `quantize_`, for which the host has no kernel."""
+    return operator_name(node) in _INTX
+
+
+def is_intx_lookup(node: fx.Node) -> bool:
+    """Whether it is a lookup in a table that `quantize_` has quantized."""
+    return operator_name(node) == "aten::embedding" and is_intx(node.all_input_nodes[0])
+
+
+def is_decomposed_linear(node: fx.Node) -> bool:
+    """Whether it is the product that `to_edge` makes of a `linear` with such a weight."""
+    if operator_name(node) not in ("aten::mm", "aten::addmm") or node.kwargs:
+        return False
+    operands: Any = node.args
+    *biases, _, weight = operands
+    is_transposed = operator_name(weight) == "aten::permute_copy" and weight.args[1] == [1, 0]
+    return (
+        is_transposed and is_intx(weight.args[0]) and all(b.meta["val"].dim() == 1 for b in biases)
+    )
+
+
 def is_per_tensor(node: fx.Node) -> bool:
     return operator_name(node).endswith("quantize_per_tensor")
 
@@ -66,8 +89,9 @@ def integers_of(node: fx.Node) -> Tensor:
 
 
 def limits(node: fx.Node) -> tuple[int, int]:
-    """Return the least and the greatest integer of a quantize or a dequantize."""
-    given, whole = arguments(node), torch.iinfo(integers_of(node).dtype)
+    """Return the least and the greatest integer of a conversion."""
+    given = arguments(node)
+    whole = torch.iinfo(given.get("target_dtype") or integers_of(node).dtype)
     low, high = given.get("quant_min"), given.get("quant_max")
     return whole.min if low is None else low, whole.max if high is None else high
 

@@ -51,14 +51,20 @@ def weight(
     form = stand_in(value, wanted, axis)
     if (found.axis, found.block_size) == (form.axis, form.block_size):
         return replace(form, scale=found.scale, zero_point=found.zero_point)
-    can_repeat = not found.scale.dim() or (form.block_size and found.axis == axis)
+    coarse, fine = (each.blocks(value.max_shape) for each in (found, form))
+    can_repeat = all(large % small == 0 for large, small in zip(coarse, fine, strict=True))
     require(can_repeat, f"{what} has {_granularity(found)}, and the chip's {_granularity(form)}")
-    shape = [-1 if dim == axis else 1 for dim in range(2)] if found.scale.dim() else []
-    scale, zero_point = (
-        each.reshape(shape).expand(form.scale.shape).clone()
-        for each in (found.scale, found.zero_point)
-    )
-    return replace(form, scale=scale, zero_point=zero_point)
+    scale, zero_point = found.per_block(value.max_shape, fine)
+    shape = form.scale.shape
+    return replace(form, scale=scale.reshape(shape), zero_point=zero_point.reshape(shape))
+
+
+def check_given_weight(value: Value, wanted: Integers) -> None:
+    found, what = value.quantization, "its weight"
+    assert found is not None
+    _check_kind(what, found, wanted)
+    fits = found.min >= wanted.min and found.max <= wanted.max
+    require(fits, _ranges(what, found.min, found.max, wanted))
 
 
 def bias(value: Value, x: Quantization, weight: Quantization) -> Quantization:

@@ -33,7 +33,7 @@ class IntegerView:
         self, views: Views, scheme: Scheme, chain: Sequence[fx.Node], wirings: Sequence[Wiring]
     ) -> None:
         self._views, self._scheme = views, scheme
-        self._is_assumed = all(map(meta.is_to_be_quantized, chain))
+        self._is_assumed = not scheme.as_given and all(map(meta.is_to_be_quantized, chain))
         self._inner = {result for wiring in wirings[:-1] for result in wiring.results}
         self._inside = {*chain, *(permute for wiring in wirings for permute in wiring.permutes)}
         self._activations: list[tuple[str, Quantization]] = []
@@ -134,10 +134,14 @@ class IntegerView:
         if self._is_assumed:
             return self._assumed(self._views.value(node), wanted, axis)
         value = self._dequantized(node, "its weight")
+        self._has_integers = True
+        if self._scheme.as_given:
+            require(quantization.is_intx(node), "its weight is not from torchao's quantize_")
+            fitting.check_given_weight(value, wanted)
+            return value
         found = fitting.weight(
             value, axis, wanted, lambda: self._views.constant(integers_read(node))
         )
-        self._has_integers = True
         return self._views.as_integers(self._views.value(integers_read(node)), found, value.data)
 
     def _bias(self, node: fx.Node, x: Value, weight: Value) -> Value:

@@ -43,7 +43,9 @@ class Rules:
         self.operators = frozenset(self.singles.keys() | in_patterns)
         self.preserved = frozenset({op for op, rule in singles if rule.preserve} | in_patterns)
         schemes = [rule.scheme for rule in (*(rule for _, rule in singles), *self.patterns)]
-        self.schemes = tuple(dict.fromkeys(filter(None, schemes)))
+        self.schemes = tuple(dict.fromkeys(s for s in schemes if s and not s.as_given))
+        """Those that a model can be quantized to, and that its graph is edited for."""
+        self.has_integer_nodes = any(schemes)
         self.has_floats = None in schemes
 
     def emitter(self, node: Node) -> str:
@@ -61,6 +63,12 @@ class Rules:
 
     def takes_integers(self, op: str) -> bool:
         return any(rule.scheme for rule in self.singles.get(op, ()))
+
+    def why_not_in_integers(self, backend: object, node: fx.Node, units: Units) -> Misfit | None:
+        """Return why no integer declaration takes an operator, if it has one."""
+        declared = [rule for rule in self.singles.get(graphs.op_name(node), ()) if rule.scheme]
+        answer = _offer(backend, [node], declared, units, lambda _: None) if declared else None
+        return answer if isinstance(answer, Misfit) else None
 
     def matches(
         self, backend: object, nodes: Iterable[fx.Node], units: Units, veto: Veto
@@ -88,8 +96,9 @@ class Rules:
 
     def _yields_to_integers(self, rule: Declaration, chain: Sequence[fx.Node]) -> bool:
         """A float pattern does not keep its operators from being quantized one by one."""
-        waiting = filter(meta.is_to_be_quantized, chain)
-        return not rule.scheme and any(self.takes_integers(graphs.op_name(n)) for n in waiting)
+        waiting = map(graphs.op_name, filter(meta.is_to_be_quantized, chain))
+        alone = (other for op in waiting for other in self.singles.get(op, ()))
+        return not rule.scheme and any(other.scheme in self.schemes for other in alone)
 
 
 def absorbers_first(operators: Iterable[fx.Node]) -> list[fx.Node]:

@@ -73,6 +73,9 @@ class Scheme:
     """The scale and the zero point that the result must have."""
     operand: Integers | None = None
     """For `RESCALE` alone, the integers that it reads, if they are not `activations`."""
+    as_given: bool = False
+    """Whether it takes a weight just as torchao's `quantize_` left it, with any blocks or bits that
+    fit in `weights`. `quantize` never chooses it, and it has no effect on any other model."""
 
     def __post_init__(self) -> None:
         activations, weights = self.activations, self.weights
@@ -82,6 +85,8 @@ class Scheme:
             raise EtBackendError("A scheme whose results are floats needs `weights`.")
         if self.dynamic and (activations is None or activations.bits != 8):
             raise EtBackendError("A dynamic scheme needs activations of 8 bits.")
+        if self.as_given and self.is_static:
+            raise EtBackendError("`as_given` is for a scheme whose results are floats.")
         if weights and weights.per == "token":
             raise EtBackendError('Weights have no tokens. Give per="channel".')
         granularities = ("tensor", "token") if self.dynamic else ("tensor",)
@@ -149,3 +154,7 @@ DYNAMIC_INT8 = Scheme(Integers(8), _CHANNELS, dynamic=True)
 """`WEIGHT_INT8`, on a chip that quantizes the operand to int8 on each call."""
 DYNAMIC_INT4 = Scheme(Integers(8, per="token"), _BLOCKS, dynamic=True)
 """`WEIGHT_INT4`, on a chip that quantizes each token of the operand to int8."""
+WEIGHT_INTX = Scheme(None, Integers(8), as_given=True)
+"""Floats, with whatever weights torchao's `IntxWeightOnlyConfig` made."""
+DYNAMIC_INTX = replace(DYNAMIC_INT4, weights=Integers(8), as_given=True)
+"""Tokens in int8, with whatever weights torchao's `Int8DynamicActivationIntxWeightConfig` made."""

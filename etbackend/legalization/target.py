@@ -46,6 +46,13 @@ class Target:
         return bool(self.schemes)
 
     @property
+    def wants_whole_linear(self) -> bool:
+        """Whether it takes `linear` in integers, and not the product that is made of it."""
+        is_taken = self.takes_integers("aten.linear.default")
+        is_whole = "aten.linear.default" in self.whole
+        return is_taken and is_whole and not self.takes_integers("aten.mm.default")
+
+    @property
     def edits_graphs(self) -> bool:
         return self.is_on or self.has_integers or self.layout is not None
 

@@ -69,7 +69,8 @@ def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
     }
     if stated := {name: each for name, each in assumed.items() if each}:
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
-    run([*stages.AFTER_LOWERING, *stages.FOR_THE_HOST, *stages.BEFORE_SAVING], methods)
+    run([*stages.AFTER_LOWERING, *stages.WITHOUT_INTX], methods)
+    run([*stages.FOR_THE_HOST, *stages.BEFORE_SAVING], methods)
     return manager
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import fx
 
-from etbackend._ir import graphs, meta, mutation
+from etbackend._ir import graphs, meta, mutation, quantization
 from etbackend.backend.graph import Node
 
 T = TypeVar("T", bound=Hashable)
@@ -71,14 +71,17 @@ def _successors(order: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
 
 
 def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:
-    """Return the quantization nodes that go to the host because their neighbour is there."""
+    """Return the nodes around integers that go to the host because their neighbour is there."""
     left: dict[fx.Node, str] = {}
 
     def on_host(node: fx.Node) -> bool:
         node = graphs.producer(node)
         return node.op == "call_function" and (node not in taken or node in left)
 
-    alone = (node for node, unit in taken.items() if not unit.parts and not unit.absorbed)
+    alone = [node for node, unit in taken.items() if not unit.parts and not unit.absorbed]
+    for node in filter(quantization.is_intx_lookup, alone):
+        if on_host(node.all_input_nodes[0]):
+            left[node] = "its table is in integers, and the host dequantizes only the rows it needs"
     followers = [node for node in alone if meta.FOLLOWS in node.meta]
     for node in followers:
         if node.meta[meta.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):

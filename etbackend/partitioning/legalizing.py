@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, quantization
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.graph import Node
 from etbackend.backend.units import Assume
@@ -81,14 +81,20 @@ def is_to_come(policy: Policy, program: ExportedProgram) -> bool:
     return policy.legalize and policy.name not in meta.rewrites(operators)
 
 
-def warn_if_unprepared(policy: Policy, plan: Plan) -> None:
-    if text := _missing_step(policy, plan):
+def warn_if_unprepared(policy: Policy, target: Target, plan: Plan) -> None:
+    if text := _missing_step(policy, target, plan):
         warnings.warn(f"{policy.name} {text}", EtBackendWarning, stacklevel=2)
 
 
-def _missing_step(policy: Policy, plan: Plan) -> str | None:
+def _missing_step(policy: Policy, target: Target, plan: Plan) -> str | None:
     kinds = {refusal.kind for refusal in plan.refusals.values()}
     remedy = "Call etbackend.prepare(edge, partitioner) first, or use etbackend.lower()."
+    products = map(quantization.is_decomposed_linear, graphs.operators(plan.program.graph_module))
+    if target.wants_whole_linear and not _is_prepared(plan) and any(products):
+        return (
+            "takes linear layers in integers, but to_edge() has decomposed them, so the host "
+            f"dequantizes their weights on every call. {remedy}"
+        )
     misfits = {n: no for n, no in plan.refusals.items() if no.kind == meta.Kind.FORM}
     misfits = {node: refusal for node, refusal in misfits.items() if not meta.why_in_float(node)}
     if misfits and policy.has_integers and not plan.partitions:
@@ -108,3 +114,8 @@ def _missing_step(policy: Policy, plan: Plan) -> str | None:
             f"nothing was rewritten. {remedy}"
         )
     return None
+
+
+def _is_prepared(plan: Plan) -> bool:
+    """Only `lower` and `prepare` mark what a dequantize stays with."""
+    return any(meta.FOLLOWS in node.meta for node in plan.refusals)

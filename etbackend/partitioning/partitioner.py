@@ -112,8 +112,8 @@ class AutoTagPartitioner(Partitioner):
         """Tag the operators and the tensors that each delegate owns."""
         plan = make_plan(tagging.before_planning(exported_program), self._policy, self)
         warn_of_decomposed(self._policy, plan.refusals)
-        legalizing.warn_if_unprepared(self._policy, plan)
-        plan.program.graph_module.meta[meta.TARGET] = self._legalization_target
+        target = plan.program.graph_module.meta[meta.TARGET] = self._legalization_target
+        legalizing.warn_if_unprepared(self._policy, target, plan)
         return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:

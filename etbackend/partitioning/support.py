@@ -89,7 +89,8 @@ class SupportChecker:
                     verdicts |= dict.fromkeys(members(answer), answer)
                 else:
                     lost_patterns |= dict.fromkeys(chain, answer)
-        for node in absorbers_first(operators) if policy.edits_graphs else operators:
+        absorbs = policy.edits_graphs or (backend and rules(backend).has_integer_nodes)
+        for node in absorbers_first(operators) if absorbs else operators:
             if node not in verdicts and (only is None or graphs.op_name(node) in only):
                 verdicts[node] = verdict = self._single(node)
                 if isinstance(verdict, Node):
@@ -107,6 +108,8 @@ class SupportChecker:
         node = self._views.node(fx_node)
         if refusal := self._ruled_out(node):
             return refusal
+        if refusal := self._outside_its_layer(fx_node):
+            return refusal
         if policy.has_integers and (refusal := self._as_a_conversion(fx_node)):
             return refusal
         if backend and node.op in rules(backend).singles:
@@ -120,6 +123,21 @@ class SupportChecker:
             return policy.refuse(fx_node, Kind.UNDECLARED, "the backend does not declare it")
         reason = reason or self._ask_supports(node)
         return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
+
+    def _outside_its_layer(self, node: fx.Node) -> Refusal | None:
+        """Say why a conversion from `quantize_` is left to the host, and is no part of a unit."""
+        policy, backend = self._policy, self._policy.backend
+        if not backend or not quantization.is_intx(node) or policy.names(graphs.op_name(node)):
+            return None
+        layer = node
+        while layer.users and (quantization.is_intx(layer) or graphs.is_getitem(layer)):
+            layer = next(iter(layer.users))
+        reason = "its layer is not taken in integers"
+        if not rules(backend).has_integer_nodes:
+            reason += ": declare it with quantized=WEIGHT_INTX or DYNAMIC_INTX"
+        elif misfit := rules(backend).why_not_in_integers(backend, layer, self._units):
+            reason += f": {misfit}"
+        return policy.refuse(node, Kind.BOUNDARY, reason)
 
     def _as_a_conversion(self, node: fx.Node) -> Refusal | None:
         """Speak for a quantize or a dequantize that no unit has absorbed."""

@@ -9,6 +9,7 @@ from etbackend.passes.copy_unsafe_results import copy_unsafe_results
 from etbackend.passes.decompose_left_on_host import decompose_left_on_host
 from etbackend.passes.decompose_refused import decompose_refused
 from etbackend.passes.drop_unread_tensors import drop_unread_tensors
+from etbackend.passes.expand_intx import expand_intx
 from etbackend.passes.fix_attribute_shapes import fix_attribute_shapes
 from etbackend.passes.flatten_nonzero import flatten_nonzero
 from etbackend.passes.fold_constants import fold_constants
@@ -22,9 +23,11 @@ from etbackend.passes.make_dense import make_dense
 from etbackend.passes.mark_shared_state import mark_shared_state
 from etbackend.passes.move_channels_last import move_channels_last
 from etbackend.passes.move_into_branches import move_into_branches
+from etbackend.passes.name_quantized_weights import name_quantized_weights
 from etbackend.passes.name_ties import name_ties
 from etbackend.passes.protect_cond_results import protect_cond_results
 from etbackend.passes.protect_old_values import protect_old_values
+from etbackend.passes.recover_linear import recover_linear
 from etbackend.passes.refuse_aliased_state import refuse_aliased_state
 from etbackend.passes.refuse_changed_weights import refuse_changed_weights
 from etbackend.passes.refuse_unrunnable import refuse_unrunnable
@@ -70,7 +73,9 @@ TO_EDGE: Stage = [each_method(convert_to_edge, calls_author=True)]
 
 ON_EDGE: Stage = [
     each_program(register_strays),
+    each_program(name_quantized_weights),
     all_programs(mark_shared_state),
+    each_method(recover_linear),
     _FOLD,
     all_methods(attach_integers, calls_author=True),
     each_method(decompose_refused, calls_author=True),
@@ -155,7 +160,13 @@ AFTER_LOWERING: Stage = [
 
 LEAVING_LOWER: Stage = [all_programs(keep_old_values)]
 
-# These run once no more will be delegated: at `save`, or at the end of a stock route.
+# These two run once no more will be delegated: at `save`, or at the end of a stock route.
+WITHOUT_INTX: Stage = [
+    each_program(expand_intx),
+    each_program(load_host_kernels),
+    each_program(drop_unread_tensors),
+]
+
 FOR_THE_HOST: Stage = [
     each_program(flatten_nonzero),
     each_program(replace_wrong_kernels),

@@ -4,6 +4,7 @@ from etbackend._ir.integers import Quantization
 from etbackend.backend.schemes import (
     DYNAMIC_INT4,
     DYNAMIC_INT8,
+    DYNAMIC_INTX,
     INT8,
     INT8_INT4,
     INT8_PER_TENSOR,
@@ -13,17 +14,20 @@ from etbackend.backend.schemes import (
     UINT8,
     WEIGHT_INT4,
     WEIGHT_INT8,
+    WEIGHT_INTX,
     Integers,
     Scheme,
 )
 from etbackend.quantization.arithmetic import activation_bounds, fixed_point, lookup_table, rescale
 from etbackend.quantization.edges import Edges, edges_of, with_integer_io
+from etbackend.quantization.packing import pack, unpack
 from etbackend.quantization.pipeline import quantize
 from etbackend.quantization.quantizer import Quantizer
 
 __all__ = [
     "DYNAMIC_INT4",
     "DYNAMIC_INT8",
+    "DYNAMIC_INTX",
     "INT8",
     "INT8_INT4",
     "INT8_PER_TENSOR",
@@ -33,6 +37,7 @@ __all__ = [
     "UINT8",
     "WEIGHT_INT4",
     "WEIGHT_INT8",
+    "WEIGHT_INTX",
     "Edges",
     "Integers",
     "Quantization",
@@ -42,7 +47,9 @@ __all__ = [
     "edges_of",
     "fixed_point",
     "lookup_table",
+    "pack",
     "quantize",
     "rescale",
+    "unpack",
     "with_integer_io",
 ]

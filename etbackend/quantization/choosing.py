@@ -50,8 +50,9 @@ class Request:
         target = target_of(partitioner)
         if target is None or not target.has_integers:
             raise EtBackendError(
-                f"{type(backend).__name__} declares no integer operator, so there is nothing to "
-                "quantize for. Declare some on a Backend with @op(..., quantized=INT8)."
+                f"{type(backend).__name__} declares no integer operator to quantize for. Declare "
+                "some on a Backend with @op(..., quantized=INT8). For a scheme that is `as_given`, "
+                "as the sample's are, quantize the model with torchao's quantize_ instead."
             )
         names = (in_float,) if isinstance(in_float, str) else tuple(in_float)
         if wrong := [name for name in names if not isinstance(name, str)]:

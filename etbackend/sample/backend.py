@@ -5,7 +5,9 @@ from pathlib import Path
 
 from etbackend import Backend, Unsupported, op, serialization
 from etbackend.backend import Executor, Graph, Node, Weights, kernel_lookup
+from etbackend.quantization import DYNAMIC_INTX, WEIGHT_INTX
 from etbackend.runtime.native import LOADER, fallback_kernels
+from etbackend.sample import packed
 from etbackend.sample.interpreter import Interpreter
 from etbackend.sample.operators import COMPLEX, CORE, WHOLE
 from etbackend.sample.own_kernels import has_own_kernel
@@ -42,6 +44,11 @@ class SampleBackend(Backend):
     def operator(self, node: Node) -> Node:
         """The format holds any operator as it is. A real target would translate it here."""
         return node
+
+    @op("linear", check=packed.can_pack, quantized=DYNAMIC_INTX)
+    @op("linear", "embedding", check=packed.can_pack, quantized=WEIGHT_INTX)
+    def _with_packed_weight(self, node: Node) -> Node:
+        return packed.emit(node)
 
     def compile(self, graph: Graph) -> bytes:
         return serialization.write(replace(graph, nodes=tuple(map(self.emit, graph.nodes))))

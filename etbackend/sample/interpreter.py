@@ -11,6 +11,7 @@ from torch import Tensor
 from etbackend import EtBackendError
 from etbackend.backend import Graph, Node, Value
 from etbackend.runtime import event
+from etbackend.sample import packed_kernels
 from etbackend.sample.operators import CORE, WHOLE
 
 MEMORY_LIMIT = 8 << 30
@@ -21,7 +22,7 @@ MEMORY_LIMIT = 8 << 30
 def _kernels() -> Mapping[str, Callable[..., Any]]:
     kernels = {name: functools.reduce(getattr, name.split("."), torch.ops) for name in CORE | WHOLE}
     own = {"aten.as_strided_copy.default": _as_strided, "aten.view_copy.default": _view}
-    return {**kernels, **own}  # type: ignore[dict-item]
+    return {**kernels, **own, **packed_kernels.KERNELS}  # type: ignore[dict-item]
 
 
 def _view(self: Tensor, size: list[int]) -> Tensor:

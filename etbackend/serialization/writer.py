@@ -28,7 +28,7 @@ def seal(buffer: bytes) -> bytes:
 def why_not_writable(node: Node) -> str | None:
     """Return why the format cannot hold `node`, or None if it can."""
     if node.scheme:
-        return "the format has no place for the scales of an integer node"
+        return "the format has no place for the scales of an integer node: make them its operands"
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in format.DTYPE_CODES:
             return f"{value.dtype} is not a dtype that ExecuTorch runs"
@@ -45,8 +45,14 @@ class _Writer:
         parts = [part for node in graph.nodes for part in node.operators]
         if len(parts) > format.MAX_NODES:
             raise EtBackendError(f"A partition can have at most {format.MAX_NODES} operators.")
+        self.version = max([format.FIRST_VERSION, *(format.SINCE.get(p.op, 0) for p in parts)])
+        read = [*(x for part in parts for x in part.inputs), *graph.outputs, *graph.state.values()]
+        # An emitter may have replaced an integer weight with constants of its own.
+        given = (value for value in graph.constants if not value.quantization)
+        held = {*given, *(value for value in read if value.is_constant)}
+        self.constants = [x for x in dict.fromkeys([*graph.constants, *read]) if x in held]
         computed = (value for part in parts for value in part.outputs)
-        values = (*graph.inputs, *graph.constants, *graph.state, *computed)
+        values = (*graph.inputs, *self.constants, *graph.state, *computed)
         self.index = {value: number for number, value in enumerate(values)}
 
     def write(self) -> bytes:
@@ -54,14 +60,14 @@ class _Writer:
         values = self.tables([self.value(value) for value in self.index])
         nodes = self.tables([self.node(node) for node in graph.nodes])
         inputs, outputs = self.indices(graph.inputs), self.indices(graph.outputs)
-        constants = self.indices(graph.constants)
+        constants = self.indices(self.constants)
         fb.GraphStartStateVector(builder, len(graph.state))
         for old, new in reversed(list(graph.state.items())):
             fb.CreateState(builder, self.index[old], self.index[new])
         state = builder.EndVector()
         root = self.table(
             "Graph",
-            Version=format.VERSION,
+            Version=self.version,
             Values=values,
             Nodes=nodes,
             Inputs=inputs,

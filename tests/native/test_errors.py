@@ -47,7 +47,7 @@ def flipped(graph):
 
 def newer(graph):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(format, "VERSION", format.VERSION + 1)
+        patch.setattr(format, "FIRST_VERSION", format.VERSION + 1)
         return serialization.write(graph)
 
 

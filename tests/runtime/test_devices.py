@@ -208,7 +208,7 @@ def test_absent_hardware(pte, chip, answer, reason):
 
 def test_a_newer_blob_gives_the_compatibility_code(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(format, "VERSION", format.VERSION + 1)
+        patch.setattr(format, "FIRST_VERSION", format.VERSION + 1)
         lowered = etbackend.lower(torch.nn.ReLU(), (X,), AutoTagPartitioner(SampleBackend()))
     register(SampleBackend())
     with pytest.raises(IncompatibleBlobError, match="format version 2"):

@@ -59,7 +59,7 @@ def test_a_newer_blob_and_a_missing_weight(blob, monkeypatch):
     with pytest.raises(EtBackendError, match=r"Cannot load 'w'.*data_path"):
         serialization.read(blob, Weights(lambda key: None))
     with monkeypatch.context() as patch:
-        patch.setattr(format, "VERSION", format.VERSION + 1)
+        patch.setattr(format, "FIRST_VERSION", format.VERSION + 1)
         newer = serialization.write(Graph((), (), ()))
     with pytest.raises(EtBackendError, match="newer than this release"):
         serialization.read(newer)

@@ -2,26 +2,14 @@
 
 #include <cstring>
 
-#include "kernels.h"
+#include "indices.h"
 
 namespace sample {
 namespace {
 
-Tensor* integers(Plan& plan, const Argument& argument) {
-  const DType dtype = argument.tensor()->dtype;
-  require(dtype == DType::Int64 || dtype == DType::Int32, "'", argument.name, "' must be integers");
-  return plan.row_major(argument.tensor());
-}
-
-int64_t at(const Tensor& numbers, int64_t i) {
-  return numbers.dtype == DType::Int64 ? numbers.data<int64_t>()[i] : numbers.data<int32_t>()[i];
-}
-
 template <class T>
 T* row_of(const Tensor& table, int64_t row) {
-  const int64_t rows = table.sizes[0];
-  require(row >= 0 && row < rows, "the index ", row, " is out of range for the ", rows,
-          " rows of '", table.name, "'");
+  require_row(row, table.sizes[0], table);
   return table.data<T>() + row * table.sizes[1] * item_size(table.dtype) / sizeof(T);
 }
 
@@ -29,7 +17,7 @@ template <class T>
 void add_embedding_bag(Plan& plan, const Node& node) {
   enum Mode { kSum, kMean, kMax };
   Tensor *table = plan.row_major(node[0].tensor()), *scales = node[6].optional_tensor();
-  Tensor *indices = integers(plan, node[1]), *offsets = integers(plan, node[2]);
+  Tensor *indices = index_tensor(plan, node[1]), *offsets = index_tensor(plan, node[2]);
   Tensor* out = node.output();
   require(table->rank() == 2, "its table must be a matrix");
   const int64_t mode = node[4].integer(kSum, kMax), padding = node[8].integer();
@@ -39,15 +27,15 @@ void add_embedding_bag(Plan& plan, const Node& node) {
     require(!scales || scales->numel() == total, "it needs one weight for each index");
     T* result = cleared<T>(out, {bags, width});
     // PyTorch's own kernels disagree about any other last offset.
-    require(!has_last || at(*offsets, bags) == total, "its last offset must be ", total);
+    require(!has_last || index_at(*offsets, bags) == total, "its last offset must be ", total);
     for (int64_t bag = 0; bag < bags; ++bag, result += width) {
-      const int64_t first = at(*offsets, bag);
-      const int64_t end = bag + 1 < offsets->numel() ? at(*offsets, bag + 1) : total;
+      const int64_t first = index_at(*offsets, bag);
+      const int64_t end = bag + 1 < offsets->numel() ? index_at(*offsets, bag + 1) : total;
       require(0 <= first && first <= end && end <= total, "its offsets are out of range");
       int64_t count = 0;
       for (int64_t i = first; i < end; ++i) {
-        const T* row = row_of<T>(*table, at(*indices, i));
-        if (at(*indices, i) == padding) continue;
+        const T* row = row_of<T>(*table, index_at(*indices, i));
+        if (index_at(*indices, i) == padding) continue;
         const T scale = scales ? scales->data<T>()[i] : 1;
         for (int64_t c = 0; c < width; ++c) {
           result[c] =
@@ -63,14 +51,14 @@ void add_embedding_bag(Plan& plan, const Node& node) {
 }  // namespace
 
 bool embedding(Plan& plan, const Node& node) {
-  Tensor *table = plan.row_major(node[0].tensor()), *indices = integers(plan, node[1]);
+  Tensor *table = plan.row_major(node[0].tensor()), *indices = index_tensor(plan, node[1]);
   Tensor* out = node.output();
   require(table->rank() == 2 && out->dtype == table->dtype, "its table does not fit its result");
   plan.step({table, indices}, {out}, [=] {
     const int64_t bytes = table->sizes[1] * item_size(table->dtype);
     out->resize(indices->sizes + Dims{table->sizes[1]});
     for (int64_t i = 0, count = indices->numel(); i < count; ++i) {
-      std::memcpy(out->data<char>() + i * bytes, row_of<char>(*table, at(*indices, i)), bytes);
+      std::memcpy(out->data<char>() + i * bytes, row_of<char>(*table, index_at(*indices, i)), bytes);
     }
   });
   return true;
@@ -85,7 +73,7 @@ bool embedding_bag(Plan& plan, const Node& node) {
 }
 
 bool embedding_gradient(Plan& plan, const Node& node) {
-  Tensor *gradient = plan.row_major(node[0].tensor()), *indices = integers(plan, node[1]);
+  Tensor *gradient = plan.row_major(node[0].tensor()), *indices = index_tensor(plan, node[1]);
   Tensor* out = node.output();
   // With scale_grad_by_freq, a row gets the mean of its gradients and not their sum.
   Tensor* uses = node[4].flag() ? plan.temporary(DType::Int64, {out->bound[0]}) : nullptr;
@@ -98,10 +86,10 @@ bool embedding_gradient(Plan& plan, const Node& node) {
       cleared<T>(out, {rows, width});
       int64_t* counts = cleared<int64_t>(uses, {rows});
       for (int64_t i = 0; i < count; ++i) {
-        if (at(*indices, i) == padding) continue;
-        T* row = row_of<T>(*out, at(*indices, i));
+        if (index_at(*indices, i) == padding) continue;
+        T* row = row_of<T>(*out, index_at(*indices, i));
         for (int64_t c = 0; c < width; ++c) row[c] += gradient->data<T>()[i * width + c];
-        if (counts) counts[at(*indices, i)] += 1;
+        if (counts) counts[index_at(*indices, i)] += 1;
       }
       for (int64_t i = 0; counts && i < rows * width; ++i) {
         out->data<T>()[i] /= std::max<int64_t>(counts[i / width], 1);

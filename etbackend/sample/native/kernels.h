@@ -17,9 +17,11 @@ using namespace etbackend;
 using Kernel = bool(Plan& plan, const Node& node);
 
 Kernel linear, matmul, addmm;                         // matmul.cpp
+Kernel packed_linear, packed_embedding;               // packed.cpp
 Kernel convolution;                                   // convolution.cpp
 Kernel plain_convolution, convolution_gradient;       // plain_convolution.cpp
-Kernel attention;                                     // attention.cpp
+Kernel attention, repeat_heads;                       // attention.cpp
+Kernel update_cache;                                  // cache.cpp
 Kernel activation, round_decimals, arithmetic;        // elementwise.cpp
 Kernel pointwise;                                     // pointwise.cpp
 Kernel sum, prod, variance, any, extreme, cumsum;     // reductions.cpp. A mean is a sum.

@@ -119,6 +119,7 @@ bool permute(Plan& plan, const Node& node) {
 }
 
 bool expand(Plan& plan, const Node& node) {
+  if (repeat_heads(plan, node)) return true;
   Tensor *in = node[0].tensor(), *out = node.output();
   plan.step({in}, {out}, [=, &node] {
     Dims shape = node[1].integers(-1);

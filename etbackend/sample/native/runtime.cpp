@@ -31,6 +31,8 @@ constexpr Entry kKernels[] = {
     {linear, kWidens, "linear"},
     {matmul, kWidens, "matmul mm bmm"},
     {addmm, kWidens | kNeedsFixedNumbers, "addmm"},
+    {packed_linear, kWidensFloats, "etbackend.packed_linear"},
+    {packed_embedding, kWidensFloats, "etbackend.packed_embedding"},
     {convolution, kWidens, "convolution"},
     {attention, kWidensFloats, "scaled_dot_product_attention"},
 
@@ -94,8 +96,9 @@ constexpr Entry kKernels[] = {
     {scatter_reduce, kWidens | kByParts, "scatter_add"},
     {scatter_reduce, kWidens, "scatter_reduce.two"},
     {col2im, kWidens | kByParts, "col2im"},
+    {update_cache, kByParts, "index_put"},
     {nullptr, kByParts,
-     "as_strided_copy diagonal_copy index.Tensor index_put index_select masked_scatter "
+     "as_strided_copy diagonal_copy index.Tensor index_select masked_scatter "
      "reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d "
      "replication_pad2d replication_pad3d select_scatter slice_scatter split_copy.Tensor "
      "unbind_copy.int"},

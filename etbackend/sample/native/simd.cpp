@@ -11,6 +11,10 @@
 #include <cstring>
 #include <utility>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "etbackend/error.h"
 
 #define PRAGMA(text) _Pragma(#text)
@@ -35,6 +39,14 @@ constexpr const char* kName = "baseline";
 constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 #endif
 #include "simd_loops.h"
+
+inline Shorts multiply_bytes(Words unsigned_bytes, Words signed_bytes) {
+  const Shorts x = (Shorts)unsigned_bytes, y = (Shorts)signed_bytes;
+  return (x & 0xFF) * ((Shorts)(signed_bytes << 8) >> 8) + (x >> 8) * (y >> 8);
+}
+inline Integers add_pairs(Shorts x) {
+  return ((Integers)((Words)x << 16) >> 16) + ((Integers)x >> 16);
+}
 }  // namespace baseline
 
 #ifdef __x86_64__
@@ -43,14 +55,28 @@ namespace avx2 {
 constexpr const char* kName = "avx2";
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #include "simd_loops.h"
+
+inline Shorts multiply_bytes(Words x, Words y) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)x, (__m256i)y);
+}
+inline Integers add_pairs(Shorts x) {
+  return (Integers)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+}
 }  // namespace avx2
 END_TARGET
 
-BEGIN_TARGET("avx512f,avx2,fma")
+BEGIN_TARGET("avx512f,avx512bw,avx2,fma")
 namespace avx512 {
 constexpr const char* kName = "avx512";
 constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 2;
 #include "simd_loops.h"
+
+inline Shorts multiply_bytes(Words x, Words y) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)x, (__m512i)y);
+}
+inline Integers add_pairs(Shorts x) {
+  return (Integers)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+}
 }  // namespace avx512
 END_TARGET
 #endif
@@ -60,7 +86,7 @@ END_TARGET
 const Simd& choose_simd() {
   const std::pair<const Simd&, bool> choices[] = {
 #ifdef __x86_64__
-      {avx512::kSimd, __builtin_cpu_supports("avx512f")},
+      {avx512::kSimd, __builtin_cpu_supports("avx512bw")},
       {avx2::kSimd, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
 #endif
       {baseline::kSimd, true},

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <numeric>
 
 namespace sample {
 
@@ -32,6 +33,40 @@ struct Product {
   Activation activation = {};
 };
 
+// A weight of 4 or 8 bits as the file has it, in panels of 16 rows. docs/format.md has the layout.
+struct PackedMatrix {
+  static constexpr int64_t kPanel = 16;
+  const uint32_t* words;
+  const void* scales;
+  const int8_t* zero_points;  // Null if they are all zero.
+  bool has_short_scales;      // They are then the upper halves of floats.
+  float factor;               // Of every scale.
+  int bits;
+  int64_t depth, block;  // Multiples of 8.
+
+  // How many products are added up as integers. They have one scale, and their sum fits 16 bits.
+  int64_t run() const { return std::gcd(block, int64_t(32)); }
+  // Where in its word the weight at this place along a row is.
+  static constexpr int shift(int bits, int64_t k) { return k % 4 * 8 + k / 4 % (8 / bits) * 4; }
+};
+
+// The room that a row takes in int8: its scale, its zero point and the sum of each run, which are
+// floats, and then its integers.
+inline int64_t quantized_width(int64_t depth, int64_t run) { return 2 + depth / run + depth / 4; }
+
+// c = a b' + bias + residual, for one thread, in the columns from `first` up to `end`.
+struct PackedProduct {
+  int64_t rows, first, end;
+  const float* a;
+  int64_t a_stride;
+  PackedMatrix b;
+  float* c;
+  int64_t c_stride;
+  const float* b_sums = nullptr;  // Of each row of b. If it is given, `a` has quantized rows.
+  const float* bias = nullptr;
+  const float* residual = nullptr;
+};
+
 struct Moments {
   float mean, inverse_deviation;
 };
@@ -51,6 +86,14 @@ struct Simd {
   // `weight` and `bias` may be null.
   Moments (*normalize)(const float* in, const float* weight, const float* bias, float epsilon,
                        float* out, int64_t count);
+  // Quantizes a row as torchao does a token. `count` is a multiple of `run`.
+  void (*quantize_row)(const float* in, float* out, int64_t count, int64_t run);
+  void (*multiply_packed)(const PackedProduct& product);
+  // out = matrix vector, and out = vector matrix, for a row-major matrix that is used only once.
+  void (*dot_rows)(const float* matrix, const float* vector, float* out, int64_t rows,
+                   int64_t columns);
+  void (*mix_rows)(const float* vector, const float* matrix, float* out, int64_t rows,
+                   int64_t columns);
 };
 
 // The widest that this processor runs, or the one that ETBACKEND_SAMPLE_ISA names.

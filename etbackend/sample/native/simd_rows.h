@@ -8,9 +8,10 @@ inline float total(Vector x) {
   return result;
 }
 
+constexpr float kRounder = 12582912;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+
 // exp(x) for x <= 0, as 2^n exp(r) with a Taylor series in r. Subnormal results become zero.
 inline Vector exp_negative(Vector x) {
-  constexpr float kRounder = 12582912;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
   const Integers underflows = x < -87.0f;
   x = underflows ? Vector{} : x;
   const Vector shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
@@ -88,6 +89,23 @@ void add_products(const float* left, const float* right, float* sums, int64_t co
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t rest = count - i;
     store(sums + i, load(sums + i, rest) + load(left + i, rest) * load(right + i, rest), rest);
+  }
+}
+
+void dot_rows(const float* matrix, const float* vector, float* out, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, matrix += columns) {
+    Vector sums = {};
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      sums += load(matrix + i, columns - i) * load(vector + i, columns - i);
+    }
+    out[row] = total(sums);
+  }
+}
+
+void mix_rows(const float* vector, const float* matrix, float* out, int64_t rows, int64_t columns) {
+  std::fill_n(out, columns, 0.0f);
+  for (int64_t row = 0; row < rows; ++row, matrix += columns) {
+    for (int64_t i = 0; i < columns; ++i) out[i] += vector[row] * matrix[i];
   }
 }
 

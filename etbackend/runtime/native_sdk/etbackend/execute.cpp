@@ -60,13 +60,22 @@ void read_input(et::EValue& given, Tensor& input) {
   }
 }
 
+bool resize_like(HostTensor& tensor, const Tensor& value) {
+  int32_t sizes[kMaxRank];
+  std::copy(value.sizes.begin(), value.sizes.end(), sizes);
+  return et::resize_tensor(tensor, et::ArrayRef<int32_t>(sizes, value.rank())) == et::Error::Ok;
+}
+
+// Whether a result can be computed in the host's memory, whichever shape it turns out to have.
+bool has_room(HostTensor& tensor, Tensor& output) {
+  output.sizes = output.bound;
+  return (!output.dynamic || resize_like(tensor, output)) && is_laid_out_like(tensor, output);
+}
+
 void write_output(et::EValue& given, const Tensor& output) {
   HostTensor& tensor = host_tensor(given, output);
-  int32_t sizes[kMaxRank];
-  std::copy(output.sizes.begin(), output.sizes.end(), sizes);
-  const et::ArrayRef<int32_t> shape(sizes, output.rank());
-  require(et::resize_tensor(tensor, shape) == et::Error::Ok, "the program has no room for '",
-          output.name, "' in the shape ", output.sizes);
+  require(resize_like(tensor, output), "the program has no room for '", output.name,
+          "' in the shape ", output.sizes);
   if (tensor.const_data_ptr() == output.data()) return;
   copy_strided(output, tensor.mutable_data_ptr(), dims(tensor.strides()), output.data(),
                output.strides());
@@ -78,6 +87,7 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
   const Tensors &inputs = graph_.inputs, &outputs = graph_.outputs;
   context_ = &context;
   node_ = nullptr;
+  updates_made_ = 0;
   try {
     require(arguments.size() == homes_.size(), "the blob does not belong to this program");
     et::EValue** results = arguments.data() + inputs.size();
@@ -88,16 +98,19 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
       read_input(*arguments[i], *inputs[i]);
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const HostTensor& tensor = host_tensor(*results[i], *outputs[i]);
-      if (writes_in_place_[i] && is_laid_out_like(tensor, *outputs[i])) {
+      HostTensor& tensor = host_tensor(*results[i], *outputs[i]);
+      if (writes_in_place_[i] && has_room(tensor, *outputs[i])) {
         outputs[i]->storage->data = tensor.mutable_data_ptr();
       }
     }
     run_steps();
     for (size_t i = 0; i < outputs.size(); ++i) write_output(*results[i], *outputs[i]);
-    for (size_t i = 0; i < graph_.state.size(); ++i)
-      copy(*graph_.state[i].value, *graph_.updates[i]);
+    for (size_t i = 0; i < graph_.state.size(); ++i) {
+      Tensor* state = graph_.state[i].value;
+      if (!updated_in_place_.count(state)) copy(*state, *graph_.updates[i]);
+    }
   } catch (const Failure& failure) {
+    while (updates_made_) undos_[--updates_made_]();
     if (!node_) fail("The delegate cannot run: ", failure.what(), ". Check the program's inputs.");
     fail(node_->op, " failed at '", node_->label, "': ", failure.what(),
          ". Check the program's inputs.");

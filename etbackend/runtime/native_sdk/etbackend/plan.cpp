@@ -75,8 +75,9 @@ void Plan::plan_results() {
     }
   }
   // All the buffers change at once, so one that takes another's value needs a snapshot of it.
-  for (Tensor*& update : graph_.updates) {
-    if (!state.count(update->storage)) continue;
+  for (size_t i = 0; i < graph_.state.size(); ++i) {
+    Tensor*& update = graph_.updates[i];
+    if (!state.count(update->storage) || updated_in_place_.count(graph_.state[i].value)) continue;
     Tensor *source = update, *snapshot = temporary_like(update, update->dtype);
     step_every_call({source}, {snapshot}, [=] { copy(*snapshot, *source); });
     update = snapshot;
@@ -85,7 +86,7 @@ void Plan::plan_results() {
   for (Tensor* output : graph_.outputs) {
     mark_in_use(output);
     Storage* storage = output->storage;
-    const bool fills_it = storage->bytes == output->max_bytes() && !output->dynamic;
+    const bool fills_it = storage->bytes == output->max_bytes();
     writes_in_place_.push_back(storage->in_arena && fills_it && taken.insert(storage).second);
   }
 }
@@ -130,6 +131,24 @@ void Plan::alias(Tensor* source, Tensor* view, std::function<Dims()> shape) {
   });
 }
 
+bool Plan::can_update_in_place(const Tensor* state, const Tensor* update) const {
+  for (size_t i = 0; i < graph_.state.size(); ++i) {
+    if (graph_.state[i].value == state) return graph_.updates[i] == update && state->readers == 1;
+  }
+  return false;
+}
+
+void Plan::update_in_place(Tensor* state, Tensor* update, Tensors reads, Run run, Run undo) {
+  require(can_update_in_place(state, update), "'", state->name, "' cannot be updated in place");
+  updated_in_place_.insert(state);
+  update->storage = state->storage;
+  undos_.push_back(std::move(undo));
+  step_every_call(std::move(reads), {update}, [this, run] {
+    run();
+    ++updates_made_;
+  });
+}
+
 Tensor* Plan::temporary(DType dtype, const Dims& bound) {
   Tensor& tensor = temporaries_.emplace_back();
   tensor.name = "a temporary";
@@ -144,6 +163,13 @@ Tensor* Plan::temporary_like(const Tensor* model, DType dtype) {
   tensor->name = model->name;
   tensor->order = model->order;
   tensor->dynamic = model->dynamic;
+  return tensor;
+}
+
+Tensor* Plan::lasting(DType dtype, const Dims& bound) {
+  Tensor* tensor = temporary(dtype, bound);
+  tensor->storage = memory_.allocate(tensor->max_bytes());
+  mark_in_use(tensor);
   return tensor;
 }
 

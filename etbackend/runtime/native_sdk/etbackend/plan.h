@@ -32,9 +32,17 @@ class Plan final : public Delegate {
   // Makes `view` another shape for the memory of `source`, with no copy.
   void alias(Tensor* source, Tensor* view, std::function<Dims()> shape);
 
+  // Whether `update` is the next value of the buffer `state`, whose old value has no other reader.
+  bool can_update_in_place(const Tensor* state, const Tensor* update) const;
+  // Adds a step that makes such an update in the buffer's own memory. `run` may fail only before
+  // it writes. If the call fails later, `undo` puts the old elements back.
+  void update_in_place(Tensor* state, Tensor* update, Tensors reads, Run run, Run undo);
+
   // A tensor that can take any shape up to `bound`.
   Tensor* temporary(DType dtype, const Dims& bound);
   Tensor* temporary_like(const Tensor* model, DType dtype);
+  // The same outside the arena, so that it keeps its contents after its last step.
+  Tensor* lasting(DType dtype, const Dims& bound);
   // Calls `make` only the first time that this `form` of `source` is wanted.
   Tensor* derived(Tensor* source, const std::string& form, const std::function<Tensor*()>& make);
   // `source`, or a copy of it if its layout differs. Null stays null.
@@ -76,6 +84,9 @@ class Plan final : public Delegate {
   const Node* node_ = nullptr;  // The one being lowered.
   bool node_reads_number_ = false;
   std::vector<Step> steps_;
+  std::set<const Tensor*> updated_in_place_;  // The buffers.
+  std::vector<Run> undos_;
+  size_t updates_made_ = 0;  // In this call: how many of `undos_` a failure has to run.
   std::vector<void*> homes_;           // Each input's and output's own place in the arena.
   std::vector<bool> writes_in_place_;  // Whether an output may be computed in the caller's memory.
   et::BackendExecutionContext* context_ = nullptr;

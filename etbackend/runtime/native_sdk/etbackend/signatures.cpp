@@ -154,8 +154,10 @@ std::map<std::string, Signature, std::less<>> expand_groups() {
 }  // namespace
 
 std::string full_operator_name(std::string name) {
-  if (name.rfind("dim_order_ops.", 0) && name.rfind("quantized_decomposed.", 0))
+  const std::string space = name.substr(0, name.find('.'));
+  if (space != "dim_order_ops" && space != "quantized_decomposed" && space != "etbackend") {
     name = "aten." + name;
+  }
   if (std::count(name.begin(), name.end(), '.') == 1) name += ".default";
   return name;
 }
