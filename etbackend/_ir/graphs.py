@@ -15,6 +15,7 @@ from etbackend._compat import OpOverload, exir
 from etbackend._ir import meta
 
 CLONE = exir.edge_ops.dim_order_ops._clone_dim_order.default
+CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 _TORCH = str(Path(torch.__file__).parent)
 _OVERLOAD = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n {2,}(?!\s*File ")([^\n]*))?')

@@ -23,7 +23,7 @@ from etbackend._ir import graphs, meta, tensors
 
 _ENDS = 32
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 MUTATIONS = (*STATE_UPDATES, OutputKind.USER_INPUT_MUTATION)
 _NAMING_A_TENSOR = (*STATE_UPDATES, OutputKind.GRADIENT_TO_PARAMETER)
@@ -74,7 +74,7 @@ def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, fx.Node]]:
 
 
 def user_outputs(program: ExportedProgram) -> list[fx.Node]:
-    return [node for spec, node in outputs(program) if spec.kind in _RETURNED]
+    return [node for spec, node in outputs(program) if spec.kind in RETURNED]
 
 
 def updates(program: ExportedProgram) -> dict[str, fx.Node]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, OpOverloadPacket, exir
@@ -92,6 +93,11 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
             given = list(given) * (1 if parameter.name == "dim" else parameter.N)
         bound[parameter.name] = given
     return bound
+
+
+def bind_node(node: fx.Node) -> dict[str, Any]:
+    """Return what `bind` does, for the call that an FX node makes."""
+    return bind(exir.unwrap(node.target), node.args, node.kwargs)
 
 
 def _typed_default(parameter: Any, default: Any) -> Any:

@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import fx
 
-from etbackend._compat import exir
 from etbackend._ir import graphs
 from etbackend.backend.layout import Layout, Move, inverse
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 from etbackend.backend.views import Views, obstacle
 
 
@@ -29,7 +28,7 @@ class Wiring:
 
 
 def wiring(node: fx.Node, views: Views, layout: Layout | None) -> Wiring:
-    args = bind(exir.unwrap(node.target), node.args, node.kwargs)
+    args = bind_node(node)
     results: list[fx.Node | None] = [node]
     if isinstance(node.meta["val"], list | tuple):
         items = {item.args[1]: item for item in node.users if item.users}

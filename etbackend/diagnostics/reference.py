@@ -8,7 +8,6 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 
 from etbackend._ir import programs
 from etbackend.errors import EtBackendError
@@ -47,7 +46,7 @@ class Reference:
             results = _Interpreter(self.program.graph_module, self, observe).run(*values)
         outputs = []
         for spec, result in zip(self.program.graph_signature.output_specs, results, strict=True):
-            if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
+            if spec.kind in programs.RETURNED:
                 outputs.append(result)
             elif spec.kind in programs.STATE_UPDATES:
                 self.state[str(spec.target)] = result

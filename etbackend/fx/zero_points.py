@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from etbackend._ir import meta
 from etbackend._ir.quantization import PER_CHANNEL, operator_name
 from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import stored
@@ -47,7 +48,7 @@ def expand_dequantize(module: GraphModule, node: Node) -> None:
     def call(target: Any, *args: Any, **kwargs: Any) -> Node:
         with module.graph.inserting_before(node):
             new = module.graph.call_function(target, args, kwargs)
-        new.meta = {k: v for k, v in node.meta.items() if k not in ("val", "tensor_meta")}
+        new.meta = {k: v for k, v in node.meta.items() if k not in meta.RESULT}
         return new
 
     to_float = torch.ops.quantized_decomposed.dequantize_per_tensor.default

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, tensors
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 
 
 class Role(Enum):
@@ -61,7 +61,7 @@ class Call:
     ) -> "Call":
         """Return what `node` calls, or the idiom with these arguments that ends in it."""
         op = None if idiom else exir.unwrap(node.target)
-        arguments = idiom or bind(exir.unwrap(node.target), node.args, node.kwargs)
+        arguments = idiom or bind_node(node)
         nodes: list[fx.Node] = []
         map_arg(arguments, nodes.append)
         operands = {each: facts.get(each, Fact()) for each in nodes}

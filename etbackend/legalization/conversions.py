@@ -12,12 +12,11 @@ from torch import fx
 
 from etbackend._compat import exir
 from etbackend._ir import graphs
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 from etbackend.legalization import editing
 
 VIEW = exir.edge_ops.aten.view_copy.default
 PERMUTE = exir.edge_ops.aten.permute_copy.default
-_CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 
 
 def is_view(node: fx.Node) -> bool:
@@ -39,7 +38,7 @@ def order_of(permute: fx.Node) -> tuple[int, ...]:
 
 def changes_width(node: fx.Node) -> bool:
     """Whether it casts between int64 and int32."""
-    ends = (node, *node.all_input_nodes) if node.target is _CAST else ()
+    ends = (node, *node.all_input_nodes) if node.target is graphs.CAST else ()
     return {end.meta["val"].dtype for end in ends} == {torch.int64, torch.int32}
 
 
@@ -62,7 +61,7 @@ def _two_casts(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:
 _MERGE: dict[Any, Callable[[fx.Node, fx.Node], tuple[Any, ...] | None]] = {
     VIEW: _two_views,
     PERMUTE: _two_permutes,
-    _CAST: _two_casts,
+    graphs.CAST: _two_casts,
 }
 
 
@@ -79,7 +78,7 @@ def cancel(module: fx.GraphModule, wanted: Set[fx.Node], excluded: Set[fx.Node])
         elif second not in wanted:
             continue
         op, source = exir.unwrap(second.target), second.all_input_nodes[0]
-        if editing.is_idle(op, bind(op, second.args, second.kwargs), second.meta["val"]):
+        if editing.is_idle(op, bind_node(second), second.meta["val"]):
             same = source
         else:  # The readers of one value share its conversion.
             same = made.setdefault((source, op, repr((second.args, second.kwargs))), second)

@@ -8,7 +8,7 @@ from torch import fx
 
 from etbackend._compat import exir
 from etbackend._ir import graphs
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind, bind_node
 from etbackend.rewrites.idioms import Idiom, Pattern
 
 _PLACING = {"dtype", "layout", "device", "pin_memory", "memory_format"}
@@ -37,8 +37,7 @@ def _match(value: Any, pattern: Pattern, match: Match) -> bool:
         return not isinstance(value, fx.Node) and value == pattern
     if not isinstance(value, fx.Node) or graphs.op_name(value) != f"aten.{pattern[0]}":
         return False
-    op = exir.unwrap(value.target)
-    arguments, defaults = list(bind(op, value.args, value.kwargs).items()), bind(op, (), {})
+    arguments, defaults = list(bind_node(value).items()), bind(exir.unwrap(value.target), (), {})
     others = arguments[len(pattern) - 1 :]
     if any(given != defaults[name] for name, given in others if name not in _PLACING):
         return False

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir, pytree
 from etbackend._ir import graphs, programs
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 
 Range = tuple[float, float]
 _ANY: Range = (-math.inf, math.inf)
@@ -57,7 +57,7 @@ def _as_indices(nodes: list[fx.Node]) -> dict[fx.Node, int]:
     for node in reversed(nodes):
         family = graphs.family(node)
         if family in _LOOKUPS:
-            table, index = node.args[0], _arguments(node)[_LOOKUPS[family]]
+            table, index = node.args[0], bind_node(node)[_LOOKUPS[family]]
             bounds[index] = max(exir.largest_shape(table.meta["val"]), default=1)  # type: ignore[union-attr]
         elif node in bounds and family in _KEEPING_ALL:
             bounds |= dict.fromkeys(node.all_input_nodes, bounds[node])
@@ -73,7 +73,7 @@ def _range(node: fx.Node, ranges: Mapping[fx.Node, Range]) -> Range:
     producer = graphs.producer(node)
     if not isinstance(exir.unwrap(producer.target), OpOverload):
         return _ANY
-    family, args = graphs.family(producer), _arguments(producer)
+    family, args = graphs.family(producer), bind_node(producer)
     if _PLACES.get(family) == (node.args[1] if graphs.is_getitem(node) else 0):
         return 0, _count(args["self"])
     if graphs.is_getitem(node):
@@ -132,7 +132,3 @@ def _count(node: fx.Node) -> int:
 def _is_long(node: fx.Node) -> bool:
     vals = pytree.tree_leaves(node.meta.get("val"))
     return bool(vals) and all(getattr(val, "dtype", None) == torch.int64 for val in vals)
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    return bind(exir.unwrap(node.target), node.args, node.kwargs)

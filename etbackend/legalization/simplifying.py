@@ -6,7 +6,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 from etbackend.legalization import editing, matching
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.calls import Call
@@ -24,7 +24,7 @@ def drop_idle(program: ExportedProgram, refusals: Refusals) -> list[meta.Rewrite
         if not is_open(refusals.get(node)) or not node.all_input_nodes:
             continue
         op, source = exir.unwrap(node.target), node.all_input_nodes[0]
-        is_idle = editing.is_idle(op, bind(op, node.args, node.kwargs), node.meta["val"])
+        is_idle = editing.is_idle(op, bind_node(node), node.meta["val"])
         if is_idle and editing.can_bypass(node, source):
             records.append(graphs.rewrite_of(node, "removed, since it changes nothing"))
             editor.swap(node, source)

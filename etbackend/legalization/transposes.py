@@ -25,7 +25,7 @@ def minimize(
     module = program.graph_module
 
     def moves() -> list[fx.Node]:
-        found = (node for node in graphs.operators(module) if node.target in (PERMUTE, VIEW))
+        found = filter(conversions.only_reorders, graphs.operators(module))
         return [node for node in found if node not in untouchable]
 
     if target.has_integers:
@@ -83,7 +83,7 @@ def _wrap(node: fx.Node) -> bool:
 
 def _parameters(node: fx.Node) -> fx.Node | None:
     source = node
-    while source.target in (PERMUTE, VIEW):
+    while conversions.only_reorders(source):
         source = source.all_input_nodes[0]
     if source.target is QUANTIZE:
         return source
@@ -91,14 +91,14 @@ def _parameters(node: fx.Node) -> fx.Node | None:
     for reader in readers:
         if reader.target is DEQUANTIZE:
             return reader
-        readers += reader.users if reader.target in (PERMUTE, VIEW) else []
+        readers += reader.users if conversions.only_reorders(reader) else []
     return None
 
 
 def _shorten(last: fx.Node, untouchable: Set[fx.Node]) -> None:
     """Replace a permute, with the views and permutes that lead to it, if fewer permutes will do."""
     chain = [last]
-    while (source := chain[0].all_input_nodes[0]).target in (PERMUTE, VIEW):
+    while conversions.only_reorders(source := chain[0].all_input_nodes[0]):
         if source in untouchable or not _is_static(source):
             break
         chain.insert(0, source)

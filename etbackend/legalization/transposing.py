@@ -6,12 +6,11 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend import layout as layouts
 from etbackend.backend.graph import Node
 from etbackend.backend.layout import Move, Order
-from etbackend.backend.operators import bind
+from etbackend.backend.operators import bind_node
 from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, describe
 from etbackend.legalization import conversions, editing, transposes
@@ -89,7 +88,7 @@ class _Mover:
             self.editor.swap(stand_in, _permute(stand_in, stand_in.all_input_nodes[0], back, last))
 
     def _move_operator(self, node: fx.Node, unit: Node, ready: dict[fx.Node, fx.Node]) -> None:
-        move, args = self._moves[node], bind(exir.unwrap(node.target), node.args, node.kwargs)
+        move, args = self._moves[node], bind_node(node)
 
         def operand(given: Any, order: Order) -> Any:
             if isinstance(given, list | tuple):

@@ -18,10 +18,8 @@ def protect_cond_results(program: ExportedProgram) -> None:
             if first.target is not torch.ops.higher_order.cond:
                 continue
             for result in list(first.users):
-                readers, val = list(result.users), result.meta["val"]
+                readers, val = result.users, result.meta["val"]
                 is_safe = all(user.target is graphs.CLONE and user < second for user in readers)
                 if not is_safe and isinstance(val, Tensor):
                     first.append(result)
-                    copy = graphs.add_copy(result.next, result, dim_order(val))
-                    for reader in readers:
-                        reader.replace_input_with(result, copy)
+                    graphs.pass_through(result, graphs.CLONE, dim_order=list(dim_order(val)))

@@ -9,7 +9,6 @@ from etbackend._compat import exir, pytree
 from etbackend._ir import graphs
 from etbackend._ir.workarounds import MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT32
 
-_CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 _ADDING_IN_16_BITS = {"avg_pool2d", "convolution", "cumsum", "var", "var_mean"}
 _ADDING_ONE_BY_ONE = {"avg_pool2d", "cumsum", "mean", "sum", "var", "var_mean"}
 _WITH_A_DTYPE_ARGUMENT = {"cumsum", "sum"}  # So has `mean`, whose kernel then logs every call.
@@ -51,7 +50,9 @@ def _compute_in(node: fx.Node, name: str, wide: torch.dtype, dtype: torch.dtype)
     else:
         for operand in node.all_input_nodes:
             if isinstance(operand.meta["val"], Tensor):
-                node.replace_input_with(operand, graphs.add_call(node, _CAST, operand, dtype=wide))
+                node.replace_input_with(
+                    operand, graphs.add_call(node, graphs.CAST, operand, dtype=wide)
+                )
     graphs.retrace(node)
     for result in graphs.tensor_results(node):
-        graphs.pass_through(result, _CAST, dtype=dtype)
+        graphs.pass_through(result, graphs.CAST, dtype=dtype)
