@@ -44,7 +44,7 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
 
 def of(program: ExportedProgram, dynamic_shapes: Any = None) -> Constraints | None:
     """Return a program's constraints, or None if the `.pte` says it all."""
-    vals = [node.meta.get("val") for node in programs.user_inputs(program)]
+    vals = programs.input_vals(program)
     sizes: list[Any] = [size for val in vals if isinstance(val, Tensor) for size in val.shape]
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = {symbol for node in nodes for symbol in node.expr.free_symbols}

@@ -54,6 +54,12 @@ def is_operator(node: fx.Node) -> bool:
     return node.op == "call_function" and not is_getitem(node) and not is_delegate_call(node)
 
 
+def is_float(arg: object) -> bool:
+    """Whether it is a node that holds a tensor of floats."""
+    val = arg.meta.get("val") if isinstance(arg, fx.Node) else None
+    return isinstance(val, Tensor) and val.is_floating_point()
+
+
 def producer(node: fx.Node) -> fx.Node:
     """Return the operator that computes `node`, looking through a `getitem`."""
     return node.all_input_nodes[0] if is_getitem(node) else node

@@ -61,6 +61,11 @@ def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in inputs(program).items() if spec.kind == InputKind.USER_INPUT]
 
 
+def input_vals(program: ExportedProgram) -> list[Any]:
+    """Return the fake tensor or the number that each of the user's inputs was traced with."""
+    return [node.meta.get("val") for node in user_inputs(program)]
+
+
 def in_its_order(program: ExportedProgram, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return keyword inputs in the order of the program's placeholders, and any others last."""
     given = dict(kwargs or {})

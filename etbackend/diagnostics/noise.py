@@ -81,8 +81,8 @@ def signal_to_noise(
     for args in sequence:
         inputs = _inputs(args, kwargs, quantized)
         if (shapes := str([getattr(each, "shape", each) for each in inputs])) not in exported:
-            program = capture.capture({"forward": model}, {"forward": [args, kwargs, None]})
-            exported[shapes] = Reference(programs.with_own_tensors(program["forward"]))
+            program = capture.capture_one(model, args, kwargs)
+            exported[shapes] = Reference(programs.with_own_tensors(program))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
         outputs = _run(
             exported[shapes],
@@ -128,7 +128,7 @@ def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any
 
 def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
     inputs = pytree.tree_leaves((args, programs.in_its_order(program, kwargs)))
-    vals = [node.meta.get("val") for node in programs.user_inputs(program)]
+    vals = programs.input_vals(program)
     if len(inputs) != len(vals) or not all(map(_is_like, inputs, vals)):
         given, wanted = (", ".join(map(_kind, each)) for each in (inputs, vals))
         raise EtBackendError(

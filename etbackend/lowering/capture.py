@@ -72,3 +72,8 @@ def capture(
         args = tuple(args or ())
         requests[name] = exporting.Request(repaired(module), method, args, kwargs, shapes)
     return copies | exporting.export(requests)
+
+
+def capture_one(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> ExportedProgram:
+    """Return the program of a single method."""
+    return capture({"forward": model}, {"forward": [args, kwargs, dynamic_shapes]})["forward"]

@@ -55,6 +55,11 @@ class LoweredProgram(EdgeProgramManager):
             return serialize(finished_copy(self), config)
 
 
+def assumed_by(edge: object, methods: Iterable[Method]) -> Mapping[str, Any]:
+    """Return the constraints that a `LoweredProgram` has kept, or else those of the methods now."""
+    return getattr(edge, "assumed", None) or {m.name: constraints.of(m.program) for m in methods}
+
+
 def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
     copies = {name: programs.copy_program(p) for name, p in exir.methods(manager).items()}
     return exir.with_methods(manager, copies)
@@ -64,10 +69,7 @@ def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
     """Return a copy to serialize. Any partitioner may have made it, or changed it since `lower`."""
     manager = copy_manager(manager)
     methods = [Method(program, name) for name, program in exir.methods(manager).items()]
-    assumed = getattr(manager, "assumed", None) or {
-        m.name: constraints.of(m.program) for m in methods
-    }
-    if stated := {name: each for name, each in assumed.items() if each}:
+    if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
     run([*stages.AFTER_LOWERING, *stages.WITHOUT_INTX], methods)
     run([*stages.FOR_THE_HOST, *stages.BEFORE_SAVING], methods)

@@ -7,13 +7,12 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
-from etbackend import constraints
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, programs
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, nearest
 from etbackend.lowering import tracing
-from etbackend.lowering.manager import LoweredProgram
+from etbackend.lowering.manager import LoweredProgram, assumed_by
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
 
@@ -40,7 +39,7 @@ def prepare(edge: Edge, partitioner: Partitioner | Mapping[str, Partitioner]) ->
     given = exir.methods(edge) if is_manager else {"forward": edge}
     chosen = _by_method(partitioner, given)
     methods = [_method(name, program, chosen.get(name)) for name, program in given.items()]
-    assumed = getattr(edge, "assumed", None) or {m.name: constraints.of(m.program) for m in methods}
+    assumed = assumed_by(edge, methods)
     run([*stages.ON_EDGE, *stages.BEFORE_EACH_PARTITIONER], methods)
     if not is_manager:
         return methods[0].program

@@ -36,7 +36,7 @@ def repair_program(program: ExportedProgram) -> Request | None:
     if (repaired := repair(module)) is module:
         return None
     args, kwargs = program.example_inputs
-    vals = [node.meta.get("val") for node in programs.user_inputs(program)]
+    vals = programs.input_vals(program)
     return Request(repaired, "forward", args, kwargs, dynamic_shapes_like(vals, args, kwargs))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as ao
 
@@ -162,15 +162,12 @@ def _chosen(module: fx.GraphModule) -> list[tuple[fx.Node, Chosen]]:
     return [(n, n.meta[meta.CHOSEN]) for n in module.graph.nodes if meta.CHOSEN in n.meta]
 
 
-def _is_float(node: object) -> bool:
-    val = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return isinstance(val, Tensor) and val.is_floating_point()
-
-
 def _operands(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
     for name, given in graphs.arguments(node).items():
-        yield from ((name, leaf) for leaf in pytree.tree_leaves(given) if _is_float(leaf))
+        yield from ((name, leaf) for leaf in pytree.tree_leaves(given) if graphs.is_float(leaf))
 
 
 def _results(node: fx.Node) -> list[fx.Node]:
-    return [result for result in graphs.tensor_results(node) if result.users and _is_float(result)]
+    return [
+        result for result in graphs.tensor_results(node) if result.users and graphs.is_float(result)
+    ]

@@ -25,7 +25,7 @@ def calls_in(calibration: Iterable[Any], example: Call, program: ExportedProgram
             f"`calibration` is a {type(calibration).__name__}. Give an iterable of argument "
             "tuples, such as [(x,) for x in samples]."
         )
-    wanted = [node.meta.get("val") for node in programs.user_inputs(program)]
+    wanted = programs.input_vals(program)
     calls: list[Call] = []
     for number, sample in enumerate(calibration):
         _progress.report(f"reading sample {number + 1}")

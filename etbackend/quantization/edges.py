@@ -103,8 +103,7 @@ def _is_plain(node: object) -> bool:
 
 def _warn_of_floats(kind: str, nodes: list[fx.Node]) -> None:
     for index, node in enumerate(nodes):
-        val = node.meta.get("val") if isinstance(node, fx.Node) else None
-        if isinstance(val, Tensor) and val.is_floating_point() and node.users:
+        if graphs.is_float(node) and node.users:
             warnings.warn(
                 f"The model's {kind} {index} stays in float, since an operator beside it is not "
                 "quantized, or not at one scale. explain() says why.",

@@ -74,8 +74,7 @@ def leave_in_float(program: ExportedProgram, seen: Collection[fx.Node] | None = 
 
 
 def _passes_on(node: fx.Node, unfit: Collection[fx.Node]) -> bool:
-    val = node.meta.get("val")
-    if not isinstance(val, Tensor) or not val.is_floating_point():
+    if not graphs.is_float(node):
         return False
     if integers.is_movement(node):
         return node.all_input_nodes[0] in unfit

@@ -67,8 +67,7 @@ def quantize(
     request = quantizer.request
     with _progress.showing("etbackend.quantize"):
         _progress.report("exporting")
-        program = capture.capture({"forward": model}, {"forward": [args, kwargs, dynamic_shapes]})
-        aten = program["forward"]
+        aten = capture.capture_one(model, args, kwargs, dynamic_shapes)
         example = _example(aten, args, kwargs)
         _refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
@@ -81,15 +80,13 @@ def quantize(
         watcher = masks.Watcher(method.program)
         in_floats = calibrating.run(watcher, calls, "measuring sample")
         edge, reasons = choosing.legalized(method, watcher.seen), dict[str, str]()
-        vals = [node.meta.get("val") for node in programs.user_inputs(aten)]
+        vals = programs.input_vals(aten)
         while True:  # A check may go by the scales, which are known only at the end.
             chosen = choosing.choose(edge, request.target, reasons)
             module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
             _progress.report("exporting")
             shapes = repairs.dynamic_shapes_like(vals, *example)
-            result = capture.capture({"forward": module}, {"forward": [*example, shapes]})[
-                "forward"
-            ]
+            result = capture.capture_one(module, *example, shapes)
             refused = choosing.not_taken(result, request)
             if refused.keys() <= reasons.keys():
                 break

@@ -35,7 +35,7 @@ def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
     vals = [node.meta["val"] for node in inputs]
     args, kwargs = structure.unflatten(list(map(_example, vals)))
     shapes = repairs.dynamic_shapes_like(vals, args, kwargs)
-    return capture.capture({"forward": module}, {"forward": [args, kwargs, shapes]})["forward"]
+    return capture.capture_one(module, args, kwargs, shapes)
 
 
 def trainable(module: fx.GraphModule, original: fx.GraphModule) -> fx.GraphModule:
