@@ -178,14 +178,6 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
-def is_training(node: fx.Node) -> bool:
-    """Whether it is a dropout, or a batch norm with running statistics, in training mode."""
-    if "dropout" in family(node):
-        return bool(arguments(node).get("train") and arguments(node).get("p"))
-    is_norm = "batch_norm" in family(node) and arguments(node).get("running_mean") is not None
-    return is_norm and bool(arguments(node).get("training"))
-
-
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
     positional = list(arguments(node))[: len(node.args)]
     if name in positional:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from etbackend._compat import exir
-from etbackend._ir import graphs
+from etbackend._ir import graphs, meta
 from etbackend.backend.operators import bind_node
 from etbackend.legalization import editing
 
@@ -40,6 +40,24 @@ def changes_width(node: fx.Node) -> bool:
     """Whether it casts between int64 and int32."""
     ends = (node, *node.all_input_nodes) if node.target is graphs.CAST else ()
     return {end.meta["val"].dtype for end in ends} == {torch.int64, torch.int32}
+
+
+def moves_to(last: fx.Node) -> list[fx.Node]:
+    """Return the views and permutes that end in `last`, and whose results nothing else reads."""
+    steps: list[fx.Node] = []
+    while only_reorders(last) and (not steps or len(last.users) == 1):
+        steps.insert(0, last)
+        last = last.all_input_nodes[0]
+    return steps
+
+
+def note_arrangement(node: fx.Node, steps: list[fx.Node]) -> None:
+    """Record how to bring a result into the form that the model has it in. The steps may cancel."""
+    found = []
+    for step in steps:
+        sizes = [size if isinstance(size, int) else -1 for size in step.meta["val"].shape]
+        found.append(("view", sizes) if is_view(step) else ("permute", list(order_of(step))))
+    meta.set_arrangement(node, found)
 
 
 def _two_views(first: fx.Node, second: fx.Node) -> tuple[Any, ...] | None:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs
 from etbackend.legalization import conversions
 from etbackend.legalization.target import Refusals, Target, is_open
 
@@ -27,35 +27,16 @@ def candidates(
 
 def hoist(activation: fx.Node) -> None:
     """Apply it ahead of the views and permutes that lead to it."""
-    steps = moves_to(activation.all_input_nodes[0])
+    steps = conversions.moves_to(activation.all_input_nodes[0])
     if not steps:
         return
     source = steps[0].all_input_nodes[0]
-    note_arrangement(activation, steps)
+    conversions.note_arrangement(activation, steps)
     activation.replace_all_uses_with(steps[-1])
     activation.replace_input_with(steps[-1], source)
     steps[0].replace_input_with(source, activation)
     steps[0].prepend(activation)
     graphs.retrace(activation)
-
-
-def moves_to(last: fx.Node) -> list[fx.Node]:
-    """Return the views and permutes that end in `last`, and whose results nothing else reads."""
-    steps: list[fx.Node] = []
-    while conversions.only_reorders(last) and (not steps or len(last.users) == 1):
-        steps.insert(0, last)
-        last = last.all_input_nodes[0]
-    return steps
-
-
-def note_arrangement(node: fx.Node, steps: list[fx.Node]) -> None:
-    """Record how to bring a result into the form that the model has it in. The steps may cancel."""
-    found = []
-    for step in steps:
-        sizes = [size if isinstance(size, int) else -1 for size in step.meta["val"].shape]
-        is_view = conversions.is_view(step)
-        found.append(("view", sizes) if is_view else ("permute", list(conversions.order_of(step))))
-    meta.set_arrangement(node, found)
 
 
 def _is_activation(node: fx.Node) -> bool:

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, meta, programs, tensors
-from etbackend.legalization import conversions, fusing
+from etbackend.legalization import conversions
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Fact, Role
 from etbackend.legalization.constants import Constant, Constants
@@ -64,9 +64,9 @@ class Writer:
         self._editor.finish()
 
     def _note_arrangement(self, result: fx.Node, written: Written) -> None:
-        steps = [step for step in fusing.moves_to(result) if step in written.parts]
+        steps = [step for step in conversions.moves_to(result) if step in written.parts]
         if steps and (last := graphs.producer(steps[0].all_input_nodes[0])) in written.parts:
-            fusing.note_arrangement(last, steps)
+            conversions.note_arrangement(last, steps)
 
     def _operand(self, node: fx.Node, fact: Fact) -> fx.Node | Constant:
         if not fact.is_constant or fact.role is Role.INTEGERS:

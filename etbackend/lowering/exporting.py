@@ -7,18 +7,19 @@ one of those turns out to be state, the export is repeated with a buffer in its 
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from etbackend import _compat
 from etbackend._compat import pytree
 from etbackend._ir import programs, tensors
 from etbackend._ir.attributes import attributes, restoring, restoring_arrays
+from etbackend.backend.views import describe
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
 from etbackend.lowering import advice, tracing
 from etbackend.lowering.effects import Effects, trace
@@ -56,6 +57,18 @@ def export(requests: Mapping[str, Request]) -> dict[str, ExportedProgram]:
             break
     read = {key for attempt in attempts.values() for key in _state_read(attempt)}
     return {name: _finish(attempts[name], requests[name].method, read) for name in requests}
+
+
+def dynamic_shapes_like(vals: Sequence[Any], args: Any, kwargs: Any) -> ShapesCollection:
+    """Return the dynamic sizes of an exported program's inputs, for exporting it again."""
+    shapes = ShapesCollection()
+    for val, example in zip(vals, pytree.tree_leaves((args, kwargs)), strict=True):
+        if isinstance(example, Tensor):
+            sizes = enumerate(describe("", val).shape)
+            shapes[example] = {
+                d: Dim.DYNAMIC(max=s.max) for d, s in sizes if not isinstance(s, int)
+            }
+    return shapes
 
 
 def _attempt(request: Request, state: State) -> _Attempt:

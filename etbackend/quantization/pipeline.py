@@ -13,17 +13,17 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from etbackend import _progress, numerics
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta, programs, quantization
+from etbackend._ir import meta, programs, quantization
 from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.fx import share_table_observers
 from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import LOOKUPS
-from etbackend.lowering import capture, repairs, tracing
+from etbackend.lowering import capture, exporting, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
-from etbackend.quantization import choosing, masks
+from etbackend.quantization import choosing, masks, training
 from etbackend.quantization.calibration import Call
 from etbackend.quantization.edges import with_integer_io
 from etbackend.quantization.quantizer import Quantizer
@@ -69,7 +69,7 @@ def quantize(
         _progress.report("exporting")
         aten = capture.capture_one(model, args, kwargs, dynamic_shapes)
         example = _example(aten, args, kwargs)
-        _refuse_training(aten)
+        training.refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
         calls = (
             [example]
@@ -85,7 +85,7 @@ def quantize(
             chosen = choosing.choose(edge, request.target, reasons)
             module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
             _progress.report("exporting")
-            shapes = repairs.dynamic_shapes_like(vals, *example)
+            shapes = exporting.dynamic_shapes_like(vals, *example)
             result = capture.capture_one(module, *example, shapes)
             refused = choosing.not_taken(result, request)
             if refused.keys() <= reasons.keys():
@@ -103,14 +103,6 @@ def _example(program: ExportedProgram, args: Any, kwargs: Any) -> Call:
             raise EtBackendError("The program has no example inputs. Give them as `args`.")
         args, kwargs = program.example_inputs
     return tuple(args or ()), programs.in_its_order(program, kwargs)
-
-
-def _refuse_training(program: ExportedProgram) -> None:
-    if node := next(filter(graphs.is_training, graphs.operators(program.graph_module)), None):
-        raise EtBackendError(
-            f"{graphs.module_path(node) or graphs.op_name(node)!r} is in training mode, so its "
-            "numbers are not those of the deployed model. Call model.eval() first."
-        )
 
 
 def _calibrated(

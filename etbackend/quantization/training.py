@@ -1,4 +1,4 @@
-"""From the module that a user is about to train to a program for inference, and back."""
+"""Training mode: refusing it, or going from it to a program for inference and back."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from etbackend import _compat
 from etbackend._ir import decomposition, graphs, meta
 from etbackend.errors import EtBackendError, EtBackendWarning
 from etbackend.fx.attributes import share_copy
-from etbackend.lowering import capture, repairs
+from etbackend.lowering import capture, exporting
 from etbackend.quantization import batches
 
 
@@ -34,7 +34,7 @@ def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
         )
     vals = [node.meta["val"] for node in inputs]
     args, kwargs = structure.unflatten(list(map(_example, vals)))
-    shapes = repairs.dynamic_shapes_like(vals, args, kwargs)
+    shapes = exporting.dynamic_shapes_like(vals, args, kwargs)
     return capture.capture_one(module, args, kwargs, shapes)
 
 
@@ -55,9 +55,28 @@ def trainable(module: fx.GraphModule, original: fx.GraphModule) -> fx.GraphModul
     return module
 
 
+def refuse_training(program: ExportedProgram) -> None:
+    if node := next(filter(_is_training, graphs.operators(program.graph_module)), None):
+        raise EtBackendError(
+            f"{graphs.module_path(node) or graphs.op_name(node)!r} is in training mode, so its "
+            "numbers are not those of the deployed model. Call model.eval() first."
+        )
+
+
+def _is_training(node: fx.Node) -> bool:
+    """Whether it is a dropout, or a batch norm with running statistics, in training mode."""
+    if "dropout" in graphs.family(node):
+        return bool(graphs.arguments(node).get("train") and graphs.arguments(node).get("p"))
+    is_norm = (
+        "batch_norm" in graphs.family(node)
+        and graphs.arguments(node).get("running_mean") is not None
+    )
+    return is_norm and bool(graphs.arguments(node).get("training"))
+
+
 def _leave_training(module: fx.GraphModule) -> bool:
     """Return whether anything was in training mode."""
-    found = list(filter(graphs.is_training, module.graph.nodes))
+    found = list(filter(_is_training, module.graph.nodes))
     for node in found:
         graphs.set_argument(
             node, "train" if "train" in graphs.arguments(node) else "training", False
