@@ -15,7 +15,7 @@ from torch import Tensor
 from etbackend._compat import OpOverload, pytree
 from etbackend.rewrites.reductions import REDUCTIONS, Reduction
 from etbackend.rewrites.rule import ANY, Arguments, general, require
-from etbackend.rewrites.tools import around, axis, resized
+from etbackend.rewrites.tools import around, axis, resized, with_rank
 
 _ALONG_AN_AXIS = ["_softmax.default", "_log_softmax.default", "cumsum.default", "cat.default"]
 _ALONG_AN_AXIS += ["slice_copy.Tensor", "index_select.default"]
@@ -42,7 +42,7 @@ def in_fewest_dimensions(op: OpOverload, args: Arguments) -> Any:
 @general(*_RESHAPED, "native_layer_norm.default", dtypes=ANY, adapts=True)
 def in_four_dimensions(op: OpOverload, args: Arguments) -> Any:
     """The same, with axes merged or added until there are four."""
-    return _reshaped(op, args, lambda shape: [1] * (4 - len(shape)) + list(shape))
+    return _reshaped(op, args, lambda shape: with_rank(shape, 4))
 
 
 @general(dtypes=ANY, adapts=True)
@@ -117,7 +117,7 @@ def _elementwise(op: OpOverload, args: Arguments, fit: Fit) -> Tensor:
     # A tensor with no dimensions counts for less in deciding the type of a computation.
     require(len({x.dtype for x in operands.values()} - {torch.bool}) <= 1)
     shape = torch.broadcast_shapes(*(x.shape for x in operands.values()))
-    own = {name: [1] * (len(shape) - x.dim()) + list(x.shape) for name, x in operands.items()}
+    own = {name: with_rank(x.shape, len(shape)) for name, x in operands.items()}
     runs = _runs(shape, lambda dim: tuple(bool(sizes[dim] == 1) for sizes in own.values()))
     args |= {name: x.reshape(fit(_sizes(own[name], runs))) for name, x in operands.items()}
     args |= {name: None for name in ("dim_order", "memory_format") if name in args}
@@ -161,7 +161,7 @@ def _permute(op: OpOverload, args: Arguments, fit: Fit) -> Tensor:
 
 def _expand(op: OpOverload, args: Arguments, fit: Fit) -> Tensor:
     x, shape = args["self"], op(**args).shape
-    sizes = [1] * (len(shape) - x.dim()) + list(x.shape)
+    sizes = with_rank(x.shape, len(shape))
     for dim, count in enumerate(shape):
         if sizes[dim] == 1 and count != 1:
             outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from etbackend import _compat
+from etbackend.backend.layout import inverse
 from etbackend.rewrites.rule import ANY, require, rule
 from etbackend.rewrites.tools import (
     MOST_PIECES,
     around,
     aten,
     axis,
-    inverse,
     is_known,
     part,
     resized,
     static,
+    with_rank,
 )
 
 Indices = list[Tensor | None]
@@ -184,7 +185,7 @@ def where_as_one_side(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
 def where_as_lookup(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
     """`index_select` on both operands joined. Unlike arithmetic, it lets no masked NaN through."""
     shape = torch.broadcast_shapes(condition.shape, x.shape, other.shape)
-    sizes = [1] * (len(shape) - condition.dim()) + list(condition.shape)
+    sizes = with_rank(condition.shape, len(shape))
     order = sorted(range(len(shape)), key=lambda dim: bool(sizes[dim] == 1))
     rows, width = condition.numel(), math.prod(shape[dim] for dim in order if sizes[dim] == 1)
     first, second = (

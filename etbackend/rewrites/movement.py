@@ -20,6 +20,7 @@ from etbackend.rewrites.tools import (
     part,
     resized,
     static,
+    with_rank,
 )
 
 
@@ -167,7 +168,7 @@ def expand_as_mul(x: Tensor, size: list[int]) -> Tensor:
 
 def _to_expand(x: Tensor, size: list[int]) -> tuple[Tensor, list[int]]:
     """Return the operand with the rank of the result, and the number of copies on each axis."""
-    x = x.reshape([1] * (len(size) - x.dim()) + list(x.shape))
+    x = x.reshape(with_rank(x.shape, len(size)))
     counts = [new if old == 1 and new != -1 else 1 for old, new in zip(x.shape, size, strict=True)]
     static(*counts)
     return x, counts
@@ -178,7 +179,7 @@ def repeat_as_cat(x: Tensor, counts: list[int]) -> Tensor:
     """`cat` of copies, which doubles them where there are many."""
     static(*counts)
     require(all(counts))
-    x = x.reshape([1] * (len(counts) - x.dim()) + list(x.shape))
+    x = x.reshape(with_rank(x.shape, len(counts)))
     for dim, count in enumerate(counts):
         copies, held = x, 1
         while count > 8 * held:
@@ -191,7 +192,7 @@ def repeat_as_cat(x: Tensor, counts: list[int]) -> Tensor:
 @rule("repeat.default", dtypes=ANY)
 def repeat_as_expand(x: Tensor, counts: list[int]) -> Tensor:
     """`expand` along a new axis, and a view."""
-    x = x.reshape([1] * (len(counts) - x.dim()) + list(x.shape))
+    x = x.reshape(with_rank(x.shape, len(counts)))
     for dim, count in enumerate(counts):
         if count != 1:
             outer, size, inner = around(x, dim)

@@ -78,6 +78,11 @@ def resized(shape: Sequence[int], dim: int, *sizes: int) -> list[int]:
     return [*shape[:dim], *sizes, *shape[dim + 1 :]]
 
 
+def with_rank(shape: Sequence[int], rank: int) -> list[int]:
+    """Return `shape` with sizes of 1 in front, until it has at least `rank` axes."""
+    return [1] * (rank - len(shape)) + list(shape)
+
+
 def around(x: Tensor, dim: int) -> tuple[int, int, int]:
     """Return the sizes of all that is outside an axis, of the axis, and of all that is inside."""
     return math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :])
@@ -85,10 +90,6 @@ def around(x: Tensor, dim: int) -> tuple[int, int, int]:
 
 def pad_axis(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
     return aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - dim) + [before, after], value)
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
 
 
 def windows(
