@@ -36,9 +36,7 @@ def lower(model: Any, args: Any, path: Path, legalize: bool = True) -> tuple[Any
 
 
 def delegates(lowered: Any) -> int:
-    return sum(
-        "call_delegate" in str(node.target) for node in lowered.exported_program().graph.nodes
-    )
+    return len(ownership.delegates(lowered.exported_program()))
 
 
 def measure_time(path: Path) -> None:
@@ -94,12 +92,13 @@ def measure_pretrained(path: Path) -> None:
         )
 
 
-def measure_suite(path: Path, share: slice = slice(None)) -> None:
+def measure_suite(path: Path) -> None:
     """ExecuTorch's operator suite. Each model that gets a delegate with `legalize` is also run."""
     etbackend.runtime.register(CHIP)
     counts = collections.Counter[str]()
-    for name, build in list(operator_suite.cases().items())[share]:
-        case, counts["models"] = build(), counts["models"] + 1
+    for name, build in operator_suite.cases().items():
+        case = build()
+        counts["models"] += 1
         try:
             with torch.no_grad():
                 want = tree_leaves(build().model(*build().calls[0]))

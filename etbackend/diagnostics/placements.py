@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from etbackend import _text
 
@@ -187,7 +186,7 @@ def noise_advice(layers: Sequence[Layer]) -> str:
         text += f" in_float=[{worst.module!r}], or --in-float, leaves it alone."
     elif worst.op.startswith(OUTPUT):
         text += " An operator in float magnifies the rounding before it: leave its layers in float."
-    lowest = accumulate((layer.so_far for layer in layers), min)
+    lowest = itertools.accumulate((layer.so_far for layer in layers), min)
     falls = {layer: low - layer.so_far for low, layer in zip(lowest, layers[1:], strict=False)}
     steepest = max(falls, key=falls.__getitem__, default=worst)
     if steepest != worst and falls[steepest] > _STEEP:
@@ -245,9 +244,9 @@ class Method:
         total = sum(len(block.operations) for block in self.blocks) - self.conversions
         taken = sum(delegate.operators for delegate in self.delegates)
         owned = sum(bool(tensor.delegates) for tensor in self.tensors)
-        extras = [f"{_text.count(self.conversions, 'conversion')} on the host"] * bool(
-            self.conversions
-        )
+        extras = []
+        if self.conversions:
+            extras.append(f"{_text.count(self.conversions, 'conversion')} on the host")
         if self.transposes is not None:
             extras.append(_text.count(self.transposes, "transpose"))
         return (

@@ -43,9 +43,9 @@ def _split(axes: Sequence[_Axis], shape: Sequence[int]) -> list[list[_Axis]] | N
             taken = min(size, first.size)
             if size % taken or first.size % taken:
                 return None
-            if rest := first.size // taken - 1:
-                waiting.insert(0, _Axis(rest + 1, first.stride))
-            parts.append(_Axis(taken, first.stride * (rest + 1)))
+            if (rest := first.size // taken) != 1:
+                waiting.insert(0, _Axis(rest, first.stride))
+            parts.append(_Axis(taken, first.stride * rest))
             size //= taken
         dimensions.append(parts)
     return dimensions

@@ -246,8 +246,10 @@ class _Recorder(_compat.TorchDispatchMode):
         return moved
 
     def _node(self, value: Any) -> Any:
-        if not isinstance(value, Tensor | torch.SymInt) or id(value) in self._nodes:
-            return self._nodes[id(value)][0] if id(value) in self._nodes else value
+        if id(value) in self._nodes:
+            return self._nodes[id(value)][0]
+        if not isinstance(value, Tensor | torch.SymInt):
+            return value
         if isinstance(value, torch.SymInt):
             if isinstance(size := exir.simplified(value), int):
                 return size

@@ -135,8 +135,10 @@ class Writer:
 
     def _hold(self, value: Any, before: fx.Node, written: Written) -> Any:
         """Return the node for a value, which for a constant may be a new one."""
-        if not isinstance(value, Constant) or value.node:
-            return value.node if isinstance(value, Constant) else value
+        if not isinstance(value, Constant):
+            return value
+        if value.node:
+            return value.node
         written.constants.append(value)
         if (key := (before.graph, value.recipe)) not in self._shared:
             self._shared[key] = graphs.add_attribute(before, *self._constants.make(value))

@@ -32,6 +32,7 @@ _FILED_UNDER = {
     "fft_r2c": "rfft rfft2",
     "index": "getitem",
     "pdist_forward": "pdist",
+    "to_copy": "to",
     **{f"{mode}_pad{n}d": "pad" for mode in ("reflection", "replication") for n in (1, 2, 3)},
     **dict.fromkeys(("upsample_bilinear2d", "upsample_nearest2d"), "interpolate"),
 }
@@ -74,7 +75,7 @@ def family_of(op: OpOverload) -> str:
 
 def infos(op: OpOverload) -> list[Any]:
     """Return the OpInfos whose samples may call `op`."""
-    names = _FILED_UNDER.get(family_of(op), "to" if family_of(op) == "to_copy" else family_of(op))
+    names = _FILED_UNDER.get(family_of(op), family_of(op))
     return [info for name in names.split() for info in _by_family().get(name, ())]
 
 

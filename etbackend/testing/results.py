@@ -81,7 +81,7 @@ class Report:
             faults = Counter(result.fault for result in self.wrong)
             lines.append(f"\nWrong ({', '.join(f'{n} {fault}' for fault, n in faults.items())}):")
             lines += (f"  {result}" for result in self.wrong)
-        elif matched := 0 if self.passed else self.counts[MATCHED]:
+        elif not self.passed and (matched := self.counts[MATCHED]):
             lines.append(
                 f"\nOnly {matched} of {matched + self.counts[NOT_DELEGATED]} cases were delegated "
                 "and run, which is too few for a pass. Name the groups that the backend should "
