@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import etbackend
+from etbackend._compat import exir
 from etbackend._ir import graphs, programs
+from etbackend.compiling import read_graph
 from etbackend.sample import SampleBackend
 from etbackend.testing.case import Model as Model
 from etbackend.testing.case import weight as weight
@@ -59,6 +61,12 @@ def assert_runs_like(model, lowered, *calls, backends=(), tolerance=1e-4):
 
 def delegates(lowered, method="forward"):
     return list(graphs.delegates(lowered.exported_program(method).graph_module).values())
+
+
+def graphs_of(lowered, method="forward"):
+    """Return each delegate's graph, as its backend was given it."""
+    found = delegates(lowered, method)
+    return [read_graph(exir.delegate_info(d), d.original_module, {}) for d in found]
 
 
 def operators(program):

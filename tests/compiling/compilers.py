@@ -3,13 +3,11 @@
 import io
 
 import torch
-from support import assert_runs_like, delegates, lower_by
+from support import assert_runs_like, graphs_of, lower_by
 from torch import nn
 
 import etbackend
 from etbackend import AutoTagPartitioner, Unsupported, pattern
-from etbackend._compat import exir
-from etbackend.compiling import read_graph
 from etbackend.compiling.outcomes import operators
 from etbackend.sample import SampleBackend
 
@@ -86,11 +84,6 @@ def run(backend, model, args, route="lower", **options):
     lowered = lower_by(route, model, args, AutoTagPartitioner(backend, **options))
     assert_runs_like(model, saved(lowered), args, args)
     return lowered
-
-
-def graphs_of(lowered, method="forward"):
-    found = delegates(lowered, method)
-    return [read_graph(exir.delegate_info(d), d.original_module, {}) for d in found]
 
 
 def modules(lowered):

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from compiling.compilers import Picky, budget, chain, graphs_of, saved, silent
+from compiling.compilers import Picky, budget, chain, saved, silent
 from quantization.any_chip import npu
-from support import Model, NegToMul, assert_runs_like, python
+from support import Model, NegToMul, assert_runs_like, graphs_of, python
 from torch import nn
 
 import etbackend

@@ -10,7 +10,6 @@ from compiling.compilers import (
     Picky,
     budget,
     chain,
-    graphs_of,
     modules,
     naming,
     poisoned,
@@ -21,7 +20,7 @@ from compiling.compilers import (
 from etbackend.partitioners import OwningPartitioner, SamplePartitioner
 from legalization import chips
 from quantization.any_chip import Deployed, Simulator, npu
-from support import ROUTES, Model, NegToMul, assert_runs_like, host_ops, reasons, weight
+from support import ROUTES, Model, NegToMul, assert_runs_like, graphs_of, host_ops, reasons, weight
 from torch import nn
 
 import etbackend

@@ -5,10 +5,20 @@ import random
 
 import pytest
 import torch
-from compiling.compilers import Fusing, Picky, budget, chain, graphs_of, modules, run, weights_of
+from compiling.compilers import Fusing, Picky, budget, chain, modules, run, weights_of
 from legalization import chips
 from quantization.any_chip import Deployed, npu
-from support import ROUTES, Model, assert_runs_like, delegated_ops, host_ops, owned, reasons, weight
+from support import (
+    ROUTES,
+    Model,
+    assert_runs_like,
+    delegated_ops,
+    graphs_of,
+    host_ops,
+    owned,
+    reasons,
+    weight,
+)
 from torch import nn
 
 import etbackend

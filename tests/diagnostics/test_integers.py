@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from quantization.any_chip import Simulator, graphs_of, npu, only_2d
-from support import Model
+from quantization.any_chip import Simulator, npu, only_2d
+from support import Model, graphs_of
 from torch import nn
 
 import etbackend

@@ -9,6 +9,7 @@ from support import ROOT, assert_runs_like, delegated_ops, host_ops
 import etbackend
 from etbackend import Unsupported, op
 from etbackend._loading import import_file
+from etbackend.diagnostics.placements import short_name
 
 example = import_file(ROOT / "examples" / "twenty_operators.py")
 Twenty = example.Twenty
@@ -44,7 +45,7 @@ def chip(operators, *, rank=4, dtypes=(torch.float32,), dynamic=False, check=Non
 
 
 def short(names):
-    return [name.split(".")[1].removesuffix("_copy") if "." in name else name for name in names]
+    return list(map(short_name, names))
 
 
 class Run:

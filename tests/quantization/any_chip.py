@@ -3,14 +3,12 @@
 import io
 
 import torch
-from support import Model, delegates, host_ops, load
+from support import Model, graphs_of, host_ops, load
 from torch import nn
 
 import etbackend
 from etbackend import Backend, Unsupported, op, pattern
-from etbackend._compat import exir
 from etbackend.backend import Quantization, Value
-from etbackend.compiling import read_graph
 from etbackend.numerics import decibels
 from etbackend.quantization import INT8
 
@@ -137,11 +135,6 @@ def net():
     stem[1].running_mean.normal_(std=0.2)
     layers = {"stem": stem, "middle": nn.Conv2d(4, 4, 1), "head": nn.Linear(96, 5)}
     return Model(lambda m, x: m.head(m.middle(m.stem(x)).flatten(1)), **layers)
-
-
-def graphs_of(lowered):
-    """Return each delegate's graph, as its backend was given it."""
-    return [read_graph(exir.delegate_info(d), d.original_module, {}) for d in delegates(lowered)]
 
 
 def short(op):
