@@ -105,7 +105,10 @@ def kernel_name(op: OpOverload) -> str | None:
 
 
 def start_thread_pool() -> None:
-    """It logs as it starts, which releases the GIL. On 1.5 a second thread then deadlocks."""
+    """Start the runtime's thread pool ahead of any call.
+
+    It logs as it starts, which releases the GIL. On 1.5 a second thread would then deadlock.
+    """
     bindings = load_runtime().Runtime.get()._legacy_module
     with contextlib.redirect_stderr(io.StringIO()):  # It lists the files that this CPU lacks.
         bindings._threadpool_get_thread_count()
@@ -367,7 +370,10 @@ def simplified(size: Any) -> Any:
 
 
 def bounds(size: torch.SymInt) -> tuple[float, float]:
-    """A size is traced as at least 2, and may still be 0 or 1, which the margin allows for."""
+    """Return a range that holds a symbolic size, and is symmetric about zero.
+
+    The traced lower bound would not do: a size is traced as at least 2, and may still be 0 or 1.
+    """
     found = size.node.shape_env.bound_sympy(size.node.expr)
     most = max(abs(float(found.lower)), abs(float(found.upper)))
     return -most, most

@@ -46,7 +46,7 @@ def number(node: fx.Node) -> int | None:
 
 
 def blame(nodes: Iterable[fx.Node], backend: str, reason: str, is_cut: bool = False) -> list[Blame]:
-    """Leave out the nodes that the next attempt would not know, or would delegate regardless."""
+    """Return a complaint about each node, unless it has no number or has used up its tries."""
     blames = []
     for node in nodes:
         if (found := node.meta.get(meta.FEEDBACK)) and found.refusals < _TRIES:

@@ -155,7 +155,7 @@ def add_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node
 
 
 def pass_through(node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Add `target(node, *args, **kwargs)` just after `node`, and give it the readers of that."""
+    """Add `target(node, *args, **kwargs)` just after `node`, and move the readers over to it."""
     readers = list(node.users)
     added = add_call(node.next, target, node, *args, **kwargs)
     for reader in readers:

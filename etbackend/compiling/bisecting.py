@@ -51,7 +51,10 @@ class Bisection:
             start = end
 
     def _search(self, graph: Graph, refusal: Rejected) -> Iterator[Finding]:
-        """The compiles for each finding are logarithmic in its distance from the one before."""
+        """Find the refused steps in order, each by bisecting for the shortest refused range.
+
+        The number of compiles for each is logarithmic in its distance from the one before.
+        """
         pieces = self._where_both_sides_fit(Pieces(graph))
 
         @functools.cache

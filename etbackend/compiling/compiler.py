@@ -132,7 +132,7 @@ def _identity(backend: Backend, graph: Graph) -> tuple[int, str]:
 
 
 def _run_all(do: Callable[[_Work], None], works: Sequence[_Work], jobs: int) -> None:
-    """The first failure in order is raised, and what has not begun by then never does."""
+    """Do the works on `jobs` threads. Raise the first failure in order, and cancel what waits."""
     pool = ThreadPoolExecutor(jobs, "etbackend-compile")
     try:
         calls: list[Callable[[], None]] = [functools.partial(do, work) for work in works]

@@ -33,7 +33,10 @@ Parts = dict[tuple[str, type], str]
 
 
 def of_graph(graph: Graph, *, by_name: bool = True) -> str:
-    """Without `by_name`, a node is known by its origin, since names differ between attempts."""
+    """Return the hash of a graph and its weights.
+
+    Without `by_name`, a node is known by its origin, since names differ between attempts.
+    """
     numbers: dict[Value, int] = {}
 
     def plain(item: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Keeps a count or a log that `compile` adds to on a backend from being taken for an option.
+"""Keeps a backend's cache key the same when `compile` adds to a count or a log on the backend.
 
-Its new value is given the key of its old one, for the rest of the process.
+Such an attribute is no option. For the rest of the process, its new value gets the old one's key.
 """
 
 import weakref
@@ -29,7 +29,10 @@ def note(backend: Backend, before: keys.Parts) -> None:
 
 
 def _originals(backend: Backend, name: str, kind: type) -> dict[str, str]:
-    """Backends can share a log, but another's number is only what its author gave it."""
+    """Return the table from an attribute's new keys to its old ones.
+
+    Several backends can share a log, so all use one table. An instance has its own for numbers.
+    """
     if name not in vars(backend) or not issubclass(kind, int | float):
         return _shared
     if id(backend) not in _own:  # A backend need not be hashable.

@@ -13,7 +13,7 @@ _VIEWS = {"view_copy", "unsqueeze_copy", "squeeze_copy"}
 _READING_A_PART = {"slice_copy", "select_copy", "embedding", "index_select", "index", "gather"}
 _PRODUCTS = {"mm", "bmm", "addmm", "matmul", "linear", "convolution", "conv1d", "conv2d", "conv3d"}
 _ELEMENTS, _MULTIPLICATIONS = 4096, 65536  # As costly as a launch.
-_LONGEST = 4096  # A dynamic size counts as its bound, which may be endless.
+_LONGEST = 4096  # A dynamic size counts as its bound, up to this. A bound may be endless.
 
 
 def price(node: fx.Node) -> float:
@@ -35,6 +35,7 @@ def is_heavy(node: fx.Node, stored: Mapping[fx.Node, programs.Stored]) -> bool:
 
 
 def nbytes(node: fx.Node) -> int:
+    """Estimate the size of its results. A dynamic size counts as at most `_LONGEST`."""
     return sum(_count(val) * val.element_size() for val in _vals(node))
 
 

@@ -167,7 +167,10 @@ class _Job:
 
 
 def _log(program: ExportedProgram, logs: dict[str, list[meta.Rewrite]]) -> None:
-    """Only a node's metadata survives every route, and a pass may remove a node, so two hold it."""
+    """Put the log of rewrites on the first and the last operator that are likely to stay.
+
+    Only a node's metadata survives every route, and a pass may remove one of the two.
+    """
     operators = graphs.operators(program.graph_module)
     lasting = [node for node in operators if not graphs.family(node).endswith("_copy")] or operators
     holders = [node for node in operators if meta.rewrites([node])]

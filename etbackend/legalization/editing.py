@@ -89,7 +89,7 @@ def sweep(module: fx.GraphModule) -> None:
 
 
 def _takes_any_layout(node: fx.Node) -> bool:
-    """The others are the results, control flow, delegates, and operators that are not ATen's."""
+    """False for the results, control flow, delegates, and most operators that are not ATen's."""
     op = exir.unwrap(node.target)
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")
     if quantization.is_per_tensor(node):

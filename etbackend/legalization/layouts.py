@@ -107,7 +107,7 @@ def _side_of_move(move: fx.Node, is_reader: bool) -> Sequence[str]:
 def _on_the_last_side(
     ends: dict[fx.Node, set[Hashable]], leaning: Sequence[Hashable]
 ) -> set[Hashable]:
-    """Of several minimum cuts, this gives the one that moves the least."""
+    """Return what gets its channels last: of the minimum cuts, the one that moves the least."""
     network = networkx.DiGraph()
     network.add_nodes_from((_FIRST, _LAST))
     network.add_edges_from(((side, _LAST) for side in leaning if side != _LAST), capacity=2)

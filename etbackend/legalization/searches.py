@@ -54,7 +54,7 @@ class Searches:
 
 
 def _reading_refused_integers(module: fx.GraphModule, refusals: Refusals) -> list[fx.Node]:
-    """The chip would get floats for the integers of such a node."""
+    """Return the readers of refused dequantizes. A rewrite would put them on the chip in float."""
     sources: set[fx.Node] = set()
     found = []
     for node in graphs.host_nodes(module):

@@ -15,7 +15,7 @@ _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.flo
 
 
 class Sizes:
-    """To read a size from a delegate's own result would cut the delegate in two."""
+    """The sizes of one graph. To read one from a delegate's own result would cut it in two."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._first: dict[Any, tuple[fx.Node, int | None]] = {}

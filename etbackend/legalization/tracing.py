@@ -276,7 +276,7 @@ class _Recorder(_compat.TorchDispatchMode):
 
 
 def _may_run_ahead(op: OpOverload) -> bool:
-    """Another namespace may dequantize."""
+    """Whether it may be folded. What is random may not, and another namespace may dequantize."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name()
     return op.namespace in ("aten", "dim_order_ops") and not is_random
 

@@ -115,7 +115,7 @@ class Writer:
     def _add(
         self, like: fx.Node, read: Any, origin: fx.Node, written: Written, on_host: bool
     ) -> fx.Node:
-        """The layers of a model want the same indices from the host, which makes them once."""
+        """Add one part of a rewrite. Equal parts on the host, such as indices, are made once."""
         is_shared = on_host and not conversions.is_view(like)
         if is_shared and (key := (origin.graph, like.target, repr(read))) in self._shared:
             return self._shared[key]

@@ -102,7 +102,7 @@ def _attempt(request: Request, state: State) -> _Attempt:
 
 
 def _was_written(copy: Tensor, original: Tensor) -> bool:
-    """A write through `.data` or NumPy leaves the version as it was."""
+    """Whether the model changed `copy`. A write through `.data` or NumPy shows only in bytes."""
     if _compat.version(copy) or type(original) not in (Tensor, nn.Parameter):
         return bool(_compat.version(copy))
     return not (original.is_meta or original.is_quantized or tensors.same_bytes(copy, original))
@@ -169,7 +169,10 @@ def _finish(attempt: _Attempt, method: str, read: set[int]) -> ExportedProgram:
 
 
 def _examples(request: Request) -> dict[str, Any]:
-    """Export takes a tensor that is given twice for one input, and keeps an example's strides."""
+    """Return the arguments for export, with each example dense and in memory of its own.
+
+    Export would take a tensor that is given twice for one input, and keep an example's strides.
+    """
     args, kwargs, shapes = request.args, dict(request.kwargs or {}), request.dynamic_shapes
     if isinstance(shapes, ShapesCollection):  # It goes by the identity of the examples.
         shapes = shapes.dynamic_shapes(request.model, args, kwargs)

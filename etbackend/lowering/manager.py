@@ -113,7 +113,7 @@ def _alignments(methods: Iterable[ExportedProgram]) -> Iterator[int]:
 
 
 def _sharing_state(config: ExecutorchBackendConfig) -> MemoryPlanningPass:
-    """By default, one method's intermediate values overwrite another's state."""
+    """Return a planner under which one method's temporaries cannot overwrite another's state."""
     if not isinstance(config.memory_planning_pass, MemoryPlanningPass):
         raise EtBackendError(
             "Methods that have state need one MemoryPlanningPass for them all, so that they can "

@@ -13,7 +13,7 @@ from etbackend.passes.runner import Method, Pass, each_method
 
 
 def author_passes(passes: Sequence[Callable[..., Any]]) -> Pass:
-    """They are one step to the runner, so each finds the graph as the one before it left it."""
+    """Return one pass that runs them all, so each finds the graph as the one before it left it."""
 
     def your_passes(method: Method) -> None:
         waiting = [getattr(given, "__name__", type(given).__name__) for given in passes]

@@ -30,7 +30,7 @@ def keep_old_values(methods: dict[str, ExportedProgram]) -> None:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """An empty cache stays free: the system gives NumPy its zeros only when they are written."""
+    """Return a copy. Large zeros are NumPy's, which take no memory until they are written."""
     if tensor.nbytes > _COPIED and tensor.is_contiguous() and tensors.is_blank(tensor):
         zeros = torch.from_numpy(np.zeros(tensor.nbytes, np.uint8))
         return zeros.view(tensor.dtype).view(tensor.shape)

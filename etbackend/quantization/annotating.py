@@ -104,7 +104,7 @@ class _Groups:
         group.places.append(place)
 
     def _merged(self, groups: list[_Group], integers: Integers) -> _Group:
-        """A fixed scale cannot widen for the others, so its integers are rescaled to theirs."""
+        """Join groups into one. A fixed scale cannot widen, so among others it is left out."""
         if len({group.fixed for group in groups}) == 1 and groups[0].fixed:
             return groups[0]
         free = [group for group in dict.fromkeys(groups) if not group.fixed]
@@ -120,7 +120,7 @@ class _Groups:
 def _write(
     module: fx.GraphModule, specs: dict[Place, Any], groups: _Groups, observer: type, qat: bool
 ) -> None:
-    """torchao wants the place that the others share with to come first, in its own order."""
+    """Annotate the nodes. A group's first place holds its spec, as torchao needs."""
     roots: dict[_Group, Place] = {}
 
     def spec(place: Place) -> Any:

@@ -95,7 +95,7 @@ def _is_unfit(value: Any) -> bool:
 
 
 def _pads_a_maximum(node: fx.Node) -> bool:
-    """The least integer does as well there as minus infinity."""
+    """Whether it pads a max pool with minus infinity, for which the least integer can stand."""
     if graphs.family(node) != "constant_pad_nd" or graphs.arguments(node).get("value") != -math.inf:
         return False
     return all(graphs.family(user).startswith("max_pool") for user in node.users)

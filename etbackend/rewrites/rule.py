@@ -75,7 +75,7 @@ class Rule:
 def rule(
     *operators: str, dtypes: Collection[torch.dtype] = FLOATS, **options: Any
 ) -> Callable[[Callable[..., Any]], Rule]:
-    """Make a rule of a function. The first line of its docstring goes into the docs' table."""
+    """Make a rule of a function. Its docstring goes into the docs' table."""
     return lambda function: Rule(function, resolve(operators), dtypes, **options)
 
 

@@ -117,7 +117,7 @@ def library() -> Any:
 
 
 def _stop(bridge: Any) -> None:
-    """Calling into an interpreter that is shutting down crashes it."""
+    """End the callbacks at exit, since a call into a Python that is shutting down crashes it."""
     bridge.etb_stop()
     threads.wait_for_callbacks(timeout=5)
 

@@ -19,7 +19,7 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 
 
 class Tracer:
-    """ExecuTorch's `EventTracer` for one call of a delegate, reached through bridge.cpp."""
+    """ExecuTorch's `EventTracer` for one call of a delegate, reached through bridge_events.cpp."""
 
     def __init__(self, bridge: Any, address: int) -> None:
         self.bridge, self.address = bridge, address

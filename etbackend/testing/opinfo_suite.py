@@ -164,7 +164,7 @@ def _has_one_answer(call: Call) -> bool:
 
 
 def _for_a_second_opinion(x: Tensor) -> Tensor:
-    """A float64 cannot be widened, but moving its last digits moves the rounding noise too."""
+    """Widen floats to float64. Nudge those that already are, which moves the rounding noise."""
     if x.dtype == torch.float64:
         return x * (1 + 1e-10 / 3)
     return x.double() if x.is_floating_point() else x

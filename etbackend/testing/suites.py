@@ -30,7 +30,7 @@ def cases(suite: str, target: "Target | None") -> dict[str, "Builder"]:
 
 
 def is_opinfo(name: str) -> bool:
-    """Only its cases are named after a dtype. To look in a suite is to import it, which is slow."""
+    """Tell an OpInfo case by the dtype in its name, without the slow import of that suite."""
     return bool(re.search(r"/((u?int|b?float|complex)\d+|bool)(-\w+)?$", name))
 
 
