@@ -7,6 +7,7 @@
 
 #include "filter.h"
 #include "matrix.h"
+#include "winograd.h"
 
 namespace sample {
 namespace {
@@ -17,10 +18,10 @@ struct Prepared {
 
 // Packs the weight. A batch norm that follows becomes part of it and of the bias.
 Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* weight, Tensor* bias,
-                 const Node* norm) {
-  const Dims shape = filter.is_depthwise()
-                         ? Dims{filter.taps, filter.groups}
-                         : packed_shape(simd, filter.groups, filter.depth(), filter.outputs);
+                 const Node* norm, bool in_tiles) {
+  Dims shape = packed_shape(simd, filter.groups, filter.depth(), filter.outputs);
+  if (filter.is_depthwise()) shape = {filter.taps, filter.groups};
+  if (in_tiles) shape = packed_shape(simd, winograd::kPlaces, filter.inputs, filter.outputs);
   Tensor* packed = plan.temporary(DType::Float32, shape);
   Tensor* scales = plan.temporary(DType::Float32, {filter.channels()});
   Tensor* shifts = plan.temporary(DType::Float32, {filter.channels()});
@@ -45,12 +46,19 @@ Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* wei
                     return weight->data<float>()[filter.index(group, 0, 0, tap)] * scale[group];
                   });
     }
-    for (int64_t group = 0; group < filter.groups; ++group) {
-      pack(packed->data<float>() + group * packed->strides()[0], filter.depth(), filter.outputs,
+    // There is a matrix for each group, or for each place in a tile.
+    for (int64_t matrix = 0; matrix < shape[0]; ++matrix) {
+      auto of_place = [&](int64_t input, int64_t output) {
+        const float* taps = weight->data<float>() + filter.index(0, output, input, 0);
+        return winograd::filter_at(taps, matrix) * scale[output];
+      };
+      auto of_group = [&](int64_t k, int64_t output) {
+        const int64_t index = filter.index(matrix, output, k % filter.inputs, k / filter.inputs);
+        return weight->data<float>()[index] * scale[matrix * filter.outputs + output];
+      };
+      pack(packed->data<float>() + matrix * packed->strides()[0], shape[2], filter.outputs,
            simd.panel_width, [&](int64_t k, int64_t output) {
-             const int64_t index =
-                 filter.index(group, output, k % filter.inputs, k / filter.inputs);
-             return weight->data<float>()[index] * scale[group * filter.outputs + output];
+             return in_tiles ? of_place(k, output) : of_group(k, output);
            });
     }
   });
@@ -63,10 +71,20 @@ void gather_rows(const Window& window, const Filter& filter, const Block& block,
   const int64_t count = filter.inputs, channels = filter.groups * count;
   in += block.matrix * count;
   for (int64_t pixel = block.row; pixel < block.row + block.rows; ++pixel) {
+    // Neighbouring taps are often neighbours in memory, and are then copied as one.
+    int64_t start = 0, end = 0;
     each_tap(window, filter.transposed, pixel, [&](int64_t from) {
-      rows = from < 0 ? std::fill_n(rows, count, 0.0f)
-                      : std::copy_n(in + from * channels, count, rows);
+      if (from * channels != end) {
+        rows = std::copy(in + start, in + end, rows);
+        start = end = std::max<int64_t>(from, 0) * channels;
+      }
+      if (from < 0) {
+        rows = std::fill_n(rows, count, 0.0f);
+      } else {
+        end += count;
+      }
     });
+    rows = std::copy(in + start, in + end, rows);
   }
 }
 
@@ -82,11 +100,7 @@ void depthwise(const Simd& simd, const Window& window, const Filter& filter, con
       if (from >= 0) simd.add_products(in + from * channels, weights, sums, channels);
       weights += channels;
     });
-    if (epilogue.residual) {
-      const float* residual = epilogue.residual->data<float>() + pixel * channels;
-      simd.combine(Arithmetic::kAdd, sums, 1, residual, 1, sums, channels);
-    }
-    simd.activate(epilogue.activation, sums, sums, channels);
+    epilogue.apply(simd, sums, channels);
   }
 }
 
@@ -108,11 +122,15 @@ bool convolution(Plan& plan, const Node& node) {
   const Threads threads;
   const Dims order = channels_last(rank, rank - 2);
   const Node* norm = fuse_batch_norm(plan, node.output());
-  const Prepared prepared = prepare(plan, simd, filter, plan.row_major(weight), bias, norm);
+  const bool in_tiles = winograd::suits(node, filter);
+  const Prepared prepared =
+      prepare(plan, simd, filter, plan.row_major(weight), bias, norm, in_tiles);
   const Epilogue epilogue = fuse_epilogue(plan, (norm ? *norm : node).output(), order);
   in = plan.in_order(in, order);
   Tensor *out = epilogue.out, *residual = epilogue.residual;
-  Tensor* scratch = plan.temporary(DType::Float32, {threads.count(), kBlockRows, filter.depth()});
+  const Dims per_thread = in_tiles ? Dims{winograd::kMostTiles, winograd::tile_stride(filter)}
+                                   : Dims{kBlockRows, filter.depth()};
+  Tensor* scratch = plan.temporary(DType::Float32, Dims{threads.count()} + per_thread);
 
   plan.step({in, prepared.packed, prepared.bias, residual}, {out, scratch}, [=, &simd, &node] {
     const int64_t in_channels = in->sizes[1], channels = filter.channels(), depth = filter.depth();
@@ -120,6 +138,10 @@ bool convolution(Plan& plan, const Node& node) {
     const Window window = convolution_window(node, 3, *in, *weight);
     out->resize(Dims{in->sizes[0], channels} + window.get(&Axis::out));
     require(!residual || residual->sizes == out->sizes, "its residual has another shape");
+    if (in_tiles) {
+      return winograd::convolve(simd, threads, window, filter, *in, *prepared.packed,
+                                prepared.bias->data<float>(), epilogue, scratch->data<float>());
+    }
     const int64_t pixels = out->numel() / channels;
     if (filter.is_depthwise()) {
       return each_block(simd, threads, 1, pixels, 1, channels * depth, [&](int64_t, Block block) {

@@ -115,6 +115,15 @@ struct Epilogue {
   Tensor* out;
   Tensor* residual = nullptr;
   Activation activation = {};
+
+  // Finishes some of the elements of `out`, for a kernel that cannot as it stores them.
+  void apply(const Simd& simd, float* results, int64_t count) const {
+    if (residual) {
+      const float* addends = residual->data<float>() + (results - out->data<float>());
+      simd.combine(Arithmetic::kAdd, results, 1, addends, 1, results, count);
+    }
+    simd.activate(activation, results, results, count);
+  }
 };
 
 // Absorbs an addition and then an activation, where they alone read `out`. The result and the

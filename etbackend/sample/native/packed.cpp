@@ -141,6 +141,7 @@ bool packed_linear(Plan& plan, const Node& node) {
   }
   const Epilogue epilogue = fuse_epilogue(plan, node.output(), Dims::iota(in->rank()));
   Tensor *out = epilogue.out, *residual = epilogue.residual;
+  const bool has_epilogue = out != node.output();
 
   const Plan::Tensors reads = {a, weight.words, weight.scales, weight.zero_points,
                                sums, bias, residual};
@@ -159,10 +160,9 @@ bool packed_linear(Plan& plan, const Node& node) {
       float* c = out->data<float>() + row * columns;
       simd.multiply_packed({height, first, end, a->data<float>() + row * a_stride, a_stride,
                             weight.matrix(), c, columns, data_or_null<float>(sums),
-                            data_or_null<float>(bias),
-                            residual ? residual->data<float>() + row * columns : nullptr});
-      for (int64_t i = 0; i < height; ++i, c += columns) {
-        simd.activate(epilogue.activation, c + first, c + first, end - first);
+                            data_or_null<float>(bias)});
+      for (int64_t i = 0; has_epilogue && i < height; ++i) {
+        epilogue.apply(simd, c + i * columns + first, end - first);
       }
     });
   });

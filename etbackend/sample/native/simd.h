@@ -54,7 +54,7 @@ struct PackedMatrix {
 // floats, and then its integers.
 inline int64_t quantized_width(int64_t depth, int64_t run) { return 2 + depth / run + depth / 4; }
 
-// c = a b' + bias + residual, for one thread, in the columns from `first` up to `end`.
+// c = a b' + bias, for one thread, in the columns from `first` up to `end`.
 struct PackedProduct {
   int64_t rows, first, end;
   const float* a;
@@ -64,7 +64,6 @@ struct PackedProduct {
   int64_t c_stride;
   const float* b_sums = nullptr;  // Of each row of b. If it is given, `a` has quantized rows.
   const float* bias = nullptr;
-  const float* residual = nullptr;
 };
 
 struct Moments {
@@ -94,6 +93,9 @@ struct Simd {
                    int64_t columns);
   void (*mix_rows)(const float* vector, const float* matrix, float* out, int64_t rows,
                    int64_t columns);
+  // A null pixel is outside the image. `channels` is a multiple of 16.
+  void (*spread_tile)(const float* const* pixels, float* out, int64_t channels);
+  void (*collect_tile)(const float* in, const float* bias, float* const* pixels, int64_t channels);
 };
 
 // The widest that this processor runs, or the one that ETBACKEND_SAMPLE_ISA names.

@@ -39,7 +39,9 @@ inline Vector clamp(Vector x, float low, float high) {
 #include "simd_rows.h"
 #include "simd_product.h"
 #include "simd_packed.h"
+#include "simd_winograd.h"
 
 constexpr Simd kSimd = {kName,        kTileRows,       kPanelWidth, multiply, activate,
                         combine,      add_products,    softmax,     sum,      normalize,
-                        quantize_row, multiply_packed, dot_rows,    mix_rows};
+                        quantize_row, multiply_packed, dot_rows,    mix_rows, spread_tile,
+                        collect_tile};

@@ -73,15 +73,15 @@ void add_run(const Run& run, const float* a, int64_t stride, int64_t integers_at
   const uint32_t* words = run.words;
   for (int64_t k = 0; k < run.length; k += 32 / kBits, x += 8 / kBits, words += kPanel) {
     __builtin_prefetch(words + 32 * kPanel);
-    for (int v = 0; v < kAcross; ++v) {
-      const Words word = (Words)load_integers<int32_t>(words + v * kLanes);
-      const Words low = word & 0x0F0F0F0F, high = word >> 4 & 0x0F0F0F0F;
+    for (int half = 0; half < 2; ++half) {
       for (int row = 0; row < kRows; ++row) {
-        uint32_t first, second;
-        std::memcpy(&first, x + row * stride, 4);
-        std::memcpy(&second, x + row * stride + (kBits == 4), 4);
-        lows[row][v] += multiply_bytes(low, first + Words{});
-        (kBits == 4 ? lows : highs)[row][v] += multiply_bytes(high, second + Words{});
+        uint32_t four;
+        std::memcpy(&four, x + row * stride + (kBits == 4 ? half : 0), sizeof four);
+        for (int v = 0; v < kAcross; ++v) {
+          const Words word = (Words)load_integers<int32_t>(words + v * kLanes);
+          (kBits == 8 && half ? highs : lows)[row][v] +=
+              multiply_bytes(word >> 4 * half & 0x0F0F0F0F, four + Words{});
+        }
       }
     }
   }
@@ -147,13 +147,11 @@ template <int kBits, int kRows, bool kQuantized>
   for (int row = 0; row < kRows; ++row, a += p.a_stride) {
     for (int v = 0; v < kAcross; ++v) {
       const int64_t first = column + v * kLanes, count = p.end - first;
-      const int64_t at = (first_row + row) * p.c_stride + first;
       if (count <= 0) continue;
       Vector result = totals[row][v] * b.factor;
       if (kQuantized) result = (result - a[1] * load(p.b_sums + first, count)) * a[0];
       if (p.bias) result += load(p.bias + first, count);
-      if (p.residual) result += load(p.residual + at, count);
-      store(p.c + at, result, count);
+      store(p.c + (first_row + row) * p.c_stride + first, result, count);
     }
   }
 }

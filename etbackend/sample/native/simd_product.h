@@ -21,8 +21,10 @@ template <int kRows>
   Vector sums[kRows][kTileVectors];
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
-    __builtin_prefetch(c + row * c_stride, 1);
-    if (addend) __builtin_prefetch(addend + row * c_stride);
+    for (int at = 0; at < kPanelWidth; at += 16) {  // A cache line holds 16.
+      __builtin_prefetch(c + row * c_stride + at, 1);
+      if (addend) __builtin_prefetch(addend + row * c_stride + at);
+    }
 #pragma GCC unroll 4
     for (int v = 0; v < kTileVectors; ++v) sums[row][v] = load(panel.bias + v * kLanes);
   }
@@ -87,8 +89,10 @@ void multiply_panel(const Product<float>& p, int64_t column, int64_t k, int64_t 
                  reinterpret_cast<uintptr_t>(b) + p.depth * kPanelWidth * sizeof(float),
                  (kPanelWidth * sizeof(float) + tiles - 1) / tiles};
   const float* addends = k == 0 ? p.residual : p.c;
-  for (int64_t row = 0; row < p.rows; row += kTileRows) {
-    const int64_t rows = std::min<int64_t>(kTileRows, p.rows - row), at = row * p.c_stride + column;
+  for (int64_t row = 0, rows; row < p.rows; row += rows) {
+    // A tile of one or two rows is slow, so the last two tiles share what is left.
+    const int64_t left = p.rows - row, at = row * p.c_stride + column;
+    rows = left <= kTileRows ? left : std::min<int64_t>(kTileRows, (left + 1) / 2);
     const float* a = p.a + row * p.a_stride + k;
     const float* addend = addends ? addends + at : nullptr;
     if (columns == kPanelWidth) {

@@ -1,0 +1,33 @@
+// The two transforms of winograd.cpp, across the channels of one tile. Part of simd_loops.h.
+
+// From 4 by 4 pixels to 16 rows of `channels`, one after another.
+void spread_tile(const float* const* pixels, float* out, int64_t channels) {
+  auto transform = [](Vector* x, int step) {
+    const Vector a = x[0], b = x[step], c = x[2 * step], d = x[3 * step];
+    x[0] = a - c, x[step] = b + c, x[2 * step] = c - b, x[3 * step] = b - d;
+  };
+  for (int64_t i = 0; i < channels; i += kLanes) {
+    Vector x[16];
+    for (int n = 0; n < 16; ++n) x[n] = pixels[n] ? load(pixels[n] + i) : Vector{};
+    for (int n = 0; n < 4; ++n) transform(x + n, 4);
+    for (int n = 0; n < 4; ++n) transform(x + 4 * n, 1);
+    for (int n = 0; n < 16; ++n) store(out + n * channels + i, x[n]);
+  }
+}
+
+// From 16 such rows to 2 by 2 pixels, with their bias.
+void collect_tile(const float* in, const float* bias, float* const* pixels, int64_t channels) {
+  auto transform = [](Vector* x, int step) {
+    const Vector a = x[0], b = x[step], c = x[2 * step], d = x[3 * step];
+    x[0] = a + b + c, x[step] = b - c - d;
+  };
+  for (int64_t i = 0; i < channels; i += kLanes) {
+    Vector x[16];
+    for (int n = 0; n < 16; ++n) x[n] = load(in + n * channels + i);
+    for (int n = 0; n < 4; ++n) transform(x + n, 4);
+    for (int n = 0; n < 2; ++n) transform(x + 4 * n, 1);
+    for (int n = 0; n < 4; ++n) {
+      if (pixels[n]) store(pixels[n] + i, x[n / 2 * 4 + n % 2] + load(bias + i));
+    }
+  }
+}
