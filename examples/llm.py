@@ -11,17 +11,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-logging.getLogger("torchao").setLevel(logging.ERROR)  # It reports the GPU libraries that it lacks.
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # On import, torchao reports the GPU libraries that it lacks.
 
-import torch  # noqa: E402
-import transformers  # noqa: E402
-from etbackend.partitioners import SamplePartitioner  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-from torchao import quantization as ao  # noqa: E402
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache  # noqa: E402
+import torch
+import transformers
+from etbackend.partitioners import SamplePartitioner
+from torch import Tensor, nn
+from torchao import quantization as ao
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-import etbackend  # noqa: E402
-from etbackend.sample import SampleBackend  # noqa: E402
+import etbackend
+from etbackend.sample import SampleBackend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_AT_ONCE = 128  # Tokens in one call. A longer prompt takes several.
@@ -79,7 +80,7 @@ def export(decoder: Decoder, path: Path) -> None:
 
 def generate(program: Any, prompt: list[int], most: int) -> Iterator[int]:
     """Yield the likeliest next token, until the model ends its answer or its cache is full."""
-    (context,), (at_once,) = program["get_max_context_len"](), program["get_max_seq_len"]()
+    context, at_once = program["get_max_context_len"](), program["get_max_seq_len"]()
     if len(prompt) > context:
         raise ValueError(f"The prompt has {len(prompt)} tokens. Give a --context of more.")
     ends, tokens, position = program["get_eos_ids"](), prompt, 0

@@ -98,6 +98,12 @@ def test_the_guide_to_an_outside_compiler_prints_what_it_says(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.once
+def test_the_guide_to_language_models_runs(tmp_path):
+    assert run_page("language-models", tmp_path)[1].startswith("0.17 of one table")
+
+
+@pytest.mark.slow
 def test_the_page_on_executorchs_tools_runs(tmp_path):
     printed = run_page("executorch-tools", tmp_path)[1]
     assert "1/aten_relu_default ['aten.relu.default']" in printed and "[layer_norm]" in printed

@@ -60,14 +60,28 @@ def quantize(
     return steps.clamp(quant_min, quant_max).reshape(input.shape).to(output_dtype)
 
 
+def pack_halves(integers: Tensor) -> Tensor | None:
+    """Return each row's second half in the upper bits of its first, if they have four bits."""
+    is_even = integers.dim() and integers.numel() and integers.shape[-1] % 2 == 0
+    if not is_even or integers.dtype != torch.int8 or integers.min() < -8 or integers.max() > 7:
+        return None
+    low, high = (integers + 8).to(torch.uint8).chunk(2, -1)
+    return low | high << 4
+
+
 def dequantize(
     input: Tensor,
     block_size: Sequence[int],
     scale: Tensor,
     zero_point: Tensor | None,
     output_dtype: torch.dtype = torch.float32,
+    is_packed: bool = False,
     **_: object,
 ) -> Tensor:
+    if is_packed:
+        both = input.float()
+        high = (both * (1 / 16)).floor()
+        input = torch.cat([both - 16 * high, high], -1) - 8
     blocks, _counts, inside = _in_blocks(input.to(output_dtype), block_size)
     if zero_point is not None:
         blocks = blocks - _beside(zero_point, blocks, inside).to(output_dtype)

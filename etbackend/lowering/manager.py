@@ -71,8 +71,7 @@ def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
     methods = [Method(program, name) for name, program in exir.methods(manager).items()]
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
-    run([*stages.AFTER_LOWERING, *stages.WITHOUT_INTX], methods)
-    run([*stages.FOR_THE_HOST, *stages.BEFORE_SAVING], methods)
+    run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING, *stages.FOR_THE_HOST], methods)
     return manager
 
 

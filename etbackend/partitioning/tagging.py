@@ -7,8 +7,8 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
 from etbackend import _compat, validation
-from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, meta, programs, quantization
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import members
 from etbackend.backend.operators import can_stay_whole
@@ -106,20 +106,10 @@ def hand_over(
         validation.check_own_delegates(program)
         _warn_of_alignment(program)
         method = Method(program, preserved_ops=preserved_ops)
-        run(stages.AFTER_LOWERING, [method])
-        if not _awaits_another_partitioner(program):
-            run(stages.WITHOUT_INTX, [method])
-        run(stages.FOR_THE_HOST, [method])
+        run([*stages.AFTER_LOWERING, *stages.FOR_THE_HOST], [method])
 
     exir.watch(program, is_lowered, finish)
     return result
-
-
-def _awaits_another_partitioner(program: ExportedProgram) -> bool:
-    """Whether somebody else has kept a layer from `quantize_` whole, as XNNPACK's does."""
-    conversions = filter(quantization.is_intx, graphs.operators(program.graph_module))
-    readers = (exir.unwrap(reader.target) for node in conversions for reader in node.users)
-    return any(isinstance(op, OpOverload) and can_stay_whole(op) for op in readers)
 
 
 def _warn_of_alignment(program: ExportedProgram) -> None:

@@ -10,36 +10,39 @@ from etbackend._ir import decomposition, graphs, intx, programs, quantization
 def expand_intx(program: ExportedProgram) -> None:
     """Compute the conversions of torchao's `quantize_` from operators that the host has.
 
-    The stored integers stay as they are, and a lookup dequantizes only the rows that it reads.
+    The weights stay integers, two to a byte if they fit. A lookup dequantizes only its own rows.
     """
-    nodes = graphs.operators(program.graph_module)
-    stored, replaced = programs.stored(program), []
-    for node in filter(quantization.is_intx_lookup, nodes):
-        given = _arguments(dequantize := node.all_input_nodes[0], stored)
-        if given["block_size"][0] == 1:
-            replaced.append(_retarget(node, intx.look_up, {"indices": node.args[1], **given}))
-            if not dequantize.users:
-                node.graph.erase_node(dequantize)
+    constants = {n: entry for n, entry in programs.stored(program).items() if not entry.is_state}
+    replaced = []
+
+    def replace(node: fx.Node, function: Callable[..., Any], given: dict[str, Any]) -> None:
+        node.target, node.args, node.kwargs = function, (), given
+        replaced.append(node)
+
+    for node in filter(quantization.is_intx_lookup, graphs.operators(program.graph_module)):
+        table = node.all_input_nodes[0]
+        if quantization.arguments(table)["block_size"][0] == 1:
+            replace(node, intx.look_up, {"indices": node.args[1], **_arguments(table, constants)})
+            if not table.users:
+                node.graph.erase_node(table)
     for node in filter(quantization.is_intx, graphs.operators(program.graph_module)):
-        replaced.append(_retarget(node, _function(node, stored), _arguments(node, stored)))
+        replace(node, _function(node, node.args[0] in constants), _arguments(node, constants))
     decomposition.decompose(replaced)
 
 
-def _function(node: fx.Node, stored: Mapping[fx.Node, programs.Stored]) -> Callable[..., Any]:
+def _function(node: fx.Node, reads_constant: bool) -> Callable[..., Any]:
     if quantization.is_dequantize(node):
-        return intx.dequantize_weight if node.args[0] in stored else intx.dequantize
+        return intx.dequantize_weight if reads_constant else intx.dequantize
     return intx.quantize if quantization.is_quantize(node) else intx.choose_qparams
 
 
-def _arguments(node: fx.Node, stored: Mapping[fx.Node, programs.Stored]) -> dict[str, Any]:
+def _arguments(node: fx.Node, constants: Mapping[Any, programs.Stored]) -> dict[str, Any]:
     given = quantization.arguments(node)
     given["quant_min"], given["quant_max"] = quantization.limits(node)
-    zero_point = stored.get(given.get("zero_point"))  # type: ignore[arg-type]
-    if zero_point and not zero_point.is_state and not zero_point.tensor.any():
+    if (zero_point := constants.get(given.get("zero_point"))) and not zero_point.tensor.any():
         given["zero_point"] = None
+    weight = constants.get(given["input"])
+    if weight and (packed := intx.pack_halves(weight.tensor)) is not None:
+        given["input"] = graphs.add_attribute(node, f"{weight.name}_packed", packed)
+        given["is_packed"] = True
     return given
-
-
-def _retarget(node: fx.Node, function: Callable[..., Any], given: dict[str, Any]) -> fx.Node:
-    node.target, node.args, node.kwargs = function, (), given
-    return node

@@ -160,14 +160,11 @@ AFTER_LOWERING: Stage = [
 
 LEAVING_LOWER: Stage = [all_programs(keep_old_values)]
 
-# These two run once no more will be delegated: at `save`, or at the end of a stock route.
-WITHOUT_INTX: Stage = [
-    each_program(expand_intx),
-    each_program(load_host_kernels),
-    each_program(drop_unread_tensors),
-]
-
+# These run once no more will be delegated: at `save`, or at the end of a stock route.
 FOR_THE_HOST: Stage = [
+    each_program(expand_intx),
+    each_program(drop_unread_tensors),
+    each_program(load_host_kernels),
     each_program(flatten_nonzero),
     each_program(replace_wrong_kernels),
     each_program(round_numbers),
@@ -175,7 +172,7 @@ FOR_THE_HOST: Stage = [
     each_program(use_row_major),
 ]
 
-# These run on the copy that is serialized.
+# These run on the copy that is serialized, before `FOR_THE_HOST` has packed any of its weights.
 BEFORE_SAVING: Stage = [
     each_program(refuse_changed_weights),
     each_program(use_plain_containers),

@@ -15,6 +15,11 @@ def pack(integers: Tensor, bits: int) -> Tensor:
         integers: In int8 or uint8, such as a weight's `data`.
         bits: 1, 2, 4 or 8. Round `Quantization.bits` up to one of them.
     """
+    if not isinstance(integers, Tensor):
+        raise EtBackendError(
+            f"pack() takes a tensor, not a {type(integers).__name__}. Give a weight's `data`, "
+            "which it has in compile() and not yet in a check."
+        )
     shifts = _shifts(bits, integers.dtype)
     low = -(1 << bits - 1) if integers.dtype.is_signed else 0
     least, most = map(int, integers.aminmax()) if integers.numel() else (0, 0)

@@ -552,7 +552,7 @@ class Graph(object):
     def Init(self, buf, pos):
         self._tab = flatbuffers.table.Table(buf, pos)
 
-    # The format version. A reader refuses one above its own.
+    # The format version. A reader refuses one above its own. Version 2 adds only operators.
     # Graph
     def Version(self):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))

@@ -23,10 +23,11 @@ def test_the_decoder_generates_pytorchs_tokens():
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_the_readme_example_prints_what_the_readme_says(tmp_path):
-    code, output = re.search(
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_readmes_examples_print_what_it_says(tmp_path, number):
+    code, output = re.findall(
         r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-    ).groups()
+    )[number]
     (tmp_path / "example.py").write_text(code)
     done = script("example.py", cwd=tmp_path)
     assert done.stdout.replace(f"{tmp_path}/", "") == output, done.stderr

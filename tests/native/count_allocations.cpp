@@ -36,8 +36,10 @@ int main(int count, char** words) {
     std::vector<extension::TensorPtr> inputs;
     for (size_t input = 0; input < method.inputs_size(); ++input) {
       const auto info = method.method_meta().input_tensor_meta(input);
+      const bool is_index = runtime::isIntegralType(info->scalar_type(), /*includeBool=*/false);
       inputs.push_back(extension::make_tensor_ptr(
-          {info->sizes().begin(), info->sizes().end()}, std::vector<uint8_t>(info->nbytes(), 1),
+          {info->sizes().begin(), info->sizes().end()},
+          std::vector<uint8_t>(info->nbytes(), is_index ? 0 : 1),
           {info->dim_order().begin(), info->dim_order().end()}, {}, info->scalar_type()));
       if (method.set_input(*inputs.back(), input) != runtime::Error::Ok) return 1;
     }

@@ -3,6 +3,7 @@
 The sizes are not multiples of any tile, and some are larger than one block.
 """
 
+import copy
 import functools
 import math
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
+from quantization.intx_models import quantized
 from support import Model
 from torch import nn, randn
 from torch.export import Dim
@@ -139,6 +141,56 @@ def convolutions():
     inputs = randn(2, 6, 13, 11), randn(2, 3, 17), randn(1, 2, 3, 4, 5)
     same = nn.Conv2d(6, 6, 3, padding=1)
     return of(forward, *inputs, same=same, norm=batch_norm(6), layers=layers, **others)
+
+
+@example
+def convolutions_in_tiles():
+    def forward(m, x):
+        return F.relu(m.norm(m.same(x)) + x), m.valid(x), F.silu(m.padded(x))
+
+    layers = {"valid": nn.Conv2d(32, 48, 3), "padded": nn.Conv2d(32, 32, 3, padding=(2, 0))}
+    same = nn.Conv2d(32, 32, 3, padding=1, bias=False)
+    return of(forward, randn(3, 32, 13, 10), same=same, norm=batch_norm(32), **layers)
+
+
+@example
+def packed_weights():
+    def forward(m, x, tokens):
+        fused = F.gelu(m.square(x) + x)
+        return fused, *(layer(x) for layer in m.layers), *(table(tokens) for table in m.tables)
+
+    forms = [(4, 32, True), (8, 0, True), (3, 20, False), (8, 16, False)]
+    layers, tables = nn.ModuleList(), nn.ModuleList()
+    for bits, group, symmetric in forms:
+        layer, table = nn.Linear(160, 67, bias=symmetric), nn.Embedding(21, 160)
+        if bits == 4:  # Its scales then have 16 bits.
+            layer, table = layer.bfloat16().float(), table.bfloat16().float()
+        for dynamic in (False, True):
+            own = copy.deepcopy(layer)
+            layers.append(quantized(own, bits, group, dynamic=dynamic, symmetric=symmetric))
+        tables.append(quantized(table, bits, group, symmetric=symmetric))
+    square = quantized(nn.Linear(160, 160), dynamic=True)
+    x, tokens = randn(155, 160), torch.tensor([[20, 0, 16], [15, 3, 3]], dtype=torch.int32)
+    x[1], x[2], x[3], x[4, 7] = 0, x[2].abs(), -x[3].abs(), math.nan
+    return of(forward, x, tokens, square=square, layers=layers, tables=tables)
+
+
+@example
+def grouped_cache():
+    def forward(m, x, positions):
+        def repeated(cache):
+            return cache[:, :, None].expand(1, 2, 3, 40, 20).reshape(1, 6, 40, 20)
+
+        m.keys.index_copy_(2, positions, x[:, :2])
+        m.values[:, :, positions - 40] = x[:, 2:4]
+        seen = torch.arange(40) <= positions[:, None]
+        return attend(x, repeated(m.keys), repeated(m.values), seen)
+
+    caches = {name: nn.Buffer(torch.zeros(1, 2, 40, 20)) for name in ("keys", "values")}
+    spans = [(0, 7), (7, 8), (8, 9), (9, 39), (39, 40), (2, 4)]
+    calls = [(randn(1, 6, end - first, 20), torch.arange(first, end)) for first, end in spans]
+    length = Dim("length", max=32)
+    return Example(Model(forward, **caches), calls, ({2: length}, {0: length}))
 
 
 @example

@@ -2,6 +2,8 @@
 //
 // run_loops ROWS COLUMNS DEPTH reads a, a packed b, a bias and a residual as float32. It writes the
 // product under each activation, and then the softmax and the layer norm of the residual's rows.
+// Then it reads a packed weight of 4 bits and one of 8, as words and scales for blocks of 8, and
+// writes each one's product with the first columns of a, in floats and in int8.
 // With no arguments it prints the instruction set and its panel width.
 
 #include <cstdio>
@@ -40,4 +42,22 @@ int main(int count, char** words) {
     simd.normalize(&residual[at], bias.data(), bias.data(), 1e-5, &c[at], columns);
   }
   write();
+
+  const int64_t used = depth / 8 * 8, width = quantized_width(used, 8);
+  std::vector<float> tokens(rows * width), ones(used, 1), sums(columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    simd.quantize_row(&a[row * depth], &tokens[row * width], used, 8);
+  }
+  for (int bits : {4, 8}) {
+    const int64_t in_panels = (columns + 15) / 16 * 16;
+    const auto words = read(in_panels * used * bits / 32), scales = read(in_panels * used / 8);
+    const auto* integers = reinterpret_cast<const uint32_t*>(words.data());
+    const PackedMatrix weight = {integers, scales.data(), nullptr, false, 1, bits, used, 8};
+    simd.multiply_packed({rows, 0, columns, a.data(), depth, weight, c.data(), columns});
+    write();
+    simd.multiply_packed({1, 0, columns, ones.data(), 0, weight, sums.data(), 0});
+    simd.multiply_packed(
+        {rows, 0, columns, tokens.data(), width, weight, c.data(), columns, sums.data()});
+    write();
+  }
 }

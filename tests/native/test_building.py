@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from native_support import documented_bare_runtime, merged, need, need_tool, run
+from quantization.intx_models import quantized
 from speed import script
 from support import ROOT, Model, weight
 from torch.nn import functional as F
@@ -17,7 +18,7 @@ from torch.nn import functional as F
 import etbackend
 from etbackend.cli import main
 from etbackend.runtime import build, native
-from etbackend.sample import SampleBackend
+from etbackend.sample import SampleBackend, packed
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -106,12 +107,18 @@ def test_the_sources_compile_for_aarch64_and_its_loops_match_pytorch(tmp_path, m
     a, b = torch.randn(rows, depth), torch.randn(depth, columns) / 10
     bias, residual = torch.randn(columns), torch.randn(rows, columns)
     panels = F.pad(b, (0, -columns % int(width))).view(depth, -1, int(width)).transpose(0, 1)
-    given = torch.cat([tensor.flatten() for tensor in (a, panels, bias, residual)])
+    given, packed_products, x = [a, panels, bias, residual], [], a[:, :800]
+    for bits in (4, 8):
+        layer = quantized(torch.nn.Linear(800, columns, bias=False), bits, 8, dynamic=True)
+        weight = layer.weight
+        given += map(packed._in_panels, (packed._words(weight.qdata, bits, 8), weight.scale))
+        packed_products += [x @ weight.dequantize().T, layer(x)]
     command += map(str, (rows, columns, depth))
-    got = floats(subprocess.check_output(command, input=given.numpy().tobytes()))
+    data = b"".join(tensor.contiguous().numpy().tobytes() for tensor in given)
+    got = floats(subprocess.check_output(command, input=data))
     c = a @ b + bias + residual
     want = [c.relu(), F.gelu(c), F.gelu(c, approximate="tanh"), F.silu(c), c.sigmoid(), c.tanh()]
-    want += [residual.softmax(1), F.layer_norm(residual, (columns,), bias, bias)]
+    want += [residual.softmax(1), F.layer_norm(residual, (columns,), bias, bias), *packed_products]
     torch.testing.assert_close(got, torch.stack(want).flatten(), atol=1e-4, rtol=1e-4)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.runtime import Runtime
+from native_models import MODELS
 from support import Model, weight
 from torch import nn
 
@@ -64,7 +65,7 @@ def with_longer_weight(graph):
         (lambda graph: serialization.write(graph)[:-9], "checksum does not match"),
         (lambda graph: b"ab", "checksum does not match"),
         (lambda graph: b"somebody else's bytes", "not written by etbackend.serialization"),
-        (newer, "format version 2, .* Upgrade etbackend"),
+        (newer, "format version 3, .* Upgrade etbackend"),
         (lambda g: serialization.write(replace(g, nodes=g.nodes[::-1])), "before it is defined"),
         (with_longer_weight, "Cannot load 'w'. The weight .* has 48 bytes"),
         (with_first_node(lambda node: replace(node, op="aten.mystery.default")), "aten.mystery"),
@@ -181,3 +182,29 @@ def test_a_bad_index_is_an_error_that_leaves_the_state_alone():
     with pytest.raises(EtBackendError, match=r"index_select.* failed at .*out of range"):
         program(good[0], bad)
     torch.testing.assert_close(program(*good), model(*good))
+
+
+def test_a_cache_that_is_written_in_place_is_put_back_when_a_call_fails():
+    def forward(m, x, places, ids):
+        m.cache[:, places] = x
+        return m.cache.sum(0) + m.table(ids).sum()
+
+    model = Model(forward, table=nn.Embedding(5, 3), cache=nn.Buffer(torch.randn(2, 6)))
+    x, places, ids = torch.randn(2, 2), torch.tensor([1, 4]), torch.tensor([0])
+    lowered = etbackend.lower(model, (x, places, ids), SamplePartitioner(own_state=True))
+    program = etbackend.runtime.load(lowered.to_executorch().buffer)
+    with pytest.raises(EtBackendError, match="index 6 is out of range for the 6 places of 'cache'"):
+        program(x, torch.tensor([0, 6]), ids)
+    with pytest.raises(EtBackendError, match="index 5 is out of range"):
+        program(x, torch.tensor([3, 3]), ids + 5)
+    torch.testing.assert_close(program(x, places, ids), model(x, places, ids))
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("row", [-1, 21])
+def test_the_padding_of_a_packed_table_cannot_be_looked_up(row, native):
+    example = MODELS["packed_weights"]()
+    x, tokens = example.calls[0]
+    etbackend.runtime.register(SampleBackend(), native=native)
+    with pytest.raises(EtBackendError, match="out of range for the 21 rows"):
+        etbackend.runtime.load(example.pte)(x, torch.full_like(tokens, row))

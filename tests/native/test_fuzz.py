@@ -19,10 +19,10 @@ def fuzz(runtime, runs, *models, **options):
 
 
 def test_the_python_reader_and_interpreter():
-    fuzz("python", 2000, "movement", "state")
+    fuzz("python", 2000, "movement", "state", "packed_weights")
 
 
 def test_the_loader_and_kernels_under_sanitizers(tmp_path):
     need_tool("clang++", "clang and libclang-rt-dev")
     models = "attention", "convolutions", "pooling", "movement", "quantization", "dynamic_shapes"
-    fuzz("cpp", 10000, *models, "state", cwd=tmp_path)
+    fuzz("cpp", 10000, *models, "state", "packed_weights", "grouped_cache", cwd=tmp_path)

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 CPU = Path("/proc/cpuinfo")
 FLAGS = CPU.read_text().split() if CPU.exists() else []
-WIDER = {"avx2": "avx2", "avx512": "avx512f"}
+WIDER = {"avx2": "avx2", "avx512": "avx512bw"}
 BASELINE = "neon" if platform.machine() in ("aarch64", "arm64") else "baseline"
 INSTRUCTION_SETS = [BASELINE, *(name for name, flag in WIDER.items() if flag in FLAGS)]
 
@@ -40,7 +40,8 @@ def test_the_same_file_runs_in_python_and_leaves_the_host_no_arithmetic(name):
 
 @pytest.mark.parametrize(("at_load", "at_run"), [(1, 3), (3, 3), (5, 2)])
 @pytest.mark.parametrize(
-    "name", ["linear_layers", "attention", "convolutions", "rows_and_elements"]
+    "name",
+    ["linear_layers", "attention", "convolutions", "convolutions_in_tiles", "rows_and_elements"],
 )
 def test_the_thread_pool_may_change_size_after_loading(name, at_load, at_run):
     example, before = MODELS[name](), portable_lib._threadpool_get_thread_count()

@@ -10,6 +10,7 @@ from executorch.devtools import Inspector
 from executorch.runtime import Runtime
 from native_models import MODELS
 from native_support import run
+from serialization.golden import assert_version_2_runs
 from support import Model
 from torch import nn
 
@@ -63,6 +64,7 @@ def test_profiling_events_have_the_names_of_the_submodules(tmp_path):
 def test_running_allocates_nothing(tmp_path):
     names = ["linear_layers", "attention", "convolutions", "pooling", "rows_and_elements"]
     names += ["float16", "quantization", "dynamic_shapes", "registry_elements"]
+    names += ["convolutions_in_tiles", "packed_weights", "grouped_cache"]
     for name in names:
         (tmp_path / name).write_bytes(MODELS[name]().pte)
     source = Path(__file__).with_name("count_allocations.cpp")
@@ -74,3 +76,7 @@ def test_running_allocates_nothing(tmp_path):
     loading, running = zip(*(map(int, line.split()) for line in lines.splitlines()), strict=True)
     assert min(loading) > 100
     assert dict(zip(names, running, strict=True)) == dict.fromkeys(names, 0)
+
+
+def test_the_golden_file_of_version_2_runs():
+    assert_version_2_runs()

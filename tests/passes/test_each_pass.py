@@ -7,6 +7,7 @@ import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.exir import EdgeCompileConfig
 from quantization.any_chip import npu
+from quantization.intx_models import quantized
 from support import ROOT, Model, NegToMul, edge, operators, tensors, weight
 from torch import nn
 from torch.export.graph_signature import InputKind
@@ -361,6 +362,30 @@ def test_replace_wrong_kernels(apply):
     program = on_edge(lambda m, x: (torch.bitwise_left_shift(x.int(), x.int()), x % 3))
     once = short(apply(program))
     assert once.count("lt") == once.count("remainder") == 1 and short(apply(program)) == once
+
+
+def with_four_bits(**options):
+    model = Model(lambda m, x: m.layer(x.view(1, 1, 4)), layer=quantized(nn.Linear(4, 3), 4, 2))
+    return model, edge(model, (X,), **options).exported_program()
+
+
+def test_name_quantized_weights(apply):
+    wanted = ["layer.bias", "layer.weight", "layer.weight_scale", "layer.weight_zero_point"]
+    assert tensors(apply(with_four_bits()[1])) == wanted
+
+
+def test_recover_linear(apply):
+    model, program = with_four_bits(compile_config=exir.unchecked())
+    assert "addmm" in short(apply(program, partitioners=[SamplePartitioner(["linear"])]))
+    apply(program, partitioners=[SamplePartitioner()])
+    assert short(program) == ["view_copy", "dequantize_affine", "linear"]
+    torch.testing.assert_close(program.module()(X), model(X))
+
+
+def test_expand_intx(apply):
+    model, program = with_four_bits(compile_config=exir.unchecked())
+    assert "dequantize_affine" not in short(apply(program))
+    torch.testing.assert_close(program.module()(X), model(X))
 
 
 def test_round_numbers(apply):

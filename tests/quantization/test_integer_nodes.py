@@ -236,6 +236,7 @@ def test_the_samples_format_refuses_an_integer_node(foreign):
         lambda: Scheme(Integers(per="channel")),
         lambda: replace(INT16, dynamic=True),
         lambda: schemes.WEIGHT_INT8.shared(),
+        lambda: replace(INT8, as_given=True),
         lambda: INT8.shared().fixed(1, 0),
         lambda: INT8.fixed(0, 0),
         lambda: INT8.fixed(1, 128),

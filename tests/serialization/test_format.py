@@ -4,6 +4,7 @@ import struct
 import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
+from serialization.golden import assert_version_2_runs
 from support import ROOT, Model, delegates, load, weight
 
 import etbackend
@@ -79,6 +80,11 @@ def test_a_blob_can_name_only_the_samples_operators(name):
     graph = Graph((Node(name, {}, (result,)),), (), (result,), weights=WeightStore())
     with pytest.raises(EtBackendError, match="not one of the sample backend's operators"):
         SampleBackend().load(serialization.write(graph), Weights(lambda key: None))
+
+
+def test_the_golden_file_of_version_2_runs():
+    etbackend.runtime.register(SampleBackend())
+    assert_version_2_runs()
 
 
 def test_the_golden_file_of_version_1_runs():

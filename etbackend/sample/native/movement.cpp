@@ -34,8 +34,7 @@ bool same(Plan& plan, const Node& node) {
     convert(plan, in, out);
     return true;
   }
-  require(in->rank() == out->rank(), "its result must have rank ", in->rank());
-  out->order = in->order;
+  keep_layout(in, out);
   plan.alias(in, out, [=] { return in->sizes; });
   return true;
 }

@@ -1,4 +1,4 @@
-// The same checks, in the same order, as etbackend/serialization/reader.py.
+// It makes the checks of etbackend/serialization/reader.py, and those that only C++ needs.
 
 #include "etbackend/graph.h"
 

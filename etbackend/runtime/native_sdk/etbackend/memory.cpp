@@ -87,7 +87,8 @@ void Memory::finish() {
 }
 
 // The arena is a row of slots. Each value takes the smallest free slot that holds it, or else
-// grows the largest free one, and gives it back after its last step.
+// grows the largest free one, and gives it back after its last step. A tiny value gets a new slot
+// rather than a large one, which it might hold for long.
 void Memory::lay_out_arena() {
   std::multimap<int64_t, Storage*> by_first_step;
   for (Block& block : blocks_) {
@@ -102,12 +103,12 @@ void Memory::lay_out_arena() {
       free_by_size.emplace(sizes[slot], slot);
       busy_until.erase(busy_until.begin());
     }
-    if (free_by_size.empty()) {
-      free_by_size.emplace(0, sizes.size());
+    auto best = free_by_size.lower_bound(storage->bytes);
+    if (best == free_by_size.end() && !free_by_size.empty()) --best;
+    if (best == free_by_size.end() || best->first / 64 > aligned(storage->bytes)) {
+      best = free_by_size.emplace(0, sizes.size());
       sizes.push_back(0);
     }
-    auto best = free_by_size.lower_bound(storage->bytes);
-    if (best == free_by_size.end()) --best;
     const size_t slot = best->second;
     free_by_size.erase(best);
     sizes[slot] = std::max(sizes[slot], aligned(storage->bytes));

@@ -94,7 +94,7 @@ void Plan::plan_results() {
 void Plan::mark_in_use(Tensor* tensor) {
   Storage& storage = *tensor->storage;
   if (storage.first_step < 0) storage.first_step = steps_.size();
-  storage.last_step = steps_.size();
+  storage.last_step = std::max<int64_t>(storage.last_step, steps_.size());
 }
 
 void Plan::step(Tensors reads, Tensors writes, Run run) {
@@ -168,8 +168,9 @@ Tensor* Plan::temporary_like(const Tensor* model, DType dtype) {
 
 Tensor* Plan::lasting(DType dtype, const Dims& bound) {
   Tensor* tensor = temporary(dtype, bound);
-  tensor->storage = memory_.allocate(tensor->max_bytes());
-  mark_in_use(tensor);
+  tensor->storage = memory_.reserve(tensor->max_bytes());
+  tensor->storage->first_step = 0;
+  tensor->storage->last_step = INT64_MAX;
   return tensor;
 }
 

@@ -41,7 +41,7 @@ class Plan final : public Delegate {
   // A tensor that can take any shape up to `bound`.
   Tensor* temporary(DType dtype, const Dims& bound);
   Tensor* temporary_like(const Tensor* model, DType dtype);
-  // The same outside the arena, so that it keeps its contents after its last step.
+  // The same, but it keeps its contents until the call ends.
   Tensor* lasting(DType dtype, const Dims& bound);
   // Calls `make` only the first time that this `form` of `source` is wanted.
   Tensor* derived(Tensor* source, const std::string& form, const std::function<Tensor*()>& make);
@@ -81,7 +81,7 @@ class Plan final : public Delegate {
   bool fuses_;
   std::set<const Node*> absorbed_;
   std::map<const Node*, const Node*> last_absorbed_;  // By the node that absorbed it.
-  const Node* node_ = nullptr;  // The one being lowered.
+  const Node* node_ = nullptr;  // The one being lowered, or run.
   bool node_reads_number_ = false;
   std::vector<Step> steps_;
   std::set<const Tensor*> updated_in_place_;  // The buffers.

@@ -1,0 +1,45 @@
+import re
+import sys
+
+import pytest
+import torch
+from speed import script
+from support import ROOT
+
+import etbackend
+from etbackend.diagnostics import inspect
+from etbackend.sample import SampleBackend
+
+sys.path.append(str(ROOT / "examples"))
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_tiny_llama_generates_pytorchs_tokens_until_its_cache_is_full(tmp_path, monkeypatch):
+    import llm
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 300, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=299)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(llm, "MOST_AT_ONCE", 4)
+    decoder, prompt = llm.quantized(tmp_path, context=16), [5, 80, 7, 123, 9, 44]
+    llm.export(decoder, path := tmp_path / "llm.pte")
+    etbackend.runtime.register(SampleBackend())
+    got = list(llm.generate(etbackend.runtime.load(path), prompt, 100))
+    with torch.no_grad():
+        for count, token in enumerate(got):
+            seen = torch.tensor([prompt + got[:count]])
+            assert decoder(seen, torch.arange(seen.shape[1])).argmax() == token
+    assert len(prompt + got) == 17 and len(set(got)) > 3
+    report = str(inspect(path))
+    assert "delegate 1" not in report and "key_cache" not in report.partition("delegate 0")[0]
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+def test_smollm_answers(tmp_path):
+    done = script(ROOT / "examples/llm.py", "--tokens", 12, cwd=tmp_path)
+    assert "Paris" in done.stdout, done.stderr
+    assert float(re.search(r"is (\S+) MiB", done.stderr)[1]) < 0.145 * 513
