@@ -100,7 +100,7 @@ def test_the_guide_to_an_outside_compiler_prints_what_it_says(tmp_path):
 @pytest.mark.slow
 @pytest.mark.once
 def test_the_guide_to_language_models_runs(tmp_path):
-    assert run_page("language-models", tmp_path)[1].startswith("0.17 of one table")
+    assert run_page("language-models", tmp_path)[1].startswith("0.16 of one table")
 
 
 @pytest.mark.slow

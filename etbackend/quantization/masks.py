@@ -15,7 +15,7 @@ from etbackend._compat import pytree
 from etbackend._ir import graphs, meta, programs
 from etbackend.legalization import integers
 
-_REASON = "a tensor of its may have a mask, an infinity or NaN in it, which no scale can hold"
+_REASON = "one of its tensors may hold a mask, an infinity or NaN, which no scale can span"
 _MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
 _DWARFED = 100  # How far such a mask is below all else in its tensor.
 _HUGE = 1e30

@@ -71,7 +71,9 @@ class Conformance:
         if route not in ROUTES:
             raise EtBackendError(f"There is no route {route!r}. Choose from {', '.join(ROUTES)}.")
         if not 0 < timeout <= 1e6:
-            raise EtBackendError(f"The timeout must be above 0 seconds, not {timeout}.")
+            raise EtBackendError(
+                f"The timeout must be above 0 and at most 1e6 seconds, not {timeout}."
+            )
         if tolerance is not None and not 0 <= tolerance < float("inf"):
             raise EtBackendError(f"The tolerance must be a number from 0 up, not {tolerance}.")
         named = getattr(backend, "__name__", type(backend).__name__)
