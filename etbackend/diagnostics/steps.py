@@ -12,6 +12,7 @@ import torch
 from executorch.exir import EdgeProgramManager
 from torch import Tensor, fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import TensorArgument
 
 from etbackend import _text, numerics
 from etbackend._compat import exir
@@ -238,6 +239,7 @@ class _Opened:
         copies = dict(zip(inner.graph.nodes, copy.graph.nodes, strict=True))
         hidden = [node for node in self.units if node not in graphs.results(inner.graph)]
         narrowing.return_too(copy, [copies[node] for node in hidden])
+        _take_sizes_as_tensors(copy)
         self._results = [*programs.user_outputs(inner), *hidden]
         partitioner = AutoTagPartitioner(
             backend,  # type: ignore[arg-type]
@@ -256,8 +258,22 @@ class _Opened:
             ) from error
 
     def run(self, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
-        results = self._running.execute(inputs)[-len(self._results) :]
+        given = [torch.empty(x, dtype=torch.uint8) if type(x) is int else x for x in inputs]
+        results = self._running.execute(given)[-len(self._results) :]
         return dict(zip(self._results, results, strict=True))
+
+
+def _take_sizes_as_tensors(program: ExportedProgram) -> None:
+    """A delegate can be given a dynamic size, but a method only a tensor of that length."""
+    for node, spec in programs.inputs(program).items():
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            with exir.faking(program.graph):
+                node.meta["val"] = torch.empty(size, dtype=torch.uint8)
+            spec.arg, readers = TensorArgument(node.name), list(node.users)
+            length = graphs.add_call(graphs.place_after(node), torch.ops.aten.sym_size.int, node, 0)
+            for reader in readers:
+                reader.replace_input_with(node, length)
+    program.graph_module.recompile()
 
 
 def _are_integers(got: Any, want: Any) -> bool:

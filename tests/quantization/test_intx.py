@@ -46,17 +46,20 @@ def test_the_sample_packs_each_weight_and_stores_a_tied_table_once(route):
         route = route.replace("transform", "transform_and_lower")
         lowered = lower_by(route, model, *given, dynamic_shapes=SHAPES)
     assert versions(lowered) == [2] and set(host_ops(lowered)) <= {"aten.sym_size.int"}
-    assert 0.156 < len(lowered.to_executorch().buffer) / FLOAT_BYTES < 0.2
+    file = lowered.to_executorch().buffer
+    assert 0.156 < len(file) / FLOAT_BYTES < 0.2
+    assert set(inspect(file).kernels) <= {"aten::sym_size.int"}
     assert_runs_like(model, lowered, (TOKENS,), (TOKENS[:, :1],))
 
 
 @once
 def test_the_tools_take_it_and_use_the_models_names():
     model = language_model()
-    lowered = etbackend.lower(model, (TOKENS,), SamplePartitioner())
+    inner = model.function
+    model.function = lambda m, x: inner(m, x).view(2, x.shape[1], 2, 100)  # It is given a size.
+    lowered = etbackend.lower(model, (TOKENS,), SamplePartitioner(), dynamic_shapes=SHAPES)
     assert {"table.weight", "middle.weight_scale", "head.weight"} <= set(owned(lowered)[0])
-    assert etbackend.compare(model, lowered, (TOKENS,))
-    assert not inspect(lowered.to_executorch().buffer).kernels
+    assert etbackend.compare(model, lowered, [(TOKENS,), (TOKENS[:, :3],)])
     assert type(model.head.weight).__name__ == "IntxUnpackedToInt8Tensor"
 
 
