@@ -176,6 +176,16 @@ def packed_weights():
 
 
 @example
+def packed_halves():
+    def forward(m, x):
+        return m.brain(x.bfloat16()), m.half_(x.half()), m.half_((x / 4096).half()) * 4096
+
+    brain, half = (nn.Linear(64, 40, bias=False).to(t) for t in (torch.bfloat16, torch.float16))
+    layers = {"brain": quantized(brain, dynamic=True), "half_": quantized(half, dynamic=True)}
+    return of(forward, randn(9, 64) * 3, **layers)
+
+
+@example
 def grouped_cache():
     def forward(m, x, positions):
         def repeated(cache):

@@ -46,7 +46,7 @@ int main(int count, char** words) {
   const int64_t used = depth / 8 * 8, width = quantized_width(used, 8);
   std::vector<float> tokens(rows * width), ones(used, 1), sums(columns);
   for (int64_t row = 0; row < rows; ++row) {
-    simd.quantize_row(&a[row * depth], &tokens[row * width], used, 8);
+    simd.quantize_row(&a[row * depth], &tokens[row * width], used, 8, {});
   }
   for (int bits : {4, 8}) {
     const int64_t in_panels = (columns + 15) / 16 * 16;

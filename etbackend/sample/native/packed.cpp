@@ -107,11 +107,17 @@ Tensor* padded_rows(Plan& plan, Tensor* in, const PackedWeight& weight) {
   });
 }
 
-Tensor* quantized_rows(Plan& plan, const Simd& simd, Tensor* in, const PackedMatrix& matrix) {
+Tensor* quantized_rows(Plan& plan, const Simd& simd, Tensor* in, const PackedMatrix& matrix,
+                       DType dtype) {
+  Precision precision;
+  if (dtype == DType::BFloat16) precision.missing_bits = 16;
+  if (dtype == DType::Float16) precision = {13, 0x1p-14f};
   const int64_t depth = matrix.depth, run = matrix.run();
   return converted_rows(
       plan, in, "int8 in runs of " + std::to_string(run), quantized_width(depth, run),
-      [=, &simd](const float* from, float* to) { simd.quantize_row(from, to, depth, run); });
+      [=, &simd](const float* from, float* to) {
+        simd.quantize_row(from, to, depth, run, precision);
+      });
 }
 
 // The sum of each row of the weight, which an operand's zero point is multiplied by.
@@ -136,7 +142,7 @@ bool packed_linear(Plan& plan, const Node& node) {
   require(in->bound[-1] == weight.depth(), "its input has another width");
   Tensor *a = padded_rows(plan, in, weight), *sums = nullptr;
   if (node[9].flag()) {
-    a = quantized_rows(plan, simd, a, weight.matrix());
+    a = quantized_rows(plan, simd, a, weight.matrix(), DType(node[10].as_int));
     sums = row_sums(plan, simd, weight);
   }
   const Epilogue epilogue = fuse_epilogue(plan, node.output(), Dims::iota(in->rank()));

@@ -54,6 +54,12 @@ struct PackedMatrix {
 // floats, and then its integers.
 inline int64_t quantized_width(int64_t depth, int64_t run) { return 2 + depth / run + depth / 4; }
 
+// The floats in which PyTorch would round a token, whose last bits decide its integers.
+struct Precision {
+  int missing_bits = 0;  // Of float32's fraction.
+  float smallest = std::numeric_limits<float>::min();
+};
+
 // c = a b' + bias, for one thread, in the columns from `first` up to `end`.
 struct PackedProduct {
   int64_t rows, first, end;
@@ -86,7 +92,8 @@ struct Simd {
   Moments (*normalize)(const float* in, const float* weight, const float* bias, float epsilon,
                        float* out, int64_t count);
   // Quantizes a row as torchao does a token. `count` is a multiple of `run`.
-  void (*quantize_row)(const float* in, float* out, int64_t count, int64_t run);
+  void (*quantize_row)(const float* in, float* out, int64_t count, int64_t run,
+                       Precision precision);
   void (*multiply_packed)(const PackedProduct& product);
   // out = matrix vector, and out = vector matrix, for a row-major matrix that is used only once.
   void (*dot_rows)(const float* matrix, const float* vector, float* out, int64_t rows,

@@ -24,7 +24,22 @@ Integers load_integers(const void* from) {
 
 inline Vector to_float(Integers x) { return __builtin_convertvector(x, Vector); }
 
-void quantize_row(const float* in, float* out, int64_t count, int64_t run) {
+inline uint32_t bits_of(float x) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
+// The nearest float of that precision. A tie goes to the even one.
+inline float narrowed(float x, Precision precision) {
+  const uint32_t missing = (1u << precision.missing_bits) - 1;
+  const uint32_t is_odd = bits_of(x) >> precision.missing_bits & missing & 1;
+  const uint32_t bits = (bits_of(x) + missing / 2 + is_odd) & ~missing;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+void quantize_row(const float* in, float* out, int64_t count, int64_t run, Precision precision) {
   Vector lows = {}, highs = {}, nans = {};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vector x = load(in + i, count - i);
@@ -37,17 +52,16 @@ void quantize_row(const float* in, float* out, int64_t count, int64_t run) {
     low = std::min(low, lows[lane]);
     high = std::max(high, highs[lane]);
   }
-  const float scale = std::max((high - low) / 255, std::numeric_limits<float>::min());
-  const float zero_point = std::fmin(-128 - std::nearbyint(low / scale), 127);
+  const float range = narrowed(high - low, precision);
+  const float scale = std::max(narrowed(range / 255, precision), precision.smallest);
+  const float inverse = narrowed(1 / scale, precision);
+  const float zero_point = std::fmin(-128 - std::nearbyint(narrowed(low / scale, precision)), 127);
   out[0] = scale + total(nans);
   out[1] = zero_point;
   auto* integers = reinterpret_cast<int8_t*>(out + 2 + count / run);
   for (int64_t i = 0; i < count; ++i) {
-    const float steps = std::min(std::max(in[i] * (1 / scale), -128 - zero_point), 127 - zero_point);
-    const float shifted = steps + kRounder + zero_point;
-    int32_t low_bits;
-    std::memcpy(&low_bits, &shifted, sizeof low_bits);
-    integers[i] = int8_t(low_bits);
+    const float steps = std::max(narrowed(in[i] * inverse, precision), -128 - zero_point);
+    integers[i] = int8_t(bits_of(std::min(steps, 127 - zero_point) + kRounder + zero_point));
   }
   for (int64_t first = 0; first < count; first += run) {
     int sum = 0;
