@@ -42,8 +42,14 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
 }
 
 
-def of(program: ExportedProgram, dynamic_shapes: Any = None) -> Constraints | None:
-    """Return a program's constraints, or None if the `.pte` says it all."""
+def of(
+    program: ExportedProgram, dynamic_shapes: Any = None, aten: ExportedProgram | None = None
+) -> Constraints | None:
+    """Return a program's constraints, or None if the `.pte` says it all.
+
+    Args:
+        aten: The program before `to_edge`, which with torch 2.13 raises each minimum to 2.
+    """
     vals = programs.input_vals(program)
     sizes: list[Any] = [size for val in vals if isinstance(val, Tensor) for size in val.shape]
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
@@ -54,7 +60,10 @@ def of(program: ExportedProgram, dynamic_shapes: Any = None) -> Constraints | No
     ranges = {}
     for symbol in sorted(symbols, key=str):
         limits = program.range_constraints.get(symbol) or nodes[0].shape_env.var_to_range[symbol]
-        least = int(limits.lower) if limits.lower != 2 or is_exact else 0
+        least = int(limits.lower)
+        if least == 2:
+            least = int((aten or program).range_constraints.get(symbol, limits).lower)
+        least = least if least != 2 or is_exact else 0
         ranges[str(symbol)] = [least, int(limits.upper) if limits.upper.is_Integer else None]
     guards = (
         [nodes[0].shape_env.replace(g.expr) for g in nodes[0].shape_env.guards] if nodes else []

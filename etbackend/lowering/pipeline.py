@@ -75,7 +75,7 @@ def lower(
         run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], methods)
         record = records.etrecord(methods) if generate_etrecord else None
         # A decomposition can assume more than export did, such as the length of an LSTM's input.
-        assumed = {m.name: constraints.of(m.program, examples[m.name][2]) for m in methods}
+        assumed = {m.name: constraints.of(m.program, examples[m.name][2], m.aten) for m in methods}
         for method in methods:
             if own := pick(passes, method.name):
                 run([author_passes(own)], [method])

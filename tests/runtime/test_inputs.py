@@ -41,6 +41,12 @@ def test_static_axes_minimums_and_shared_dimensions(route):
             program(*call)
 
 
+def test_a_size_of_one_is_refused_only_if_the_dim_rules_it_out():
+    assert loaded(torch.neg, (ones(3),), ({0: M},))(ones(1)) == -1
+    with pytest.raises(EtBackendError, match="at least 2, not 1"):
+        loaded(torch.neg, (ones(3),), ({0: Dim("k", min=2, max=4)},))(ones(1))
+
+
 def test_a_derived_dimension():
     program = loaded(lambda x: x.view(-1, 2).sum(1), (ones(6),), ({0: 2 * M},))
     assert program(ones(4)).tolist() == [2, 2]
