@@ -107,7 +107,9 @@ void add_attention(Plan& plan, const Node& node) {
       const int64_t used = mask ? keys_in_use(*mask, mask_at, mask_strides, queries, keys) : keys;
       auto to_weights = [&](int64_t row, T* line) {
         int64_t count = causal ? std::min(used, row + 1) : used;
-        if (mask) apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
+        if (mask) {
+          apply_mask(*mask, mask_at + row * mask_strides[-2], mask_strides[-1], line, count);
+        }
         if (!softmax_row(simd, line, line, count)) count = 0;  // A query that sees nothing.
         std::fill(line + count, line + used, T(0));
       };

@@ -58,7 +58,8 @@ bool embedding(Plan& plan, const Node& node) {
     const int64_t bytes = table->sizes[1] * item_size(table->dtype);
     out->resize(indices->sizes + Dims{table->sizes[1]});
     for (int64_t i = 0, count = indices->numel(); i < count; ++i) {
-      std::memcpy(out->data<char>() + i * bytes, row_of<char>(*table, index_at(*indices, i)), bytes);
+      const char* row = row_of<char>(*table, index_at(*indices, i));
+      std::memcpy(out->data<char>() + i * bytes, row, bytes);
     }
   });
   return true;

@@ -176,7 +176,9 @@ void multiply_packed(const PackedProduct& p) {
   constexpr int kRows = (kQuantized && kBits == 8 ? 4 : 8) / kAcross;
   for (int64_t column = p.first; column < p.end; column += kPanel) {
     int64_t row = 0;
-    for (; row + kRows <= p.rows; row += kRows) packed_tile<kBits, kRows, kQuantized>(p, row, column);
+    for (; row + kRows <= p.rows; row += kRows) {
+      packed_tile<kBits, kRows, kQuantized>(p, row, column);
+    }
     for (; row < p.rows; ++row) packed_tile<kBits, 1, kQuantized>(p, row, column);
   }
 }

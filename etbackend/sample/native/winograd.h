@@ -55,7 +55,8 @@ inline void convolve(const Simd& simd, const Threads& threads, const Window& win
   const int64_t tasks = divide_up(tiles, kMostTiles * threads.count()) * threads.count();
   const int64_t packed_size = packed.strides()[0];
 
-  threads.each(tasks, double(tiles) * kPlaces * inputs * outputs, [&](int64_t worker, int64_t task) {
+  const double cost = double(tiles) * kPlaces * inputs * outputs;
+  threads.each(tasks, cost, [&](int64_t worker, int64_t task) {
     const int64_t first = tiles * task / tasks, count = tiles * (task + 1) / tasks - first;
     float *spread = scratch + worker * kMostTiles * stride, *products = spread + kPlaces * inputs;
     for (int64_t tile = 0; tile < count; ++tile) {
@@ -80,7 +81,8 @@ inline void convolve(const Simd& simd, const Threads& threads, const Window& win
       for (int n = 0; n < 4; ++n) {
         const int64_t y = 2 * at[1] + n / 2, x = 2 * at[2] + n % 2;
         if (y >= down.out || x >= across.out) continue;
-        pixels[n] = epilogue.out->data<float>() + ((image * down.out + y) * across.out + x) * outputs;
+        const int64_t pixel = (image * down.out + y) * across.out + x;
+        pixels[n] = epilogue.out->data<float>() + pixel * outputs;
       }
       simd.collect_tile(products + tile * stride, bias, pixels, outputs);
       for (float* pixel : pixels) {
