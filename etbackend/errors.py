@@ -1,6 +1,9 @@
 """The errors and warnings that etbackend raises on purpose."""
 
 import difflib
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +36,17 @@ class UnavailableError(EtBackendError):
 
 class EtBackendWarning(UserWarning):
     """The result is usable, but may not be what the caller meant."""
+
+
+def warn(text: str) -> None:
+    """Give an `EtBackendWarning` at the user's line, however deep in the libraries it arises."""
+    libraries = {"etbackend", "executorch", "torch", "torchao", *sys.stdlib_module_names}
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries:
+            break
+        level += 1
+    warnings.warn(text, EtBackendWarning, stacklevel=level)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from etbackend import _files
 from etbackend._compat import exir
 from etbackend.backend.weights import Spool, WeightStore
 from etbackend.compiling.outcomes import Accepted, Outcome, Rejected
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, warn
 
 _FORMAT = 1
 
@@ -66,4 +65,4 @@ class Cache:
         try:
             _files.write_atomically({self._path(key): write})
         except EtBackendError as error:  # What was compiled is still good.
-            warnings.warn(f"The cache is not filled. {error}", EtBackendWarning, stacklevel=2)
+            warn(f"The cache is not filled. {error}")

@@ -1,13 +1,11 @@
 """The repairs that lowering applies to every GraphModule."""
 
-import warnings
-
 from torch import Tensor
 from torch.fx import GraphModule
 
 from etbackend._ir.attributes import named_tensors
 from etbackend._ir.quantization import operator_name
-from etbackend.errors import EtBackendWarning
+from etbackend.errors import warn
 from etbackend.fx.attributes import (
     drop_unread,
     fetch,
@@ -64,10 +62,8 @@ def _warn_of_copies(module: GraphModule, originals: dict[str, Tensor]) -> None:
         size = sum(fetch(module, target).numel() for target in targets)
         is_repeated = len(targets) > 1 and name in originals and size > originals[name].numel()
         if name in tables and is_repeated:
-            warnings.warn(
+            warn(
                 f"{name!r} is stored {len(targets)} times ({', '.join(targets)}), because its "
                 "readers are not quantized alike. To store it once, call "
-                "etbackend.fx.share_table_observers() between prepare_pt2e() and calibration.",
-                EtBackendWarning,
-                stacklevel=3,
+                "etbackend.fx.share_table_observers() between prepare_pt2e() and calibration."
             )

@@ -1,7 +1,6 @@
 """Checks an author's rule against the operator that it replaces, on each call that it meets."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx.node import map_arg
 
 from etbackend._compat import pytree
 from etbackend._ir import decomposition
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, summary, warn
 from etbackend.legalization.calls import Call
 from etbackend.numerics import difference
 from etbackend.rewrites.rule import Rule
@@ -40,11 +39,7 @@ def check(rule: Rule, call: Call) -> None:
                 "Correct it, or give @rewrite a `tolerance` if it is meant as an approximation."
             )
     if problem := _problem(rule, call, among(_EXTREME), generator, is_extreme=True):
-        warnings.warn(
-            f"The rule {rule.name} differs from {call.op} at infinities or NaN: {problem}.",
-            EtBackendWarning,
-            stacklevel=2,
-        )
+        warn(f"The rule {rule.name} differs from {call.op} at infinities or NaN: {problem}.")
 
 
 def wrong(rule: Rule, call: Call, error: Exception) -> EtBackendError:

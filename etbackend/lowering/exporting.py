@@ -6,7 +6,6 @@ one of those turns out to be state, the export is repeated with a buffer in its 
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ from etbackend._compat import pytree
 from etbackend._ir import programs, tensors
 from etbackend._ir.attributes import attributes, restoring, restoring_arrays
 from etbackend.backend.views import describe
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, summary, warn
 from etbackend.lowering import advice, tracing
 from etbackend.lowering.effects import Effects, trace
 from etbackend.lowering.stand_ins import StandIns, State, choose, install, outside_inference_mode
@@ -140,11 +139,9 @@ def _finish(attempt: _Attempt, method: str, read: set[int]) -> ExportedProgram:
     """Drop the state that no method reads, and give every tensor the user's name for it."""
     program, stand_ins, effects = attempt.program, attempt.stand_ins, attempt.effects
     if effects.lost:
-        warnings.warn(
+        warn(
             f"{method}() {'; '.join(effects.lost[:3])}. The exported program treats every call "
-            "as the first. If that is state, start it as a tensor of its final shape.",
-            EtBackendWarning,
-            stacklevel=2,
+            "as the first. If that is state, start it as a tensor of its final shape."
         )
     names: dict[str, str] = {}
     for place, node, key in _state_inputs(attempt):

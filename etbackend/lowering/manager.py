@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.export import ExportedProgram
 from etbackend import _progress, constraints
 from etbackend._compat import exir
 from etbackend._ir import graphs, programs
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, summary, warn
 from etbackend.lowering import advice, tracing
 from etbackend.passes import stages
 from etbackend.passes.refuse_changed_weights import refuse_changed_weights
@@ -100,7 +99,7 @@ def serialize(
         exir.release_graphs()
     called = exir.emitted_kernels(final)  # A pass of the config may have replaced an operator.
     for text in [*(missing[op] for op in missing if exir.kernel_name(op) in called), *shared]:
-        warnings.warn(text, EtBackendWarning, stacklevel=3)
+        warn(text)
     return final
 
 

@@ -1,6 +1,5 @@
 """Warns of the operators that an author named, and that reached the partitioner in pieces."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -9,7 +8,7 @@ from torch import fx
 from etbackend._ir import graphs, meta
 from etbackend.backend.base import rules
 from etbackend.backend.operators import can_stay_whole, is_decomposed, overload
-from etbackend.errors import EtBackendWarning
+from etbackend.errors import warn
 from etbackend.partitioning.support import Policy
 
 
@@ -34,9 +33,7 @@ def warn_of_decomposed(policy: Policy, refusals: Mapping[fx.Node, meta.Refusal])
         remedy = "Name those operators instead"
         if can_stay_whole(overload(origin)) and origin not in policy.exclude:
             remedy += f", or pass EdgeCompileConfig(preserve_ops=[torch.ops.{origin}]) to to_edge"
-        warnings.warn(
+        warn(
             f"{origin} was decomposed before the partitioner saw it, and its parts stay on the "
-            f"host: {', '.join(sorted(pieces))}. {remedy}, or lower with etbackend.lower().",
-            EtBackendWarning,
-            stacklevel=2,
+            f"host: {', '.join(sorted(pieces))}. {remedy}, or lower with etbackend.lower()."
         )

@@ -1,6 +1,5 @@
 """Joins a partitioner to legalization, on each of the routes."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from etbackend.backend.base import Backend, rules
 from etbackend.backend.graph import Node
 from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
-from etbackend.errors import EtBackendWarning
+from etbackend.errors import warn
 from etbackend.legalization.target import Partitions, Refusals, Target, is_open
 from etbackend.partitioning.plan import Plan, make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
@@ -83,7 +82,7 @@ def is_to_come(policy: Policy, program: ExportedProgram) -> bool:
 
 def warn_if_unprepared(policy: Policy, target: Target, plan: Plan) -> None:
     if text := _missing_step(policy, target, plan):
-        warnings.warn(f"{policy.name} {text}", EtBackendWarning, stacklevel=2)
+        warn(f"{policy.name} {text}")
 
 
 def _missing_step(policy: Policy, target: Target, plan: Plan) -> str | None:

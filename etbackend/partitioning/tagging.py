@@ -1,7 +1,5 @@
 """The edits around a plan: readying a program for it, and writing it into the nodes' metadata."""
 
-import warnings
-
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
@@ -12,7 +10,7 @@ from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import members
 from etbackend.backend.operators import can_stay_whole
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, warn
 from etbackend.partitioning.adapter import CompileJob
 from etbackend.partitioning.plan import Plan
 from etbackend.passes import stages
@@ -116,9 +114,7 @@ def _warn_of_alignment(program: ExportedProgram) -> None:
     delegates = graphs.delegates(program.graph_module).values()
     wanted = max((each for delegate in delegates for each in exir.alignments(delegate)), default=1)
     if wanted > ExecutorchBackendConfig().segment_alignment:
-        warnings.warn(
+        warn(
             f"A backend wants its data aligned to {wanted} bytes, which a plain to_executorch() "
-            f"ignores. Use etbackend.save(), or a config with segment_alignment={wanted}.",
-            EtBackendWarning,
-            stacklevel=2,
+            f"ignores. Use etbackend.save(), or a config with segment_alignment={wanted}."
         )

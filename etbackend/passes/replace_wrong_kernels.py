@@ -1,9 +1,7 @@
-import warnings
-
 from torch.export import ExportedProgram
 
 from etbackend._ir import decomposition, graphs, meta, workarounds
-from etbackend.errors import EtBackendWarning
+from etbackend.errors import warn
 
 
 def replace_wrong_kernels(program: ExportedProgram) -> None:
@@ -14,10 +12,8 @@ def replace_wrong_kernels(program: ExportedProgram) -> None:
             node.target, node.meta[meta.CORRECTED] = function, True
             replaced.append(node)
         elif problem := workarounds.why_wrong(node):
-            warnings.warn(
+            warn(
                 f"{graphs.op_name(node)} at {graphs.source_line(node) or node.name} runs on the "
-                f"host, whose kernel {problem}.",
-                EtBackendWarning,
-                stacklevel=2,
+                f"host, whose kernel {problem}."
             )
     decomposition.decompose(replaced)

@@ -1,7 +1,6 @@
 """A model trains in large batches and is deployed in small ones, but its views have fixed sizes."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend._ir import graphs
-from etbackend.errors import EtBackendWarning
+from etbackend.errors import warn
 
 
 def let_vary(module: fx.GraphModule) -> None:
@@ -24,12 +23,10 @@ def let_vary(module: fx.GraphModule) -> None:
         for view, args in zip(views, before, strict=True):
             view.args = args
         if any(val.shape[0] > 1 for val in vals):
-            warnings.warn(
+            warn(
                 "The model, as the backend takes it, has the size of the example's batch built in, "
                 "and can be deployed only at that size. To deploy at another, export at that one "
-                "and train in batches of it, or export with a dynamic batch.",
-                EtBackendWarning,
-                stacklevel=2,
+                "and train in batches of it, or export with a dynamic batch."
             )
     module.recompile()
 

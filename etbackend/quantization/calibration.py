@@ -1,7 +1,6 @@
 """The calibration data: checking it, and running it."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.export import ExportedProgram
 from etbackend import _progress, _text
 from etbackend._compat import pytree
 from etbackend._ir import programs
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, summary, warn
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """Positional and keyword inputs."""
@@ -47,11 +46,9 @@ def calls_in(calibration: Iterable[Any], example: Call, program: ExportedProgram
         x for x in pytree.tree_leaves(calls) if isinstance(x, Tensor) and x.is_floating_point()
     ]
     if floats and not any(x.any() for x in floats):
-        warnings.warn(
+        warn(
             "The calibration data is all zeros, so the scales will not fit real inputs. Give "
-            "inputs like those that the model will meet.",
-            EtBackendWarning,
-            stacklevel=2,
+            "inputs like those that the model will meet."
         )
     return calls
 

@@ -1,6 +1,5 @@
 """Legalizes a float program for an integer backend, and chooses what to quantize."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from etbackend.backend.graph import Node, Value
 from etbackend.backend.roles import roles
 from etbackend.backend.schemes import Scheme
 from etbackend.backend.units import Assume
-from etbackend.errors import EtBackendError, EtBackendWarning, nearest
+from etbackend.errors import EtBackendError, nearest, warn
 from etbackend.legalization import Target, integers, target_of
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
@@ -139,7 +138,7 @@ def warn_if_empty(chosen: ExportedProgram) -> None:
         why = f" The commonest reason for an operator is that {reasons[0][0]}." if reasons else ""
         if any(map(quantization.is_dequantize, operators)):
             why = " The model is quantized already."
-        warnings.warn(f"Nothing was quantized.{why}", EtBackendWarning, stacklevel=2)
+        warn(f"Nothing was quantized.{why}")
 
 
 def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:

@@ -1,6 +1,5 @@
 """Integers as a model's own inputs and outputs."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, programs, quantization
 from etbackend._ir.integers import Quantization
 from etbackend.backend.views import Views
-from etbackend.errors import EtBackendError, EtBackendWarning, nearest
+from etbackend.errors import EtBackendError, nearest, warn
 from etbackend.validation import Lowered, methods_of
 
 
@@ -104,11 +103,9 @@ def _is_plain(node: object) -> bool:
 def _warn_of_floats(kind: str, nodes: list[fx.Node]) -> None:
     for index, node in enumerate(nodes):
         if graphs.is_float(node) and node.users:
-            warnings.warn(
+            warn(
                 f"The model's {kind} {index} stays in float, since an operator beside it is not "
-                "quantized, or not at one scale. explain() says why.",
-                EtBackendWarning,
-                stacklevel=3,
+                "quantized, or not at one scale. explain() says why."
             )
 
 

@@ -1,6 +1,5 @@
 """`quantize()`: from a float model to one whose integer operators are exactly a backend's."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from etbackend._compat import pytree
 from etbackend._ir import meta, programs, quantization
 from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, warn
 from etbackend.fx import share_table_observers
 from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import LOOKUPS
@@ -140,9 +139,7 @@ def _warn_of_noise(got: Any, wanted: Any) -> None:
     floats = [pair for pair in pairs if isinstance(pair[1], Tensor) and pair[1].is_floating_point()]
     worst = min((numerics.decibels(*pair) for pair in floats), default=numerics.MOSTLY_NOISE)
     if worst < numerics.MOSTLY_NOISE:
-        warnings.warn(
+        warn(
             f"The quantized model's output is mostly noise: {worst:.0f} dB against float. "
-            "etbackend.diagnostics.signal_to_noise() shows which layers to give as `in_float`.",
-            EtBackendWarning,
-            stacklevel=4,
+            "etbackend.diagnostics.signal_to_noise() shows which layers to give as `in_float`."
         )

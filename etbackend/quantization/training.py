@@ -1,6 +1,5 @@
 """Training mode: refusing it, or going from it to a program for inference and back."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _compat
 from etbackend._ir import decomposition, graphs, meta
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, warn
 from etbackend.fx.attributes import share_copy
 from etbackend.lowering import capture, exporting
 from etbackend.quantization import batches
@@ -25,12 +24,10 @@ def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
         )
     module = share_copy(module)
     if _leave_training(module):
-        warnings.warn(
+        warn(
             "The model was exported in training mode. It will train as it is deployed: without "
             "dropout, and with its batch norms at their running statistics. Start from a trained "
-            "model, and export it in eval mode.",
-            EtBackendWarning,
-            stacklevel=2,
+            "model, and export it in eval mode."
         )
     vals = [node.meta["val"] for node in inputs]
     args, kwargs = structure.unflatten(list(map(_example, vals)))

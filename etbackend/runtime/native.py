@@ -3,12 +3,11 @@
 import ctypes
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from etbackend.backend.base import Backend
-from etbackend.errors import EtBackendError, EtBackendWarning
+from etbackend.errors import EtBackendError, warn
 from etbackend.runtime import bridge, build, options
 from etbackend.runtime.fallback import fallback_kernels
 from etbackend.serialization import schema_path
@@ -81,10 +80,8 @@ def _sources(backend: Backend) -> list[Path]:
                 "path from Path(__file__)."
             )
         if source.suffix not in (*build.LANGUAGES, *_INCLUDED):
-            warnings.warn(
+            warn(
                 f"{name}.native_sources names {source.name!r}, which is left out: only "
-                f"{', '.join(build.LANGUAGES)} and .fbs files are built.",
-                EtBackendWarning,
-                stacklevel=2,
+                f"{', '.join(build.LANGUAGES)} and .fbs files are built."
             )
     return sources

@@ -199,8 +199,9 @@ class Memory(nn.Module):
 
 def test_shared_state_comes_with_the_option_that_module_needs():
     lowered = etbackend.lower(Memory(), {"write": (X,), "read": (X,)})
-    with pytest.warns(EtBackendWarning, match="'total'.*share_memory_arenas=true"):
+    with pytest.warns(EtBackendWarning, match="'total'.*share_memory_arenas=true") as seen:
         lowered.to_executorch()
+    assert {each.filename for each in seen if each.category is EtBackendWarning} == {__file__}
 
 
 @pytest.mark.filterwarnings("ignore:The methods share state")
