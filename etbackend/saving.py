@@ -108,13 +108,16 @@ def to_executorch(
         lowered = EdgeProgramManager(lowered, compile_config=exir.unchecked())
     if len(methods) > 1 and not isinstance(lowered, LoweredProgram):
         _check_state_names(methods)
-    manager = finished_copy(lowered)
+    config = config or ExecutorchBackendConfig()
+    if external:
+        config = dataclasses.replace(config, external_constants=True)
+    manager = finished_copy(lowered, config)
     if keep_zero_state:
         held = (programs.stored(program).values() for program in exir.methods(manager).values())
         for entry in itertools.chain(*held):
             entry.node.meta[meta.KEEP_INITIAL_VALUE] = entry.is_state
     if external:
-        config = _externalize(manager, config or ExecutorchBackendConfig())
+        config = _externalize(manager, config)
     return serialize(manager, config)
 
 

@@ -35,6 +35,16 @@ def test_weights_go_to_a_separate_file_that_cannot_be_mixed_up(tmp_path):
             etbackend.runtime.load(tmp_path / "m.pte", data_path=data_path)
 
 
+@pytest.mark.once
+def test_the_host_may_view_a_weight_that_is_in_the_data_file(tmp_path):
+    model = Model(lambda m, x: (x @ m.w).view(1, 8) * m.w.view(16).view(2, 8), w=weight(4, 4))
+    lowered = etbackend.lower(model, (X,), fold_constants=False)
+    etbackend.save(lowered, tmp_path / "m.pte", data_path=tmp_path / "m.ptd")
+    assert (tmp_path / "m.ptd").read_bytes().count(model.w.detach().numpy().tobytes()) == 1
+    program = etbackend.runtime.load(tmp_path / "m.pte", data_path=tmp_path / "m.ptd")
+    torch.testing.assert_close(program(X), model(X))
+
+
 def test_a_model_without_weights_still_gets_its_data_file(tmp_path):
     lowered = edge(Model(lambda m, x: x.sin()), (X,))
     etbackend.save(lowered, tmp_path / "m.pte", data_path=tmp_path / "m.ptd")

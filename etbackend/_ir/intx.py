@@ -106,7 +106,7 @@ def look_up(
     """Dequantize some rows of a table whose blocks each lie within a row."""
 
     def rows(table: Tensor) -> Tensor:
-        return F.embedding(indices, table.reshape(len(input), -1))
+        return F.embedding(indices, table if table.dim() == 2 else table.reshape(len(input), -1))
 
     block = [*[1] * indices.dim(), block_size[1]]
     zero_points = None if zero_point is None else rows(zero_point)

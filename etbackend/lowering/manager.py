@@ -51,7 +51,7 @@ class LoweredProgram(EdgeProgramManager):
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
         with tracing.exclusively():
-            return serialize(finished_copy(self), config)
+            return serialize(finished_copy(self, config), config)
 
 
 def assumed_by(edge: object, methods: Iterable[Method]) -> Mapping[str, Any]:
@@ -64,13 +64,17 @@ def copy_manager(manager: EdgeProgramManager) -> EdgeProgramManager:
     return exir.with_methods(manager, copies)
 
 
-def finished_copy(manager: EdgeProgramManager) -> EdgeProgramManager:
+def finished_copy(
+    manager: EdgeProgramManager, config: ExecutorchBackendConfig | None
+) -> EdgeProgramManager:
     """Return a copy to serialize. Any partitioner may have made it, or changed it since `lower`."""
     manager = copy_manager(manager)
     methods = [Method(program, name) for name, program in exir.methods(manager).items()]
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
     run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING, *stages.FOR_THE_HOST], methods)
+    if config and config.external_constants:
+        run(stages.FOR_A_DATA_FILE, methods)
     return manager
 
 

@@ -39,6 +39,7 @@ from etbackend.passes.round_numbers import round_numbers
 from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
+from etbackend.passes.store_views import store_views
 from etbackend.passes.straighten_nonzero import straighten_nonzero
 from etbackend.passes.unify_names import unify_names
 from etbackend.passes.use_plain_containers import use_plain_containers
@@ -177,3 +178,5 @@ BEFORE_SAVING: Stage = [
     each_program(refuse_changed_weights),
     each_program(use_plain_containers),
 ]
+
+FOR_A_DATA_FILE: Stage = [each_program(store_views), each_program(drop_unread_tensors)]

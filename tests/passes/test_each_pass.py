@@ -358,6 +358,15 @@ def test_flatten_nonzero(apply):
     assert node.args[0].meta["val"].dim() == 1 and "cat" in short(program)
 
 
+def test_store_views(apply):
+    def forward(m, x):
+        return m.w.view(2, 2).view(1, 4) * count(m, x), m.total.view(2, 2) + 1, m.w.view(4, 1)
+
+    program = apply(on_edge(forward, w=weight(4), total=nn.Buffer(torch.ones(4))))
+    assert short(program).count("view_copy") == 2
+    assert (1, 4) in [entry.tensor.shape for entry in programs.stored(program).values()]
+
+
 def test_replace_wrong_kernels(apply):
     program = on_edge(lambda m, x: (torch.bitwise_left_shift(x.int(), x.int()), x % 3))
     once = short(apply(program))

@@ -131,6 +131,14 @@ def test_the_host_looks_up_rows_without_dequantizing_the_table():
 
 
 @slow
+def test_the_hosts_integers_can_go_to_a_data_file(tmp_path):
+    model, pte, ptd = language_model(), tmp_path / "m.pte", tmp_path / "m.ptd"
+    etbackend.save(etbackend.lower(model, (TOKENS,)), pte, data_path=ptd)
+    assert ptd.stat().st_size / FLOAT_BYTES < 0.2
+    torch.testing.assert_close(etbackend.runtime.load(pte, data_path=ptd)(TOKENS), model(TOKENS))
+
+
+@slow
 @once
 def test_a_convolution_gets_its_weight_from_the_host():
     layer = quantized(nn.Conv2d(8, 3, 3), group=4, symmetric=False)
