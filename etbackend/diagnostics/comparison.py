@@ -107,6 +107,11 @@ class Comparison(Report):
             yield f"An operator is wrong for the inputs that it got: {self.culprit.problem}."
         elif not self.matches:
             yield from self._headline()
+        elif all(each.decibels is not None for each in self.operators):
+            yield (
+                f"Matches PyTorch on {_text.count(self.calls, 'call')}: none of "
+                f"{_text.count(len(self.operators), 'integer operator')} is outside the tolerance."
+            )
         else:
             most = _text.count(max(each.steps for each in self.operators), "step")
             yield (
@@ -117,6 +122,12 @@ class Comparison(Report):
         for each in sorted(leaning, key=lambda each: -abs(each.drift))[:3]:
             place = f" in {each.module}" if each.module else ""
             yield f"{each.op}{place} is {each.drift:+.2f} steps off on average: check its rounding."
+        for each in [o for o in self.operators if o.is_noisy and not o.problem][:3]:
+            place = f" in {each.module}" if each.module else ""
+            yield (
+                f"{each.op}{place} has only {each.decibels:.0f} dB of signal to noise: check its "
+                "scales, and how it rounds its operand."
+            )
         if not self.error and not self.mismatches:
             yield "The outputs are exactly the model's."
         else:
@@ -202,7 +213,8 @@ def _of_integers(
     """Rounding makes the outputs differ. That is a mismatch if it cannot account for them."""
     least = stepwise.least_decibels(model)
     ratios = {each: stepwise.decibels(*pairs[each.call, each.output]) for each in plain.mismatches}
-    worst = min(ratios.values(), default=numerics.ratio(1, 0))
+    outputs = [stepwise.decibels(*pair) for pair in pairs.values() if isinstance(pair[1], Tensor)]
+    worst = min([*ratios.values(), *outputs], default=numerics.ratio(1, 0))
     if plain.culprit:
         first = Mismatch(plain.culprit.call, 0, plain.culprit.problem)
         return replace(plain, mismatches=plain.mismatches or (first,), decibels=worst)

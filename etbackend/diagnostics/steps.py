@@ -29,6 +29,7 @@ from etbackend.partitioning import AutoTagPartitioner
 from etbackend.quantization import edges_of
 
 _DYNAMIC_TOLERANCE = 2e-2  # One of the operand's integers may round the other way.
+_NOISY = 48.0  # Decibels. An operand that is not rounded at all gives 42 to 47.
 _MANY = 32  # Integers, for their mean error to say anything.
 _ROUNDING_ALONE = 15.0  # Decibels that a right backend keeps against the quantized model.
 _ALIKE = 25.0  # Decibels between two compilations, of which one may fuse what the other rounds.
@@ -46,6 +47,10 @@ class Judged:
     problem: str | None
     drift: float = 0.0
     """Its mean error in steps. A right operator's is near 0, and one that truncates has -0.5."""
+    decibels: float | None = None
+    """Its signal-to-noise, if its results are floats and so have no steps."""
+    is_noisy: bool = False
+    """Whether that is less than an operand's integer that rounds the other way accounts for."""
 
 
 def has_integers(program: ExportedProgram) -> bool:
@@ -130,8 +135,8 @@ class _Finding:
     values: repro.Values
 
     @property
-    def rank(self) -> tuple[bool, int]:
-        return self.judged.problem is not None, self.judged.steps
+    def rank(self) -> tuple[bool, int, float]:
+        return self.judged.problem is not None, self.judged.steps, -(self.judged.decibels or 0)
 
     def culprit(self, options: Mapping[str, Any] | None) -> Culprit:
         """With `options`, it has a small program, if that shows the fault too."""
@@ -199,13 +204,16 @@ class _Stepwise(Reference):
         if unit.scheme and unit.scheme.dynamic and tolerance is None:
             tolerance = _DYNAMIC_TOLERANCE
         steps, drift, problem = 0, 0.0, numerics.difference(got, want, tolerance).problem
+        noise, is_noisy = None, False
         if any(value.quantization for value in unit.outputs) and _are_integers(got, want):
             steps, problem = _in_steps(got, want, self._options["steps"])
             drift = float((got.double() - want).mean()) if want.numel() >= _MANY else 0.0
+        elif isinstance(want, Tensor):
+            noise = decibels(got, want)
+            is_noisy = noise < _NOISY and want.dtype == torch.float32
         place = unit.module, graphs.source_line(unit.fx), self._numbers.index(delegate)
-        found = _Finding(
-            Judged(unit.op, *place, steps, problem, drift), self.call, delegate, unit, values
-        )
+        judged = Judged(unit.op, *place, steps, problem, drift, noise, is_noisy)
+        found = _Finding(judged, self.call, delegate, unit, values)
         if unit.fx not in self.findings or found.rank > self.findings[unit.fx].rank:
             self.findings[unit.fx] = found
 

@@ -1,6 +1,6 @@
 """Which nodes are rewritten into float operators, which into integer ones, and which not at all."""
 
-from torch import fx
+from torch import SymInt, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
@@ -59,7 +59,8 @@ def _reading_refused_integers(module: fx.GraphModule, refusals: Refusals) -> lis
     found = []
     for node in graphs.host_nodes(module):
         is_reader = not sources.isdisjoint(node.all_input_nodes) and graphs.is_operator(node)
-        if is_reader and not quantization.is_quantize(node):
+        is_size = isinstance(node.meta.get("val"), SymInt)
+        if is_reader and not is_size and not quantization.is_quantize(node):
             found.append(node)
         is_moved_weight = is_reader and meta.FOLLOWS in node.meta
         if (quantization.is_dequantize(node) and node in refusals) or is_moved_weight:

@@ -4,16 +4,17 @@ import json
 
 import pytest
 import torch
-from quantization.any_chip import Simulator, npu, only_2d
+from quantization.any_chip import Simulator, chip, npu, only_2d
+from quantization.intx_models import quantized as in_four_bits
 from support import Model, graphs_of
 from torch import nn
 
 import etbackend
-from etbackend import AutoTagPartitioner, EtBackendError
+from etbackend import AutoTagPartitioner, EtBackendError, op
 from etbackend.diagnostics import signal_to_noise
 from etbackend.diagnostics.noise import Layer, Noise
 from etbackend.numerics import decibels
-from etbackend.quantization import edges_of, with_integer_io
+from etbackend.quantization import DYNAMIC_INTX, edges_of, with_integer_io
 from etbackend.targets import Target
 from etbackend.testing import stages
 
@@ -67,6 +68,19 @@ def test_a_right_backend_matches_either_model_but_not_another(subject):
     torch.manual_seed(1)
     result = etbackend.compare(Net().eval(), lowered, (X,))
     assert not result and not result.culprit and "No backend is at fault" in str(result)
+
+
+def test_a_dynamic_layer_that_is_slightly_off_gets_a_line(monkeypatch):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(in_four_bits(nn.Linear(64, 48), dynamic=True)), torch.randn(3, 64)
+    backend = chip(op("linear", quantized=DYNAMIC_INTX), base=Faulty)
+    lowered = etbackend.lower(model, (x,), AutoTagPartitioner(backend))
+    said = str(etbackend.compare(model, lowered, (x,)))
+    assert "outside the tolerance" in said and "check its" not in said
+    monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * 1.01})
+    assert "in 0 has only 40 dB" in str(etbackend.compare(model, lowered, (x,)))
+    monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * 1.00001})
+    assert 99 < etbackend.compare(model, lowered, (x,)).decibels < 101
 
 
 def test_one_step_is_no_fault_and_twenty_are(subject, monkeypatch, tmp_path):
