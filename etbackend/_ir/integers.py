@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from etbackend.errors import EtBackendError
+
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
@@ -54,6 +56,11 @@ class Quantization:
     def per_block(self, shape: Sequence[int], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Return a scale and a zero point for each block of a `size` that divides `blocks`."""
         own = self.blocks(shape)
+        if len(size) != len(own) or any(s < 1 or n % s for n, s in zip(own, size, strict=True)):
+            raise EtBackendError(
+                f"The scales are for blocks of {list(own)}, which {list(size)} does not divide. "
+                "Refuse such a weight in a check, which can ask blocks()."
+            )
         counts = [max(whole // part, 1) for whole, part in zip(shape, own, strict=True)]
         scale, zero_point = self.scale.reshape(counts), self.zero_point.reshape(counts)
         for dim, (whole, large, small) in enumerate(zip(shape, own, size, strict=True)):

@@ -51,6 +51,9 @@ def test_scales_by_block_whatever_the_granularity():
     assert channels.per_block((2, 6), (1, 3))[0].tolist() == [[1, 1], [2, 2]]
     blocks = Quantization(torch.int8, scale[None], scale[None].long(), -8, 7, block_size=(1, 4))
     assert blocks.per_block((1, 8), (1, 2))[1].tolist() == [[1, 1, 2, 2]]
+    for size in ((1, 8), (1, 3), (1, 0), (4,)):
+        with pytest.raises(EtBackendError, match=r"blocks of \[1, 4\]"):
+            blocks.per_block((1, 8), size)
 
 
 @pytest.mark.parametrize("mapping", ["ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR"])
