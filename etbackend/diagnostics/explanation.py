@@ -200,10 +200,14 @@ def _tensors(
 
 
 def _refusals(flows: Sequence[Flow]) -> tuple[Refusal, ...]:
-    by_reason = defaultdict(list)
+    by_call = defaultdict(list)
     for step in (step for flow in flows for step in flow.steps):
         if step.why:
-            by_reason[step.why.reason].append((step.why, graphs.source_line(step.node)))
+            by_call[step.why.call].append((step.why, graphs.source_line(step.node)))
+    by_reason = defaultdict(list)
+    for parts in by_call.values():  # Each part of a decomposed operator may add a clause.
+        clauses = dict.fromkeys(text for why, _ in parts for text in why.reason.split("; "))
+        by_reason["; ".join(clauses)].extend(parts)
     refusals = []
     for reason, found in by_reason.items():
         calls = {why.call: why.operator for why, _ in found}

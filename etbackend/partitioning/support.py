@@ -132,7 +132,7 @@ class SupportChecker:
         layer = node
         while layer.users and (quantization.is_intx(layer) or graphs.is_getitem(layer)):
             layer = next(iter(layer.users))
-        reason = "its layer is not taken in integers"
+        reason = "it is no part of a layer that is taken in integers"
         if not rules(backend).has_integer_nodes:
             reason += ": declare it with quantized=WEIGHT_INTX or DYNAMIC_INTX"
         elif misfit := rules(backend).why_not_in_integers(backend, layer, self._units):

@@ -131,6 +131,15 @@ def test_the_host_looks_up_rows_without_dequantizing_the_table():
 
 
 @slow
+@once
+def test_a_refused_layer_is_explained_once():
+    backend = chip(op("linear", quantized=DYNAMIC_INTX), legalize=True)
+    layer, x = quantized(nn.Linear(32, 4)), torch.randn(1, 3, 32)
+    (report,) = etbackend.explain(etbackend.lower(layer, (x,), AutoTagPartitioner(backend))).methods
+    assert sum(each.ops.get("aten.linear.default", 0) for each in report.refusals) == 1
+
+
+@slow
 def test_the_hosts_integers_can_go_to_a_data_file(tmp_path):
     model, pte, ptd = language_model(), tmp_path / "m.pte", tmp_path / "m.ptd"
     etbackend.save(etbackend.lower(model, (TOKENS,)), pte, data_path=ptd)
