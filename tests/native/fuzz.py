@@ -69,7 +69,7 @@ def seeds(names):
                 inputs = tuple(value for value in graph.inputs if value in needed)
                 constants = tuple(value for value in graph.constants if value in needed)
                 part = Graph(tuple(nodes), inputs, (output,), constants, graph.state)
-                blobs[serialization.write(replace(part, weights=store))[:-4]] = None
+                blobs[super().compile(replace(part, weights=store))[:-4]] = None
             return b"unused"
 
     for name in names:
