@@ -29,6 +29,7 @@ def stock_to_edge(program):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("seed", SEEDS)
 def test_results_and_ownership(seed):
     route = (*ROUTES, "lower")[seed % 4]

@@ -21,7 +21,7 @@ QUICK += ["conv1d_dtype", "maxpool2d_dtype", "add_f32_alpha", "clamp_dtype", "ge
 test_some_cases = pytest.mark.once(
     conformance_test(example.OnnxBackend, "all", QUICK, must_delegate=QUICK)
 )
-test_ownership = pytest.mark.once(
+test_ownership = pytest.mark.exhaustive(
     conformance_test(example.OnnxBackend, only=["stray", "layout"], must_delegate="stray")
 )
 
@@ -55,6 +55,7 @@ def test_a_transformer_layer_is_rewritten_into_one_delegate():
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_resnet_50_is_one_delegate_and_matches():
     model, args = example.resnet50()
     backend = example.OnnxBackend()

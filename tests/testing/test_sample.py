@@ -17,11 +17,12 @@ ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")} | 
 
 
 def runs():
-    """Unless asked for them all, give each case one route: another on each ExecuTorch version."""
+    """Unless asked for them all, run each case by one route, on one of the two versions."""
     minor = int(version("executorch").split(".")[1])
     for turn, route in enumerate(ROUTES):
-        for number, name in enumerate(CASES, start=minor):
-            marks = () if number % len(ROUTES) == turn else pytest.mark.exhaustive
+        for number, name in enumerate(CASES):
+            is_due = number % len(ROUTES) == turn and number % 2 == minor % 2
+            marks = () if is_due else pytest.mark.exhaustive
             yield pytest.param(route, name, marks=marks)
 
 
