@@ -107,16 +107,13 @@ class Comparison(Report):
             yield f"An operator is wrong for the inputs that it got: {self.culprit.problem}."
         elif not self.matches:
             yield from self._headline()
-        elif all(each.decibels is not None for each in self.operators):
-            yield (
-                f"Matches PyTorch on {_text.count(self.calls, 'call')}: none of "
-                f"{_text.count(len(self.operators), 'integer operator')} is outside the tolerance."
-            )
         else:
-            most = _text.count(max(each.steps for each in self.operators), "step")
+            steps = [each.steps for each in self.operators if each.decibels is None]
+            most = _text.count(max(steps, default=0), "step")
+            limit = f"more than {most} off" if steps else "outside the tolerance"
             yield (
                 f"Matches PyTorch on {_text.count(self.calls, 'call')}: none of "
-                f"{_text.count(len(self.operators), 'integer operator')} is more than {most} off."
+                f"{_text.count(len(self.operators), 'integer operator')} is {limit}."
             )
         leaning = [o for o in self.operators if abs(o.drift) > _LEANING and not o.problem]
         for each in sorted(leaning, key=lambda each: -abs(each.drift))[:3]:

@@ -5,9 +5,10 @@ from torch import fx
 from etbackend._compat import exir
 from etbackend._ir import graphs, quantization
 from etbackend.legalization import editing, target_of
+from etbackend.legalization.conversions import VIEW
 from etbackend.passes.runner import Method
 
-_LINEAR, _VIEW = exir.edge_ops.aten.linear.default, exir.edge_ops.aten.view_copy.default
+_LINEAR = exir.edge_ops.aten.linear.default
 
 
 def recover_linear(method: Method) -> None:
@@ -25,14 +26,14 @@ def recover_linear(method: Method) -> None:
         operands: Any = (None, *node.args)
         bias, x, transposed = operands[-3:]
         weight = transposed.args[0]
-        if x.target is _VIEW and _shape(x)[-1:] == _shape(x.all_input_nodes[0])[-1:]:
+        if x.target is VIEW and _shape(x)[-1:] == _shape(x.all_input_nodes[0])[-1:]:
             x = x.all_input_nodes[0]
         result = graphs.add_call(node, _LINEAR, x, weight, bias)
         for reader in list(node.users):
-            if reader.target is _VIEW and _shape(reader) == _shape(result):
+            if reader.target is VIEW and _shape(reader) == _shape(result):
                 reader.replace_all_uses_with(result)
         if _shape(result) != _shape(node):
-            result = graphs.add_call(node, _VIEW, result, [-1, weight.meta["val"].shape[0]])
+            result = graphs.add_call(node, VIEW, result, [-1, weight.meta["val"].shape[0]])
         node.replace_all_uses_with(result)
     editing.sweep(module)
     method.preserved_ops.add(exir.unwrap(_LINEAR))

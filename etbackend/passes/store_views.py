@@ -1,7 +1,7 @@
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
 from etbackend._ir import graphs, programs
+from etbackend.legalization.conversions import VIEW
 
 
 def store_views(program: ExportedProgram) -> None:
@@ -11,9 +11,7 @@ def store_views(program: ExportedProgram) -> None:
     """
     stored = programs.stored(program)
     constants = {node: (e.name, e.tensor) for node, e in stored.items() if not e.is_state}
-    for node in program.graph.find_nodes(
-        op="call_function", target=exir.edge_ops.aten.view_copy.default
-    ):
+    for node in program.graph.find_nodes(op="call_function", target=VIEW):
         if node.args[0] in constants and node not in graphs.results(program.graph):
             name, tensor = constants[node.args[0]]
             viewed = tensor.reshape([int(size) for size in node.meta["val"].shape])

@@ -1,4 +1,4 @@
-// The two transforms of winograd.cpp, across the channels of one tile. Part of simd_loops.h.
+// The two transforms of winograd.h, across the channels of one tile. Part of simd_loops.h.
 
 // From 4 by 4 pixels to 16 rows of `channels`, one after another.
 void spread_tile(const float* const* pixels, float* out, int64_t channels) {
