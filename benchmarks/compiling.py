@@ -23,6 +23,9 @@ class Slow(SampleBackend):
     def partition_fits(self, partition: Graph) -> bool:
         return len(partition.nodes) == 1
 
+    def cache_key(self) -> object:
+        return COMPILER
+
     def compile(self, graph: Graph) -> bytes:
         start = time.perf_counter()
         subprocess.run([sys.executable, "-S", "-c", COMPILER], check=True)

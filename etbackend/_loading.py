@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from etbackend._files import expanded
 from etbackend.errors import EtBackendError, nearest, summary
 
 ENTRY_POINTS = "etbackend.backends"
@@ -30,9 +31,8 @@ def find(path: str) -> Any:
     if not where or not name or path.endswith(".py"):
         raise EtBackendError(f"{path!r} names no object. Write module:name or file.py:name.")
     try:
-        found = (
-            import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-        )
+        is_file = where.endswith(".py")
+        found = import_file(expanded(where)) if is_file else importlib.import_module(where)
     except EtBackendError:
         raise
     except Exception as error:

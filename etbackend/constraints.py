@@ -105,6 +105,15 @@ def _encode(expression: Any) -> Any:
     return encoded if encoded[0] in _FUNCTIONS and None not in encoded else None
 
 
+def unbounded(constraints: Constraints) -> str | None:
+    """Return the first dimension of an input whose size has no maximum."""
+    for index, sizes in enumerate(constraints["inputs"]):
+        for dim, size in enumerate(sizes if isinstance(sizes, list) else ()):
+            if any(constraints["ranges"][name][1] is None for name in _symbols(size)):
+                return f"dimension {dim} of input {index}"
+    return None
+
+
 def violation(constraints: Constraints, inputs: Sequence[Any]) -> str | None:
     """Return the first way in which inputs of the right dtypes and ranks break the constraints."""
     sizes = []

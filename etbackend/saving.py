@@ -1,13 +1,15 @@
 """`save()`: a lowered program to a `.pte`, and optionally its weights to a `.ptd`."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import itertools
 import operator
 import os
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,8 +17,8 @@ from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, Executo
 from torch.export import ExportedProgram
 
 from etbackend import _progress, constraints
-from etbackend._compat import exir
-from etbackend._files import StrPath, make_folder, write_atomically
+from etbackend._compat import exir, ptd
+from etbackend._files import StrPath, Writer, expanded, make_folder, write_atomically
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend.errors import EtBackendError, OwnershipError
 from etbackend.lowering import tracing
@@ -36,6 +38,7 @@ def save(
     config: ExecutorchBackendConfig | None = None,
     keep_zero_state: bool = False,
     artifacts: StrPath | None = None,
+    shared_arenas: bool = False,
 ) -> None:
     """Write a `.pte`. A failure leaves earlier files whole, and `lowered` usable.
 
@@ -47,18 +50,24 @@ def save(
             that does not clear its planned memory.
         artifacts: A folder for what the compilers wrote beside their blobs, each file as
             `method/delegate/name`, with the delegates numbered as in `explain`.
+        shared_arenas: State that the application gives all the methods the same memory, and loads
+            them all before it runs one. Without that, methods that share state are refused.
     """
     is_path = isinstance(path, str | os.PathLike)
     is_stream = hasattr(path, "write") and not isinstance(path, io.TextIOBase)
     if not (is_path or is_stream) or not isinstance(data_path, str | os.PathLike | None):
         raise EtBackendError("Give save() a path or a binary file, and a path as data_path.")
-    if is_path and data_path is not None and Path(data_path).resolve() == Path(path).resolve():  # type: ignore[arg-type]
+    if is_path and data_path is not None and _is_same(path, data_path):
         raise EtBackendError("The program and its weights need two different paths.")
     with _progress.showing("etbackend.save"):
         final: Any = lowered
         if not isinstance(lowered, ExecutorchProgramManager):
             final = to_executorch(
-                lowered, config, external=data_path is not None, keep_zero_state=keep_zero_state
+                lowered,
+                config,
+                external=data_path is not None,
+                keep_zero_state=keep_zero_state,
+                shared_arenas=shared_arenas,
             )
         elif (
             config
@@ -67,19 +76,47 @@ def save(
         ):
             raise EtBackendError("Pass save() the program from before to_executorch().")
         external = list(exir.external_files(final).values())
-        writers: dict[Any, Any] = {}
-        if data_path is not None:
-            writers[data_path] = (external or [exir.empty_external_file(final)])[0].write_to_file
-        elif external:
+        if external and data_path is None:
             raise EtBackendError("This program keeps weights outside the .pte. Pass a data_path.")
-        if artifacts is not None:
-            writers |= _artifacts(lowered, artifacts)
+        files: Iterable[tuple[Any, Writer]] = [(path, final.write_to_file)] if is_path else []
+        if data_path is not None:
+            weights = (external or [exir.empty_external_file(final)])[0]
+            files = _with_weights(files, data_path, weights.write_to_file)
+        others = {} if artifacts is None else _artifacts(lowered, artifacts)
         _progress.report("writing")
-        if is_path:
-            writers[path] = final.write_to_file
-        write_atomically(writers)
+        write_atomically(itertools.chain(others.items(), files))
         if not is_path:
             final.write_to_file(path)
+
+
+def _is_same(path: Any, other: StrPath) -> bool:
+    return expanded(path).resolve() == expanded(other).resolve()
+
+
+def _with_weights(
+    program: Iterable[tuple[StrPath, Writer]], data_path: StrPath, weights: Writer
+) -> Iterator[tuple[StrPath, Writer]]:
+    """Yield the files to write, in the reverse of the order in which they replace earlier ones.
+
+    Two files cannot be replaced at once. But weights go by their content, so a `.ptd` with the old
+    and the new ones serves both programs. That comes first, then the `.pte`, and then its own.
+    """
+    written: list[str] = []
+
+    def write_weights(file: BinaryIO) -> None:
+        weights(file)
+        written.append(file.name)
+
+    yield data_path, write_weights
+    yield from program
+    with contextlib.ExitStack() as stack:
+        try:
+            old = ptd.entries(stack.enter_context(expanded(data_path).open("rb")))
+        except (OSError, ValueError):  # There are no earlier weights to lose.
+            return
+        new = ptd.entries(stack.enter_context(open(written[0], "rb")))
+        if old.keys() - new.keys():
+            yield data_path, functools.partial(ptd.write, old | new)
 
 
 @tracing.exclusively()
@@ -89,6 +126,7 @@ def to_executorch(
     *,
     external: bool = False,
     keep_zero_state: bool = False,
+    shared_arenas: bool = False,
 ) -> ExecutorchProgramManager:
     """Validate and serialize a copy of a program that was lowered by any route."""
     methods = methods_of(lowered)
@@ -118,7 +156,7 @@ def to_executorch(
             entry.node.meta[meta.KEEP_INITIAL_VALUE] = entry.is_state
     if external:
         config = _externalize(manager, config)
-    return serialize(manager, config)
+    return serialize(manager, config, shared_arenas)
 
 
 def _artifacts(lowered: Any, folder: StrPath) -> dict[Path, Any]:
@@ -126,7 +164,7 @@ def _artifacts(lowered: Any, folder: StrPath) -> dict[Path, Any]:
     if not isinstance(folder, str | os.PathLike):
         raise EtBackendError(f"artifacts must be the path of a folder, not {folder!r}.")
     methods, writers = methods_of(lowered), {}
-    make_folder(folder)
+    folder = make_folder(folder)
     for method, program in methods.items():
         as_a_name = urllib.parse.quote(method, safe="").replace(".", "%2E")
         for number, delegate in enumerate(graphs.delegates(program.graph_module).values()):

@@ -12,6 +12,7 @@ from etbackend._loading import find_backend
 from etbackend.backend.base import Backend, rules
 from etbackend.errors import EtBackendError, summary
 from etbackend.partitioning import AutoTagPartitioner
+from etbackend.partitioning.partitioner import backend_of
 
 
 class Host(Partitioner):
@@ -62,9 +63,7 @@ class Target:
 
     def backend(self, native: bool) -> Backend | None:
         """Return its `Backend`, or None if its runtime is part of ExecuTorch's."""
-        partitioner = self.partitioner()
-        backend = getattr(getattr(partitioner, "inner", partitioner), "backend", None)
-        if isinstance(backend, Backend):
+        if backend := backend_of(self.partitioner()):
             return backend
         if native:
             raise EtBackendError(

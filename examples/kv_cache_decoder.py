@@ -80,7 +80,8 @@ def main() -> None:
     )
     etbackend.runtime.register(SampleBackend())
     with tempfile.TemporaryDirectory() as folder:
-        etbackend.save(lowered, path := Path(folder) / "decoder.pte")
+        path = Path(folder) / "decoder.pte"
+        etbackend.save(lowered, path, shared_arenas=True)  # Both methods use the one cache.
         weights = sum(parameter.nbytes for parameter in model.parameters())
         print(f"The file is {path.stat().st_size / weights:.2f} times the weights")
         program = etbackend.runtime.load(path)

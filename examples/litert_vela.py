@@ -40,6 +40,9 @@ class EthosBackend(LiteRtBackend):
         self.accelerator, self.weight_budget = accelerator, weight_budget
         self.version = version("ethos-u-vela") if accelerator else ""
 
+    def cache_key(self) -> object:
+        return [self.accelerator]
+
     def partition_fits(self, partition: Graph) -> bool | Unsupported:
         needed, budget = sum(value.nbytes for value in partition.constants), self.weight_budget
         fits = budget is None or needed <= budget

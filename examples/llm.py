@@ -25,7 +25,6 @@ import etbackend
 from etbackend.sample import SampleBackend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_AT_ONCE = 128  # Tokens in one call. A longer prompt takes several.
 
 
 class Decoder(nn.Module):
@@ -42,7 +41,7 @@ class Decoder(nn.Module):
         return self.cached(input_ids=tokens, cache_position=positions)
 
     def example(self) -> dict[str, Any]:
-        length = torch.export.Dim("length", max=min(MOST_AT_ONCE, self.context - 1))
+        length = torch.export.Dim("length", max=self.context - 1)
         args = torch.ones(1, 2, dtype=torch.long), torch.arange(2)
         return {"args": args, "dynamic_shapes": ({1: length}, {0: length})}
 
@@ -66,7 +65,8 @@ def export(decoder: Decoder, path: Path) -> None:
         "get_eos_ids": ends if isinstance(ends, list) else [ends],
         "get_vocab_size": model.config.vocab_size,
         "get_max_context_len": decoder.context,
-        "get_max_seq_len": example["dynamic_shapes"][1][0].max,
+        # TextLLMRunner takes a smaller one to mean a sliding window, and runs past the cache's end.
+        "get_max_seq_len": decoder.context,
         "enable_dynamic_shape": True,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": False,
@@ -80,12 +80,12 @@ def export(decoder: Decoder, path: Path) -> None:
 
 def generate(program: Any, prompt: list[int], most: int) -> Iterator[int]:
     """Yield the likeliest next token, until the model ends its answer or its cache is full."""
-    context, at_once = program["get_max_context_len"](), program["get_max_seq_len"]()
+    context = program["get_max_context_len"]()
     if len(prompt) > context:
         raise ValueError(f"The prompt has {len(prompt)} tokens. Give a --context of more.")
     ends, tokens, position = program["get_eos_ids"](), prompt, 0
     for _ in range(min(most, context + 1 - len(prompt))):
-        for piece in torch.tensor(tokens).split(at_once):
+        for piece in torch.tensor(tokens).split(context - 1):
             logits = program(piece[None], torch.arange(position, position + len(piece)))
             position += len(piece)
         tokens = [int(logits[0, -1].argmax())]

@@ -397,6 +397,12 @@ def upper_bound(size: int | torch.SymInt) -> int:
         return 2**63 - 1
 
 
+def stated_maximum(size: torch.SymInt) -> int | None:
+    """Return None for a size without one, where `upper_bound` gives that of the example."""
+    most = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(most) if most.is_Integer else None
+
+
 def fake_mode(graph: torch.fx.Graph) -> Any:
     modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in graph.nodes)
     return next(filter(None, modes), None) or FakeTensorMode()

@@ -9,7 +9,7 @@ import contextlib
 import enum
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ _UNNAMED = ("cell_contents", "__class__")  # Steps of a path that say nothing to
 
 
 class Attribute(NamedTuple):
-    """A value in a model, other than a container or an object that the walk goes into."""
+    """A value in a model, and where it is."""
 
     value: Any
     path: Path
@@ -58,6 +58,11 @@ def attributes(root: nn.Module) -> dict[Path, Attribute]:
     return _Walk(root, with_code=True).found
 
 
+def containers(root: nn.Module) -> dict[Path, Attribute]:
+    """Return the containers and the objects that those values are in."""
+    return _Walk(root, with_code=True).entered
+
+
 def named_tensors(root: nn.Module) -> dict[str, Tensor]:
     """Return the parameters, buffers and then other tensors, under each name of their module."""
     named: dict[str, Tensor] = dict(root.named_parameters(remove_duplicate=False))
@@ -78,11 +83,15 @@ def named_tensors(root: nn.Module) -> dict[str, Tensor]:
 
 def substitute(root: nn.Module, replace: Callable[[Attribute], Any]) -> None:
     """Put `replace(found)` in the place of each tensor. Use it inside `restoring`."""
+    held = (found for found in attributes(root).values() if isinstance(found.value, Tensor))
+    assign((found, replace(found)) for found in held if found.is_replaceable)
+
+
+def assign(values: Iterable[tuple[Attribute, Any]]) -> None:
+    """Put each value in the place of its attribute, if that can be replaced."""
     edits: dict[int, tuple[Holder, dict[Any, Any]]] = {}
-    for found in attributes(root).values():
-        if isinstance(found.value, Tensor) and found.is_replaceable:
-            if (new := replace(found)) is found.value:
-                continue
+    for found, new in values:
+        if found.is_replaceable and new is not found.value:
             if id(found.holder) not in edits:
                 edits[id(found.holder)] = found.holder, found.holder.read()
             contents, (key, *indices) = edits[id(found.holder)][1], found.keys
@@ -120,18 +129,18 @@ def _identities(contents: dict[Any, Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def restoring_arrays(root: nn.Module) -> Iterator[list[str]]:
-    """Undo writes to arrays, and to the tensors that cannot be replaced. Then list their names."""
+def restoring_arrays(root: nn.Module) -> Iterator[list[Attribute]]:
+    """Undo writes to arrays, and to the tensors that cannot be replaced. Then list those."""
     found = [(each, _memory(each)) for each in attributes(root).values()]
     saved = [(each, memory, memory.copy()) for each, memory in found if memory is not None]
-    changed: list[str] = []
+    changed: list[Attribute] = []
     try:
         yield changed
     finally:
         for each, memory, copy in saved:
             if memory.tobytes() != copy.tobytes():
                 memory[...] = copy
-                changed.append(each.name)
+                changed.append(each)
 
 
 def _memory(found: Attribute) -> np.ndarray[Any, Any] | None:
@@ -148,6 +157,7 @@ class _Walk:
 
     def __init__(self, root: nn.Module, with_code: bool) -> None:
         self.found: dict[Path, Attribute] = {}
+        self.entered: dict[Path, Attribute] = {}
         self.saved: list[tuple[Holder, dict[Any, Any]]] = []
         self._submodules = set(map(id, root.modules()))
         self._seen = {id(root)}
@@ -165,8 +175,10 @@ class _Walk:
             if found is None:
                 stack.pop()
             elif isinstance(found.value, tuple):
+                self.entered[found.path] = found
                 stack.append(_items(found))
             elif inner := self._enter(found):
+                self.entered[found.path] = found
                 stack.append(self._entries(iter(inner), found.path))
             else:
                 self.found[found.path] = found

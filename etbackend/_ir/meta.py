@@ -36,8 +36,10 @@ _REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log
 _TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
 _IN_FLOAT = "etbackend_in_float"  # Why an operator was left in floating point.
 _QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
+_SCHEME = "etbackend_scheme"  # On the same: its scheme, as a text that a .pt2 file can hold.
 _UNMOVED = "etbackend_unmoved"  # Why a convolution or a pool was left with its channels first.
 CHOSEN = "etbackend_chosen"  # Outside "custom": how an operator is to be annotated.
+BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 
 # Written from a plan.
 ABSORBED = "etbackend_absorbed"  # On a quantize, dequantize or permute that is inside a unit.
@@ -173,8 +175,13 @@ def quantized_as(node: fx.Node) -> str | None:
     return node.meta.get("custom", {}).get(_QUANTIZED)
 
 
-def mark_quantized(node: fx.Node) -> None:
+def was_quantized_in(node: fx.Node, scheme: object) -> bool:
+    return node.meta.get("custom", {}).get(_SCHEME) == repr(scheme)
+
+
+def mark_quantized(node: fx.Node, scheme: object) -> None:
     _set_custom(node, _QUANTIZED, node.name)
+    _set_custom(node, _SCHEME, repr(scheme))
 
 
 def why_unmoved(node: fx.Node) -> tuple[str, Kind] | None:

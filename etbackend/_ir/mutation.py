@@ -1,4 +1,6 @@
-"""Custom operators that change an argument, which ExecuTorch makes in-place after partitioning."""
+"""What changes a tensor: ATen's in-place operators, and custom ones that ExecuTorch makes so."""
+
+from typing import Any
 
 from torch import fx
 
@@ -6,6 +8,33 @@ from etbackend import _compat
 from etbackend._ir import graphs
 
 _VIEW = "aten.view_copy.default"  # It becomes a true view, too.
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether an ATen operator writes into its first argument."""
+    alias = _first_alias(node)
+    return bool(alias and alias.is_write)
+
+
+def bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Return, for each node of an ATen graph, the node in whose memory its value is."""
+    found: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        is_alias = _first_alias(node) or graphs.is_getitem(node)
+        found[node] = found[node.args[0]] if is_alias else node
+    return found
+
+
+def _first_alias(node: fx.Node) -> Any:
+    is_aten = isinstance(node.target, _compat.OpOverload)
+    if not is_aten or not node.args or not isinstance(node.args[0], fx.Node):
+        return None
+    return _compat.schema(node.target).arguments[0].alias_info  # type: ignore[arg-type]
+
+
+def written(graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes that an in-place operator changes, directly or through views."""
+    return {base for node, base in bases(graph).items() if is_in_place(node)}
 
 
 def overwritten(node: fx.Node) -> list[fx.Node]:
@@ -16,10 +45,8 @@ def overwritten(node: fx.Node) -> list[fx.Node]:
     if name != "auto_functionalized":
         return []
     parameters = _compat.schema(node.args[0]).arguments  # type: ignore[arg-type]
-    written = [
-        node.kwargs.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write
-    ]
-    return [leaf for leaf in _compat.pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
+    given = [node.kwargs.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return [leaf for leaf in _compat.pytree.tree_leaves(given) if isinstance(leaf, fx.Node)]
 
 
 def memory_owner(node: fx.Node) -> fx.Node:

@@ -165,6 +165,21 @@ def chooses_symmetrically(choose: fx.Node) -> bool:
     return operator_name(choose).endswith(("_symmetric", "_per_token"))
 
 
-def is_per_token(node: fx.Node) -> bool:
-    block = arguments(node).get("block_size", ())
-    return operator_name(node).endswith("_per_token") or (bool(block) and set(block[:-1]) <= {1})
+def granularities(node: fx.Node) -> set[str]:
+    """Return what has one scale in one of the `dynamic_steps`: a "token", the "tensor" or both."""
+    if "block_size" not in (given := arguments(node)):
+        return {"token" if "_per_token" in operator_name(node) else "tensor"}
+    block = [str(s.meta["val"] if isinstance(s, fx.Node) else s) for s in given["block_size"]]
+    shape = list(map(str, node.all_input_nodes[0].meta["val"].shape))
+    blocks = {"token": [*["1"] * (len(shape) - 1), *shape[-1:]], "tensor": shape}
+    return {name for name in blocks if blocks[name] == block}
+
+
+def least_scale(choose: fx.Node) -> float:
+    """Return the `eps` of a choice of scale, also where its operator has one built in."""
+    if operator_name(choose).endswith("_per_token_asymmetric"):
+        return torch.finfo(torch.float32).eps
+    if operator_name(choose).endswith("_per_token"):
+        return 1e-5 / 127
+    eps = arguments(choose).get("eps")
+    return torch.finfo(choose.all_input_nodes[0].meta["val"].dtype).tiny if eps is None else eps

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from etbackend.backend import code
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import Operator
@@ -51,6 +52,8 @@ class Backend:
         if "id" not in vars(cls):
             cls.id = cls.__name__
         cls._rules = Rules(cls)
+        if cls.cache_key is not Backend.cache_key:
+            code.hashes(cls)  # Before its files can be edited.
 
     def partition_fits(self, partition: Graph) -> bool | Unsupported:
         """Say whether the chip has room for a partition. One that does not fit is split.
@@ -64,7 +67,10 @@ class Backend:
         raise EtBackendError(f"{type(self).__name__} cannot compile. Implement compile(graph).")
 
     def cache_key(self) -> object:
-        """Return the options that decide what `compile` writes. None means every attribute."""
+        """Return all that decides what `compile` writes, but for the graph and the Python source.
+
+        A cache needs it. Give plain values. A `Path` stands for its contents.
+        """
         return None
 
     def load(self, blob: bytes, weights: Weights) -> Executor:

@@ -67,11 +67,16 @@ def check_given_weight(value: Value, wanted: Integers) -> None:
     require(fits, _ranges(what, found.min, found.max, wanted))
 
 
-def bias(value: Value, x: Quantization, weight: Quantization) -> Quantization:
-    """Return the quantization of a bias, which is added to the sum of the integers' products."""
+def bias(value: Value, x: Quantization, weight: Quantization, groups: int) -> Quantization:
+    """Return the quantization of a bias, which is added to the sum of the integers' products.
+
+    Args:
+        groups: How many groups of output channels have the weight's scales in common.
+    """
     require(not weight.block_size, "its weight has blocks, so its bias has no one scale")
     scale = x.scale * weight.scale
     axis = 0 if scale.dim() else None
+    scale = scale if axis is None else scale.repeat(groups)
     fits = len(value.shape) == 1 and (axis is None or value.shape[0] == len(scale))
     require(fits, "its bias does not have one number for each of the weight's output channels")
     zero_point = torch.zeros(scale.shape, dtype=torch.int64)

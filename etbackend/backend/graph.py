@@ -94,6 +94,9 @@ class Node:
     """Whether its tensors have their channels last, unlike those of PyTorch's operator."""
     absorbed: tuple[Any, ...] = field(default=(), repr=False)
     """The FX nodes around it that quantize, dequantize or transpose, and that it stands for too."""
+    least_scale: float | None = None
+    """In a dynamic scheme, the model's `eps`: the operand's scale is never less. It is None until
+    the model is quantized."""
 
     @property
     def operators(self) -> tuple["Node", ...]:

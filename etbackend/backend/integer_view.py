@@ -21,6 +21,7 @@ from etbackend.backend.wiring import Wiring, only_reader
 NOT_QUANTIZED = "it is not quantized, and the backend takes it only in integers"
 _SHARED = "has its integers at one scale, such as"
 _PREPARE = "has other readers too: use etbackend.lower(), or call etbackend.prepare() first"
+_LARGEST_EPS = 2**-12  # XNNPACK's. A larger one rounds ordinary operands more coarsely than a chip.
 
 
 class IntegerView:
@@ -39,6 +40,7 @@ class IntegerView:
         self._activations: list[tuple[str, Quantization]] = []
         self._has_integers = False
         self.absorbed: dict[fx.Node, None] = {}
+        self.least_scale: float | None = None
         read: list[fx.Node] = []
         map_arg([dict(wiring.args) for wiring in wirings], read.append)
         is_quantized = any(map(quantization.is_dequantize, read))
@@ -101,7 +103,7 @@ class IntegerView:
             is_chosen = scheme.dynamic and role and name == role.input and not self._is_assumed
             return self._dynamic(given) if is_chosen else value
         if role and name == role.bias and is_constant:
-            return self._bias(given, found[role.input], found[role.weight])
+            return self._bias(given, found[role.input], found[role.weight], role.groups)
         assert scheme.activations is not None
         if self._is_assumed:
             return self._assumed(value, scheme.activations)
@@ -144,7 +146,7 @@ class IntegerView:
         )
         return self._views.as_integers(self._views.value(integers_read(node)), found, value.data)
 
-    def _bias(self, node: fx.Node, x: Value, weight: Value) -> Value:
+    def _bias(self, node: fx.Node, x: Value, weight: Value, groups: int) -> Value:
         """PT2E quantizers leave a bias in float as often as not. The chip gets int32 either way."""
         is_quantized = quantization.is_dequantize(node)
         found = self._dequantized(node, "its bias").quantization if is_quantized else None
@@ -156,7 +158,7 @@ class IntegerView:
         first = next(filter(None, scales), None)  # Inside a pattern, that of its input.
         require(first and weight.quantization, "its bias has no scale to take")
         assert first is not None and weight.quantization is not None
-        wanted = fitting.bias(value, first, weight.quantization)
+        wanted = fitting.bias(value, first, weight.quantization, groups)
         if self._is_assumed or stored is None:
             return self._views.as_integers(value, wanted)
         return self._views.as_integers(value, wanted, fitting.bias_integers(stored, found, wanted))
@@ -184,15 +186,25 @@ class IntegerView:
         choose, quantize, _ = steps
         wanted = self._scheme.activations
         assert wanted is not None
+        kinds = set.intersection(*map(quantization.granularities, steps))
+        require(
+            wanted.per in kinds,
+            f"its operand does not have one scale for each {wanted.per}, as it does on the chip",
+        )
         found = Integers(
             8,
             signed=quantization.integers_of(node).dtype.is_signed,
             symmetric=quantization.chooses_symmetrically(choose),
             narrow=quantization.limits(node)[0] == -127,
-            per="token" if quantization.is_per_token(node) else "tensor",
+            per=wanted.per,
         )
         is_same = found == wanted and quantization.limits(node) == (wanted.min, wanted.max)
         require(is_same, f"its operand becomes {found}, and on the chip {wanted}")
+        self.least_scale = quantization.least_scale(choose)
+        require(
+            self.least_scale <= _LARGEST_EPS,
+            f"its operand's scale has an eps of {self.least_scale:.3g}, which is over 2**-12",
+        )
         readers = {user for step in (*steps, *choose.users) for user in step.users}
         if not {*steps, *self._inside}.issuperset(map(graphs.producer, readers)):
             raise Misfit(f"the quantize of its operand {_PREPARE}", meta.Kind.UNPREPARED)

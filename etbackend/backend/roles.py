@@ -13,6 +13,8 @@ class Roles(NamedTuple):
     bias: str
     axis: int
     """The weight's dimension of output channels."""
+    groups: int = 1
+    """The output channels at each place on that axis: a transposed convolution's groups."""
 
 
 _ROLES = {
@@ -32,7 +34,8 @@ def roles(node: Node) -> Roles | None:
         return None
     if family.startswith("conv") and "groups" in node.args and "backward" not in family:
         is_transposed = node.args.get("transposed") or "transpose" in family
-        return _CONVOLUTION._replace(axis=1) if is_transposed else _CONVOLUTION
+        transposed = _CONVOLUTION._replace(axis=1, groups=node.args["groups"])
+        return transposed if is_transposed else _CONVOLUTION
     found = _ROLES.get(family)
     weight = found and node.args.get(found.weight)
     return found if isinstance(weight, Value) and len(weight.shape) == 2 else None

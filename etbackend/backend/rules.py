@@ -153,14 +153,32 @@ def _most_integers_first(rule: Declaration) -> int:
 
 
 def _preferred_first(rules: Sequence[Declaration], node: fx.Node) -> Sequence[Declaration]:
-    preferred = meta.preferred_scheme(node)
-    if preferred is None:
+    """Integers can fit several schemes, as four bits fit in eight. Their own comes first."""
+    if preferred := meta.preferred_scheme(node):
+
+        def is_another(scheme: Scheme | None) -> bool:
+            return not scheme or replace(scheme, shares_scale=False, fixed_output=None) != preferred
+
+        return sorted(rules, key=lambda rule: is_another(rule.scheme))
+    if not rules[1:] or not (widths := _widths_read(node)):
         return rules
 
-    def is_another(scheme: Scheme | None) -> bool:
-        return not scheme or replace(scheme, shares_scale=False, fixed_output=None) != preferred
+    def rank(rule: Declaration) -> tuple[bool, int, int, bool]:
+        weights = rule.scheme and rule.scheme.weights
+        is_wider = bool(weights and weights.bits > min(widths))
+        is_chosen = meta.was_quantized_in(node, rule.scheme)
+        return not is_chosen, -len(rule.steps), _most_integers_first(rule), is_wider
 
-    return sorted(rules, key=lambda rule: is_another(rule.scheme))
+    return sorted(rules, key=rank)
+
+
+def _widths_read(node: fx.Node) -> list[int]:
+    """Return the bits of each operand that is dequantized, also behind a change of layout."""
+    operands = node.all_input_nodes
+    operands = [x.all_input_nodes[0] if graphs.family(x) == "permute_copy" else x for x in operands]
+    integers = (x for x in operands if quantization.is_dequantize(x))
+    ranges = (quantization.limits(x) for x in integers if not graphs.is_float(x.args[0]))
+    return [(high - low).bit_length() for low, high in ranges if type(low) is type(high) is int]
 
 
 def _own_rules(cls: type) -> list[Declaration]:

@@ -86,8 +86,9 @@ class Units:
                     outputs[index] = value_of(result)
                 elif wiring.move:
                     outputs[index] = layouts.transposed(outputs[index], wiring.move.results)
-            form = {"scheme": scheme, "channels_last": wiring.move is not None}
-            parts.append(replace(plain, args=args, outputs=tuple(outputs), **form))  # type: ignore[arg-type]
+            form: dict[str, Any] = {"scheme": scheme, "channels_last": wiring.move is not None}
+            form["least_scale"] = integers and integers.least_scale
+            parts.append(replace(plain, args=args, outputs=tuple(outputs), **form))
         absorbed = [permute for wiring in wired for permute in wiring.permutes]
         if integers:
             integers.finish()

@@ -21,6 +21,11 @@ _CHUNK = 1 << 20
 _EMPTY = "empty"  # The key of no bytes, which has no entry.
 
 
+def key_for(digest: bytes) -> str:
+    """Return the key of the weight that has this SHA-256."""
+    return digest[:16].hex()
+
+
 class Spool:
     """Snapshots of one lowering's weights, kept out of memory in a file that has no name.
 
@@ -124,7 +129,7 @@ class WeightStore:
         if not view:
             return _EMPTY
         digest = hashlib.sha256(view).digest()
-        key = digest[:16].hex()
+        key = key_for(digest)
         if key not in self._data:
             self._data[key] = self._spool.snapshot(view, digest)
         self._alignments[key] = max(alignment, self._alignments.get(key, 1))

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+import os
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -9,6 +10,8 @@ from etbackend.cli import commands
 from etbackend.testing import ROUTES, SUITES
 
 _BACKEND = "an installed backend such as `sample`, module:name or file.py:name"
+_PATHS = {"path", "model", "calibration", "output", "data_path", "pte", "html", "artifacts"}
+_PATHS |= {"cache", "dump_passes", "repro"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,6 +22,9 @@ class _Parser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         if rest:
             options.only = [*options.only, *rest]
+        for name in _PATHS & vars(options).keys():  # A shell leaves it in `--cache=~/folder`.
+            if isinstance(path := getattr(options, name), str):
+                setattr(options, name, os.path.expanduser(path))
         return options
 
     def error(self, message: str) -> NoReturn:
@@ -61,6 +67,9 @@ def parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
     lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
+    lower.add_argument(
+        "--shared-arenas", action="store_true", help="the application's methods share their memory"
+    )
     lower.add_argument("--artifacts", metavar="FOLDER", help="write the compiler's other files")
 
     explain = _lowering(command(commands.explain), measures=True)
@@ -75,7 +84,9 @@ def parser() -> argparse.ArgumentParser:
     )
     _running(compare)
 
-    command(commands.inspect).add_argument("pte", help="the file to read")
+    inspect = command(commands.inspect)
+    inspect.add_argument("pte", help="the file to read")
+    inspect.add_argument("--data-path", metavar="PTD", help="check the weights in this file too")
     return root
 
 
@@ -111,7 +122,7 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
     command.add_argument(
         "--calibration",
         metavar="DATA",
-        help="quantize on these inputs: a .pt file, or module:function or file.py:function",
+        help="quantize on these inputs: a .pt, .npy or .npz file, or a function as for the model",
     )
     command.add_argument(
         "--in-float",

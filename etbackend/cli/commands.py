@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import operator
 import os
 import shlex
 import sys
@@ -73,9 +72,7 @@ def quantize(options: Namespace) -> Answer:
     files = {options.output: buffer.getvalue()}
     if options.html is not None:
         files[options.html] = result.noise.to_html().encode()
-    _files.write_atomically(
-        {path: operator.methodcaller("write", data) for path, data in files.items()}
-    )
+    _files.write_bytes(files)
     edges, size = quantizing.edges(result.program), os.path.getsize(options.output)
     lines = [str(result.noise), *quantizing.describe_edges(edges)]
     data = {"files": {options.output: size}, "edges": edges, **result.noise.to_dict()}
@@ -96,6 +93,7 @@ def lower(options: Namespace) -> Answer:
         data_path=options.data_path,
         keep_zero_state=options.keep_zero_state,
         artifacts=options.artifacts,
+        shared_arenas=options.shared_arenas,
     )
     modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
     delegates = sum(len(graphs.delegates(module)) for module in modules)
@@ -155,9 +153,9 @@ def compare(options: Namespace) -> Answer:
 
 
 def inspect(options: Namespace) -> Answer:
-    """List the methods, delegates and tensors in a .pte."""
+    """List the methods, delegates and tensors in a .pte, and check its weights."""
     models.require_file(options.pte)
-    contents = etbackend.diagnostics.inspect(options.pte)
+    contents = etbackend.diagnostics.inspect(options.pte, data_path=options.data_path)
     return Answer(str(contents), contents.to_json())
 
 

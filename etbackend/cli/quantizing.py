@@ -1,7 +1,7 @@
 """The options that quantize a model, which several commands share."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,8 @@ def is_wanted(options: Namespace) -> bool:
 
 def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -> Quantized:
     from etbackend import diagnostics, quantization
-    from etbackend.quantization.calibration import calls_in
+    from etbackend._ir import programs
+    from etbackend.quantization.samples import calls_in
 
     if isinstance(request["model"], Mapping) or isinstance(request.get("args"), Mapping):
         raise EtBackendError(
@@ -44,9 +45,9 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
     given = (
         request.get("calibration", ())
         if options.calibration is None
-        else _load(options.calibration)
+        else _load(options.calibration, len(args) + len(kwargs or ()))
     )
-    samples = given if isinstance(given, Mapping) or not hasattr(given, "__iter__") else list(given)
+    samples = list(given) if isinstance(given, Iterator) else given  # They are read twice.
     program = etbackend.quantize(
         model,
         args,
@@ -60,7 +61,9 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
     )
     noise = None
     if options.measures:
-        calls = calls_in(list(samples)[:_MEASURED] or [args], (args, kwargs or {}), program)
+        has_none = isinstance(samples, tuple | list) and not samples
+        example = args, programs.in_its_order(program, kwargs)
+        calls = [example] if has_none else calls_in(samples, example, program)
         positional = [call[0] for call in calls[:_MEASURED]]
         noise = diagnostics.signal_to_noise(model, program, positional, kwargs=kwargs)
     return Quantized(
@@ -96,18 +99,26 @@ def _preference(text: str) -> tuple[str, Any]:
     return module, named[name.upper()]
 
 
-def _load(name: str) -> Any:
+def _load(name: str, inputs: int) -> Any:
+    """Return the samples that a file or a function has, for a model with so many inputs."""
+    import numpy as np
     import torch
 
-    if ":" in name and not name.endswith(".pt"):
+    if ":" in name and not name.endswith((".pt", ".npy", ".npz")):
         found = _loading.find(name)
         return found() if callable(found) else found
     models.require_file(name)
     try:
-        data = torch.load(name, weights_only=True)
+        if not name.lower().endswith((".npy", ".npz")):
+            return torch.load(name, weights_only=True)
+        data = np.load(name)
+        arrays = data if isinstance(data, np.ndarray) else dict(data)
     except Exception as error:
         raise EtBackendError(
             f"Cannot load {name!r} ({summary(error)}). Write it with torch.save, from a list of "
-            "tuples of tensors or from one batch."
+            "tuples of tensors or from one batch, or with numpy.save or numpy.savez."
         ) from error
-    return [data] if isinstance(data, torch.Tensor) else data
+    if isinstance(arrays, dict) and (len(arrays) == 1 == inputs or "arr_0" in arrays):
+        # With no names to go by, they are the samples of one input, or else one for each input.
+        return list(arrays.values()) if inputs == 1 else [tuple(arrays.values())]
+    return arrays

@@ -34,6 +34,30 @@ class Bisection:
             return [_named(graph, refusal)]
         return list(self._among_suspects(graph)) or list(self._search(graph, refusal))
 
+    def unnamed(self, graph: Graph, refusal: Rejected) -> Iterator[Finding]:
+        """Find what else a compiler refuses, if it stops at its first error.
+
+        To compile all the rest again for each would take quadratic time. So each stretch between
+        the named nodes is compiled from its start, in ranges that double until one is refused.
+        """
+        pieces = Pieces(graph)
+        steps = enumerate(pieces.steps)
+        places = {part.fx: n for n, step in steps for node in step for part in node.operators}
+        named = sorted({places[node.fx] for node in refusal.blamed(graph)})
+        for before, last in itertools.pairwise([-1, *named, len(pieces)]):
+            start, stride = before + 1, 2
+            while start < last:
+                end = min(start + stride, last)
+                found = self._refusal(part := pieces.graph(start, end))
+                if found and found.places:
+                    yield (finding := _named(part, found))
+                    after = max(places[node.fx] for node in finding.nodes) + 1
+                    start, stride = after, max(after - start, 2)
+                elif found or end == last:
+                    break
+                else:
+                    stride *= 2
+
     def _refusal(self, graph: Graph) -> Rejected | None:
         outcome = None if why_too_large(self.backend, graph) else self.compile(graph)
         return outcome if isinstance(outcome, Rejected) else None
@@ -63,10 +87,13 @@ class Bisection:
             return refusal if is_whole else self._refusal(pieces.graph(start, end))
 
         start, stride = 0, len(pieces)
-        while start < len(pieces) and refused(start, len(pieces)):
+        for count in itertools.count():
+            # One compile of the rest may end the search, but one for each finding is quadratic.
+            if start == len(pieces) or (count.bit_count() < 2 and not refused(start, len(pieces))):
+                return
             end = _shortest_refused(start, len(pieces), stride, refused)
-            together = refused(start, end)
-            assert together is not None
+            if not (together := refused(start, end)):
+                return
             stride = end - start
             if together.places:
                 yield _named(pieces.graph(start, end), together)

@@ -20,8 +20,7 @@ class Cache:
     """An entry appears whole or not at all, so any number of processes can share the folder."""
 
     def __init__(self, folder: _files.StrPath) -> None:
-        _files.make_folder(folder)
-        self._folder = Path(folder).resolve()
+        self._folder = _files.make_folder(folder).resolve()
 
     def get(self, key: str, spool: Spool) -> Outcome | None:
         # A zip's checksums notice damage, which then shows as nearly any exception.
@@ -63,6 +62,6 @@ class Cache:
                     entry.writestr(name, data if isinstance(data, bytes) else data.to_bytes())
 
         try:
-            _files.write_atomically({self._path(key): write})
+            _files.write_atomically([(self._path(key), write)])
         except EtBackendError as error:  # What was compiled is still good.
             warn(f"The cache is not filled. {error}")

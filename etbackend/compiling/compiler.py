@@ -5,7 +5,8 @@ import contextvars
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from etbackend._ir import feedback, graphs
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph
 from etbackend.backend.weights import Spool
-from etbackend.compiling import keys, outcomes, reading, tallies
+from etbackend.compiling import keys, outcomes, reading
 from etbackend.compiling.bisecting import Bisection
 from etbackend.compiling.cache import Cache
 from etbackend.compiling.outcomes import Accepted, Outcome, Rejected
@@ -47,13 +48,15 @@ class Refused(Exception):
 class _Work:
     task: Task
     graph: Graph
+    twins: int = 0
+    """How many earlier partitions have the same key. Each has its own entry, with its own names."""
     outcomes: list[tuple[Graph, Outcome]] = field(default_factory=list)
     """That of the graph, and then those of the parts of it that bisection tried."""
     blames: list[feedback.Blame] = field(default_factory=list)
 
 
 class Compiler:
-    """What it returns does not depend on `cache` or `jobs`.
+    """What it returns does not depend on `jobs`, nor on `cache` but for generated names.
 
     Args:
         can_retry: Whether its caller catches `Refused`. Otherwise a refusal is an error.
@@ -68,18 +71,26 @@ class Compiler:
             raise EtBackendError(f"cache must be the path of a folder, not {cache!r}.")
         self._cache = None if cache is None else Cache(cache)
         self._jobs, self._can_retry, self._spool = jobs, can_retry, Spool()
-        self._backend_keys: dict[int, tuple[Backend, keys.Parts]] = {}
+        self._code: dict[type, str] = {}
         self._this_attempt: list[_Work] = []
-        self._earlier: dict[tuple[int, str], Outcome] = {}
+        self._earlier: dict[Hashable, Outcome] = {}
+
+    def check(self, backend: Backend) -> None:
+        """Refuse a backend that the cache cannot serve, before any work is done."""
+        if self._cache:
+            keys.of_options(backend)
 
     def compile(self, tasks: Sequence[Task]) -> list[tuple[Graph, Accepted]]:
-        works = []
+        works, seen = [], Counter[str]()
         for task in tasks:
             with _naming(task):
                 graph = reading.for_compiling(task.backend, task.program, task.compile_specs)
-            works.append(_Work(task, graph))
-            if self._cache and id(task.backend) not in self._backend_keys:
-                self._backend_keys[id(task.backend)] = task.backend, tallies.key_of(task.backend)
+            works.append(work := _Work(task, graph))
+            if self._cache:
+                if type(task.backend) not in self._code:
+                    self._code[type(task.backend)] = keys.of_code(task.backend)
+                work.twins = seen[key := keys.of_graph(graph)]
+                seen[key] += 1
         _run_all(self._do, works, self._jobs)
         if self._can_retry:  # Each backend's partitions come in a call of their own.
             self._this_attempt += works
@@ -93,42 +104,48 @@ class Compiler:
 
     def finish(self) -> None:
         """End a partitioner's turn."""
-        for backend, before in self._backend_keys.values():
-            with contextlib.suppress(EtBackendError):  # The next lowering will say so.
-                tallies.note(backend, before)
-        self._backend_keys, self._this_attempt, self._earlier = {}, [], {}
+        self._this_attempt, self._earlier = [], {}
 
     def _do(self, work: _Work) -> None:
         backend = work.task.backend
 
         def attempt(graph: Graph) -> Outcome:
             with _naming(work.task):
-                work.outcomes.append((graph, outcome := self._outcome(backend, graph)))
+                work.outcomes.append((graph, outcome := self._outcome(work, graph)))
             return outcome
 
         if isinstance(outcome := attempt(work.graph), Accepted):
             return
         if self._can_retry:
-            for found in Bisection(backend, attempt).findings(work.graph, outcome):
+            search = Bisection(backend, attempt)
+            findings = search.findings(work.graph, outcome)
+            if self._earlier and outcome.places:  # It did not name them all the last time.
+                findings += search.unnamed(work.graph, outcome)
+            for found in findings:
                 nodes = _as_tagged([node.fx for node in found.nodes], work.task.program)
                 work.blames += feedback.blame(nodes, backend.id, found.reason, found.is_cut)
         if not work.blames:
             raise _cannot_retry(work, outcome, self._can_retry)
 
-    def _outcome(self, backend: Backend, graph: Graph) -> Outcome:
+    def _outcome(self, work: _Work, graph: Graph) -> Outcome:
+        backend = work.task.backend
         if self._earlier and (outcome := self._earlier.get(_identity(backend, graph))):
             return outcome
         if not self._cache:
             return outcomes.call(backend, graph, self._spool)
-        parts = [*self._backend_keys[id(backend)][1].values(), keys.of_graph(graph)]
-        key = hashlib.sha256("".join(parts).encode()).hexdigest()
+        options = keys.of_options(backend)
+        parts = self._code[type(backend)], options, keys.of_graph(graph), work.twins
+        key = hashlib.sha256(repr(parts).encode()).hexdigest()
         if not (outcome := self._cache.get(key, self._spool)):
-            self._cache.put(key, outcome := outcomes.call(backend, graph, self._spool))
+            outcome = outcomes.call(backend, graph, self._spool)
+            if keys.of_options(backend) == options:  # Or a hit would skip that change.
+                self._cache.put(key, outcome)
         return outcome
 
 
-def _identity(backend: Backend, graph: Graph) -> tuple[int, str]:
-    return id(backend), keys.of_graph(graph, by_name=False)
+def _identity(backend: Backend, graph: Graph) -> Hashable:
+    origins = tuple(feedback.number(node.fx) for node in outcomes.operators(graph))
+    return id(backend), keys.of_graph(graph), origins
 
 
 def _run_all(do: Callable[[_Work], None], works: Sequence[_Work], jobs: int) -> None:

@@ -1,41 +1,32 @@
-"""Hashes of all that `compile` can see: a graph, and a backend's code, version and options."""
+"""Hashes of what decides a blob: a graph, and a backend's code, version and `cache_key()`."""
 
-import contextlib
 import dataclasses
-import functools
 import hashlib
 import inspect
-import os
 import pickle
+import re
+import sys
 import types
-from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from etbackend._compat import OpOverload, OpOverloadPacket, exir
-from etbackend._ir import feedback, tensors
+from etbackend._ir import tensors
+from etbackend.backend import code
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Graph, Node, Value
-from etbackend.backend.weights import WeightStore
 from etbackend.errors import EtBackendError, summary
 
-# What locks, logs and open files hold decides nothing, and changes all the time.
-_PLUMBING = ("_thread", "threading", "multiprocessing", "concurrent", "queue", "logging", "_io")
-# The graph is hashed as the passes leave it, and `compile` does not read the C++.
-_NOT_OPTIONS = ("passes", "native_sources", "_rules", "_abc_impl")
-
-GIVEN = "cache_key()"  # The name of the part that stands for all the options.
-Parts = dict[tuple[str, type], str]
-"""A hash for each thing that decides what a backend compiles, by its name and its type."""
+_COUNT = re.compile(r"_?\d+(?=[^.]*$)")  # What a generated name of a constant is told apart by.
 
 
-def of_graph(graph: Graph, *, by_name: bool = True) -> str:
-    """Return the hash of a graph and its weights.
+def of_graph(graph: Graph) -> str:
+    """Return the hash of a graph and its weights, without the names that were generated.
 
-    Without `by_name`, a node is known by its origin, since names differ between attempts.
+    Those are counted through the whole model, so that an edit anywhere can change them.
     """
     numbers: dict[Value, int] = {}
 
@@ -44,44 +35,60 @@ def of_graph(graph: Graph, *, by_name: bool = True) -> str:
             if item in numbers:
                 return "value", numbers[item]
             numbers[item] = len(numbers)
-            return _fields(item, **{} if by_name or item.data is not None else {"name": None})
+            name = _COUNT.sub("", item.name) if item.is_constant else None
+            return _fields(item, name=item.name if item in graph.state else name)
         if isinstance(item, Node):
-            name = item.name if by_name else feedback.number(item.fx)
-            return _fields(item, name=name, fx=None, absorbed=None)
+            return _fields(item, name=None, fx=None, absorbed=None)
         return _plain(item)
 
     return _digest(_fields(graph, weights=None), plain)
 
 
-def of_backend(backend: Backend) -> Parts:
+def of_code(backend: Backend) -> str:
+    """Return the hash of a backend's packages, and of its methods, which may be in no file."""
     classes = [cls for cls in type(backend).__mro__ if cls not in Backend.__mro__]
+    compiled = [[*_functions(cls), *_helpers_without_a_file(cls)] for cls in classes]
+    names = [cls.__qualname__ for cls in classes]
+    return _digest((sorted(code.hashes(type(backend)).items()), names, compiled), _plain)
 
-    def plain(item: Any) -> Any:
-        return "the backend" if item is backend else _plain(item)
 
+def of_options(backend: Backend) -> str:
+    name, given = type(backend).__name__, backend.cache_key()
+    if given is None:
+        options = [f"self.{key}" for key in vars(backend) if not key.startswith("_")][:4]
+        raise EtBackendError(
+            f"A cache needs {name} to say what decides its bytes. Give the class a method such as "
+            f"`def cache_key(self): return [{', '.join(options)}]`, with every option that "
+            "compile() reads, the outside compiler's version, and a Path for each file of "
+            "settings. Or lower without a cache."
+        )
     try:
-        given = backend.cache_key()
-        parts = _attributes(backend, classes) if given is None else {GIVEN: given}
-        parts["its code"] = backend.version, version("etbackend"), [*map(_source, classes)]
-        owner = backend.id, getattr(backend.compile, "__code__", None)
-        return {(k, type(v)): _digest((owner, k, v), plain) for k, v in sorted(parts.items())}
+        return _digest((backend.id, backend.version, given), _plain)
     except Exception as error:
         raise EtBackendError(
-            f"The cache cannot tell the options of one {type(backend).__name__} from another's "
-            f"({summary(error)}). Give the class a cache_key(self) that returns them as plain "
-            "values, or lower without a cache."
+            f"The cache cannot read what {name}.cache_key() returns ({summary(error)}). Return "
+            "plain values, such as texts, numbers, lists, dicts and the Paths of files."
         ) from error
 
 
-def _attributes(backend: Backend, classes: Sequence[type]) -> dict[str, object]:
-    found = {name: value for cls in reversed(classes) for name, value in vars(cls).items()}
-    slots = [name for name, value in found.items() if isinstance(value, types.MemberDescriptorType)]
-    found |= {name: getattr(backend, name, None) for name in slots} | vars(backend)
-    return {k: v for k, v in found.items() if k not in _NOT_OPTIONS and not k.startswith("__")}
+def _functions(cls: type) -> Iterator[types.CodeType]:
+    for member in vars(cls).values():
+        if inspect.isfunction(function := getattr(member, "__func__", member)):
+            yield function.__code__
 
 
-class _Walker(pickle.Pickler):
-    """Pickle can walk any object. What it writes is hashed, and never stored or unpickled."""
+def _helpers_without_a_file(cls: type) -> Iterator[types.CodeType]:
+    """Yield the code of the functions and classes of a notebook."""
+    module = sys.modules.get(cls.__module__)
+    for value in [] if hasattr(module, "__file__") else getattr(module, "__dict__", {}).values():
+        if inspect.isfunction(value) and value.__module__ == cls.__module__:
+            yield value.__code__
+        elif inspect.isclass(value) and value.__module__ == cls.__module__:
+            yield from _functions(value)
+
+
+class _Hasher(pickle.Pickler):
+    """What it writes is hashed, and never stored or unpickled."""
 
     def __init__(self, digest: Any, plain: Callable[[Any], Any]) -> None:
         super().__init__(types.SimpleNamespace(write=digest.update), protocol=5)
@@ -93,7 +100,7 @@ class _Walker(pickle.Pickler):
 
 
 def _digest(value: object, plain: Callable[[Any], Any]) -> str:
-    _Walker(digest := hashlib.sha256(), plain).dump(value)
+    _Hasher(digest := hashlib.sha256(), plain).dump(value)
     return digest.hexdigest()
 
 
@@ -103,38 +110,28 @@ def _fields(item: Any, **changes: object) -> list[tuple[str, object]]:
 
 
 def _plain(item: Any) -> Any:
-    """Return what stands for an object that pickle takes by name, or in no fixed order."""
+    """Return what stands for an object that pickle would take wrongly, or not at all."""
     if isinstance(item, Tensor):
         return "tensor", str(item.dtype), [*item.shape], hashlib.sha256(tensors.raw(item)).digest()
+    if isinstance(item, Path):
+        return "path", str(item), _contents(item.expanduser())
     if isinstance(item, set | frozenset):
         return "set", sorted(_digest(each, _plain) for each in item)
-    if isinstance(item, type | types.ModuleType):
-        return "name", getattr(item, "__module__", ""), item.__name__
+    if isinstance(item, type):
+        return "class", item.__module__, item.__qualname__
     if isinstance(exir.unwrap(item), OpOverload | OpOverloadPacket):
         return "operator", str(exir.unwrap(item))
-    if isinstance(item, types.FunctionType):
-        cells = [cell.cell_contents for cell in item.__closure__ or ()]
-        return "function", item.__code__, item.__defaults__, item.__kwdefaults__, cells
     if isinstance(item, types.CodeType):
         return "code", item.co_code, item.co_consts, item.co_names
-    if isinstance(item, staticmethod | classmethod):
-        return "method", item.__func__
-    if isinstance(item, property | functools.cached_property):
-        return "property", item.fget if isinstance(item, property) else item.func
-    if isinstance(item, types.MappingProxyType | os._Environ):
+    if isinstance(item, types.MappingProxyType):
         return "mapping", dict(item)
-    is_from_a_graph = isinstance(item, fx.Node | WeightStore)  # In a log of what was compiled.
-    if is_from_a_graph or type(item).__module__.partition(".")[0] in _PLUMBING:
-        return "plumbing", type(item).__name__
-    if inspect.isroutine(item) and hasattr(item, "__wrapped__"):  # Such as functools.cache.
-        return "wrapper", item.__wrapped__
     return None
 
 
-def _source(cls: type) -> bytes | None:
-    """Return the file that defines a class, which also holds its helpers. A notebook has none."""
-    functions = filter(inspect.isfunction, vars(cls).values())
-    for function in map(inspect.unwrap, functions):
-        with contextlib.suppress(OSError):
-            return Path(function.__code__.co_filename).read_bytes()
-    return None
+def _contents(path: Path) -> object:
+    if path.is_dir():
+        return sorted(path.iterdir())
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

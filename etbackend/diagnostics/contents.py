@@ -13,10 +13,11 @@ from etbackend.backend import Backend
 from etbackend.diagnostics.lookups import Lookups
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
-from etbackend.runtime import pte
+from etbackend.runtime import integrity, pte
 
 _KERNEL_CALL = 1  # In the union of instructions.
 _PORTABLE = ("aten::", "dim_order_ops::", "executorch_prim::")
+_ROOM = 128  # In the kernel registry, for the runtime's own operators and all the quantized ones.
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,12 @@ class Contents(Report):
         if self.kernels:
             yield f"  -DEXECUTORCH_SELECT_OPS_LIST={','.join(self.kernels)}"
         if others := [name for name in self.kernels if not name.startswith(_PORTABLE)]:
+            yield f"  -DMAX_KERNEL_NUM={len(self.kernels) + _ROOM}"
             yield (
-                f"  That option selects among the portable kernels only. For {', '.join(others)}, "
-                "also link the library that has each, such as quantized_ops_lib."
+                f"  The list selects among the portable kernels only. For {', '.join(others)}, "
+                "also link the library that has each, such as quantized_ops_lib. It registers all "
+                "its kernels, and the second option makes room for those. Add the number that any "
+                "other library has."
             )
         for backend in self.unknown_backends:
             yield (
@@ -95,15 +99,20 @@ class Contents(Report):
 
 
 def inspect(
-    path_or_bytes: StrPath | bytes, *, backends: Backend | Iterable[Backend] = ()
+    path_or_bytes: StrPath | bytes,
+    *,
+    backends: Backend | Iterable[Backend] = (),
+    data_path: StrPath | None = None,
 ) -> Contents:
     """List the methods, delegates and tensors of a `.pte`, and the kernels that it needs.
 
-    It needs no compiler, and no backend has to be registered.
+    It needs no compiler, and no backend has to be registered. A damaged weight is an error.
 
     Args:
         backends: To ask for their `@kernel_lookup`, beside those that are registered or installed.
+        data_path: The `.ptd` that was saved with it, to check its weights too.
     """
+    integrity.check(path_or_bytes, data_path)
     lookups = Lookups(backends)
     with pte.opened(path_or_bytes) as (program, data):
         sizes = [segment.Size() for segment in pte.items(program, "Segments")]

@@ -61,7 +61,7 @@ def load(manager: EdgeProgramManager, native: bool | None) -> runtime.Program:
     compilers = [exir.delegate_info(d) for m in modules for d in graphs.delegates(m).values()]
     backends = {backend.id: backend for backend in compilers if isinstance(backend, Backend)}
     with registry.using(backends.values(), native):
-        return runtime.load(to_executorch(manager).buffer)
+        return runtime.load(to_executorch(manager, shared_arenas=True).buffer)
 
 
 def narrow(

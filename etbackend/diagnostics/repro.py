@@ -1,6 +1,7 @@
 """Turns some of a delegate's operators into a small program that stands alone."""
 
 import inspect
+import io
 import math
 import string
 from collections.abc import Mapping, Sequence
@@ -42,13 +43,10 @@ class Repro:
             return False
 
     def save(self, folder: _files.StrPath) -> Path:
-        script = Path(folder) / "repro.py"
-        _files.make_folder(folder)
-        _files.write_atomically(
-            {
-                script.with_suffix(".pt"): lambda file: torch.save(self.data, file),
-                script: lambda file: file.write(self.source.encode()),
-            }
+        script = _files.make_folder(folder) / "repro.py"
+        torch.save(self.data, data := io.BytesIO())
+        _files.write_bytes(
+            {script: self.source.encode(), script.with_suffix(".pt"): data.getvalue()}
         )
         return script
 

@@ -1,13 +1,13 @@
 """What to tell the user of a model that cannot be exported, or that needs care once saved."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload
-from etbackend._ir import graphs, host, meta, programs
+from etbackend._ir import graphs, host
 
 # torch raises most of these as a plain RuntimeError, so only the text tells them apart.
 _BY_TEXT = {
@@ -60,17 +60,6 @@ def on_missing_kernels(methods: Mapping[str, ExportedProgram]) -> dict[OpOverloa
             remedy = _EXPERTS if "grouped_mm" in str(op) or "integrations/moe" in place else remedy
             texts[op] = f"The host has no kernel for {op}, used at {place}. {remedy}"
     return texts
-
-
-def on_shared_state(methods: Mapping[str, ExportedProgram]) -> Iterator[str]:
-    held = [entry for program in methods.values() for entry in programs.stored(program).values()]
-    if names := sorted({entry.name for entry in held if meta.SHARED_STATE in entry.node.meta}):
-        yield (
-            f"The methods share state, such as {names[0]!r}. etbackend.runtime.load honours that, "
-            "but ExecuTorch's Module gives each method its own copy unless it is made with "
-            "share_memory_arenas=true, which the Android and iOS wrappers cannot set. For those, "
-            "merge the methods or pass the state in and out. Load all methods before running any."
-        )
 
 
 def _has(model: nn.Module, suffix: str) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from etbackend._ir import programs
 from etbackend.errors import EtBackendError
-from etbackend.lowering import exporting, repairs
+from etbackend.lowering import exporting, repairs, sharing
+from etbackend.lowering.request import Request
 
 
 def by_method(model: Any, args: Any) -> tuple[dict[str, Any], Callable[[Any, str], Any]]:
@@ -41,9 +42,13 @@ def by_method(model: Any, args: Any) -> tuple[dict[str, Any], Callable[[Any, str
 
 
 def capture(
-    models: Mapping[str, Any], examples: Mapping[str, Sequence[Any]]
+    models: Mapping[str, Any], examples: Mapping[str, Sequence[Any]], is_whole: bool = True
 ) -> dict[str, ExportedProgram]:
-    """Return programs that are ours to edit. An example is `args, kwargs, dynamic_shapes`."""
+    """Return programs that are ours to edit. An example is `args, kwargs, dynamic_shapes`.
+
+    Args:
+        is_whole: Whether no other method will join these, and read what they only write.
+    """
     requests, copies = {}, {}
     repaired = functools.cache(repairs.repair_module)  # Methods of one module must stay so.
     for name, model in models.items():
@@ -70,10 +75,15 @@ def capture(
             hint = "(x,) rather than x" if isinstance(args, Tensor) else "lower(model, (x,), ...)"
             raise EtBackendError(f"{name!r} needs a tuple of example inputs: write {hint}.")
         args = tuple(args or ())
-        requests[name] = exporting.Request(repaired(module), method, args, kwargs, shapes)
-    return copies | exporting.export(requests)
+        requests[name] = Request(repaired(module), method, args, kwargs, shapes)
+    is_traced = any(isinstance(each, ExportedProgram | fx.GraphModule) for each in models.values())
+    captured = copies | exporting.export(requests, is_whole and not (is_traced and len(models) > 1))
+    if len(captured) > 1:
+        sharing.share_state(captured, models)
+    return captured
 
 
 def capture_one(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> ExportedProgram:
-    """Return the program of a single method."""
-    return capture({"forward": model}, {"forward": [args, kwargs, dynamic_shapes]})["forward"]
+    """Return the program of a single method, which others may join later."""
+    examples = {"forward": [args, kwargs, dynamic_shapes]}
+    return capture({"forward": model}, examples, is_whole=False)["forward"]

@@ -1,10 +1,13 @@
 """What a traced call does to the model: which of it is state, and which the program will lose."""
 
+import pickle
+import random
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from etbackend import _compat, _text
@@ -36,7 +39,7 @@ def trace(
     memory = {
         p: _compat.storage_id(a.value) for p, a in before.items() if tensors.has_memory(a.value)
     }
-    writes = {}
+    writes, generators = {}, _random_state()
     try:
         result = call()
     finally:  # State that is not yet known may be what made the call fail.
@@ -51,29 +54,43 @@ def trace(
             if new is old or place not in stand_ins.originals:
                 continue
             if isinstance(stand_ins.originals[place].value, nn.Parameter):
-                effects.lost.append(f"replaces the parameter {before[path].name!r}")
-            elif place in stand_ins.buffers and place in state:
+                continue
+            if place in stand_ins.buffers and place in state:
                 writes[place] = old, new
             else:
                 effects.rebound.add(place)
-        effects.lost.extend(_other_changes(before, after))
+        effects.lost.extend(python_changes(before, after).values())
+        if _random_state() != generators:
+            effects.lost.append("draws a random number in Python")
     return _write_back(writes, result, effects) if writes else result
 
 
-def _other_changes(
+def python_changes(
     before: Mapping[Path, Attribute], after: Mapping[Path, Attribute]
-) -> Iterator[str]:
+) -> dict[Path, str]:
+    """Return the changes that cannot be state, each in words."""
+    changes = {}
     for path, found in {**before, **after}.items():
         old, new = (side[path].value if path in side else None for side in (before, after))
-        if tensors.has_memory(old) or isinstance(new, weakref.ref):  # An RNN renews its own.
+        if isinstance(new, weakref.ref):  # An RNN renews its own.
             continue
-        if isinstance(new, Tensor) and new is not old:
-            yield f"stores a tensor in {found.name!r}, which held none"
+        if isinstance(old, nn.Parameter) and new is not old:
+            changes[path] = f"replaces the parameter {found.name!r}"
+        elif tensors.has_memory(old):
+            continue
+        elif isinstance(new, Tensor) and new is not old:
+            changes[path] = f"stores a tensor in {found.name!r}, which held none"
         elif (path in before) != (path in after):
-            yield f"{'sets' if path in after else 'removes'} {found.name!r}"
+            changes[path] = f"{'sets' if path in after else 'removes'} {found.name!r}"
         elif new is not old and not (type(new) is type(old) in _VALUES and new == old):
             is_number = isinstance(old, int | float)
-            yield f"changes {found.name!r}, a Python {'number' if is_number else 'value'}"
+            changes[path] = f"changes {found.name!r}, a Python {'number' if is_number else 'value'}"
+    return changes
+
+
+def _random_state() -> object:
+    """Return something that differs after a draw from Python's or NumPy's global generator."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _write_back(

@@ -6,6 +6,7 @@ one of those turns out to be state, the export is repeated with a buffer in its 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,25 +16,16 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from etbackend import _compat
-from etbackend._compat import pytree
+from etbackend._compat import exir, pytree
 from etbackend._ir import programs, tensors
 from etbackend._ir.attributes import attributes, restoring, restoring_arrays
-from etbackend.backend.views import describe
-from etbackend.errors import EtBackendError, summary, warn
+from etbackend._ir.sources import source_of, standing_for
+from etbackend.errors import EtBackendError, summary
 from etbackend.lowering import advice, tracing
 from etbackend.lowering.effects import Effects, trace
+from etbackend.lowering.later_calls import refuse_lost_state
+from etbackend.lowering.request import Request
 from etbackend.lowering.stand_ins import StandIns, State, choose, install, outside_inference_mode
-
-
-@dataclass(frozen=True)
-class Request:
-    """One method to export."""
-
-    model: nn.Module
-    method: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any] | None
-    dynamic_shapes: Any
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,8 @@ class _Attempt:
     effects: Effects
 
 
-def export(requests: Mapping[str, Request]) -> dict[str, ExportedProgram]:
+def export(requests: Mapping[str, Request], is_whole: bool) -> dict[str, ExportedProgram]:
+    """Unless these methods are the whole file, what they write is kept even if none reads it."""
     state: State = {}
     while True:
         known = len(state)
@@ -54,7 +47,17 @@ def export(requests: Mapping[str, Request]) -> dict[str, ExportedProgram]:
                 raise
         if len(state) == known:
             break
+    for name, attempt in attempts.items():
+        if changes := attempt.effects.lost:
+            refuse_lost_state(
+                requests[name],
+                changes,
+                [*requests.values()],
+                lambda r: _attempt(r, {**state}).program,
+            )
     read = {key for attempt in attempts.values() for key in _state_read(attempt)}
+    if not is_whole:
+        read |= {key for name in requests for key in _for_others(attempts[name], requests[name])}
     return {name: _finish(attempts[name], requests[name].method, read) for name in requests}
 
 
@@ -63,9 +66,11 @@ def dynamic_shapes_like(vals: Sequence[Any], args: Any, kwargs: Any) -> ShapesCo
     shapes = ShapesCollection()
     for val, example in zip(vals, pytree.tree_leaves((args, kwargs)), strict=True):
         if isinstance(example, Tensor):
-            sizes = enumerate(describe("", val).shape)
+            sizes = enumerate(map(exir.simplified, val.shape))
             shapes[example] = {
-                d: Dim.DYNAMIC(max=s.max) for d, s in sizes if not isinstance(s, int)
+                d: Dim.DYNAMIC(max=exir.stated_maximum(s))
+                for d, s in sizes
+                if not isinstance(s, int)
             }
     return shapes
 
@@ -90,13 +95,16 @@ def _attempt(request: Request, state: State) -> _Attempt:
             + advice.on_export(error, model)
         ) from error
     finally:
+        holders = Counter(id(found.value) for found in stand_ins.originals.values())
         for place, found in stand_ins.originals.items():
             copy = stand_ins.copies.get(id(found.value))
             if place in effects.rebound:  # A copy each, since two may start as one tensor.
-                state[place] = found.value.detach().clone()
+                source = source_of(found.value)
+                source = source if holders[id(found.value)] == 1 else (source, place)
+                state[place] = standing_for(source, found.value.detach().clone())
             elif copy is not None and _was_written(copy, found.value):
                 state.setdefault(id(found.value), outside_inference_mode(found.value).detach())
-    effects.lost.extend(f"writes into the array {name!r}" for name in overwritten)
+    effects.lost.extend(f"writes into the array {found.name!r}" for found in overwritten)
     return _Attempt(program, stand_ins, effects)
 
 
@@ -135,14 +143,16 @@ def _state_read(attempt: _Attempt) -> Iterator[int]:
             yield key
 
 
+def _for_others(attempt: _Attempt, request: Request) -> Iterator[int]:
+    """Yield the state that a later method may read. `forward` may also keep any tensor for show."""
+    for place, _, key in _state_inputs(attempt):
+        if place not in attempt.effects.misfits or request.method != "forward":
+            yield key
+
+
 def _finish(attempt: _Attempt, method: str, read: set[int]) -> ExportedProgram:
     """Drop the state that no method reads, and give every tensor the user's name for it."""
     program, stand_ins, effects = attempt.program, attempt.stand_ins, attempt.effects
-    if effects.lost:
-        warn(
-            f"{method}() {'; '.join(effects.lost[:3])}. The exported program treats every call "
-            "as the first. If that is state, start it as a tensor of its final shape."
-        )
     names: dict[str, str] = {}
     for place, node, key in _state_inputs(attempt):
         name = stand_ins.originals[place].name

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _progress, constraints
 from etbackend._compat import exir
-from etbackend._ir import graphs, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend.errors import EtBackendError, summary, warn
 from etbackend.lowering import advice, tracing
 from etbackend.passes import stages
@@ -48,10 +48,10 @@ class LoweredProgram(EdgeProgramManager):
             refuse_changed_weights(program)
 
     def to_executorch(
-        self, config: ExecutorchBackendConfig | None = None
+        self, config: ExecutorchBackendConfig | None = None, *, shared_arenas: bool = False
     ) -> ExecutorchProgramManager:
         with tracing.exclusively():
-            return serialize(finished_copy(self, config), config)
+            return serialize(finished_copy(self, config), config, shared_arenas)
 
 
 def assumed_by(edge: object, methods: Iterable[Method]) -> Mapping[str, Any]:
@@ -71,6 +71,7 @@ def finished_copy(
     manager = copy_manager(manager)
     methods = [Method(program, name) for name, program in exir.methods(manager).items()]
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
+        _refuse_unbounded(stated)
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
     run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING, *stages.FOR_THE_HOST], methods)
     if config and config.external_constants:
@@ -79,15 +80,17 @@ def finished_copy(
 
 
 def serialize(
-    manager: EdgeProgramManager, config: ExecutorchBackendConfig | None
+    manager: EdgeProgramManager, config: ExecutorchBackendConfig | None, shared_arenas: bool
 ) -> ExecutorchProgramManager:
     """Run ExecuTorch's `to_executorch`, which rewrites the programs of `manager` in place."""
     config, methods = config or ExecutorchBackendConfig(), exir.methods(manager)
+    if not shared_arenas:
+        _refuse_shared_state(methods.values())
     if len(methods) > 1 and any(map(programs.updates, methods.values())):
         config = dataclasses.replace(config, memory_planning_pass=_sharing_state(config))
     alignment = math.lcm(config.segment_alignment, *_alignments(methods.values()))
     config = dataclasses.replace(config, segment_alignment=alignment)
-    missing, shared = advice.on_missing_kernels(methods), list(advice.on_shared_state(methods))
+    missing = advice.on_missing_kernels(methods)
     _progress.report("planning memory")
     try:
         final = EdgeProgramManager.to_executorch(manager, config)
@@ -102,9 +105,33 @@ def serialize(
     finally:
         exir.release_graphs()
     called = exir.emitted_kernels(final)  # A pass of the config may have replaced an operator.
-    for text in [*(missing[op] for op in missing if exir.kernel_name(op) in called), *shared]:
-        warn(text)
+    for op, text in missing.items():
+        if exir.kernel_name(op) in called:
+            warn(text)
     return final
+
+
+def _refuse_unbounded(stated: Mapping[str, constraints.Constraints]) -> None:
+    for method, each in stated.items():
+        if where := constraints.unbounded(each):
+            raise EtBackendError(
+                f"The size of {where} of {method!r} is dynamic and has no maximum, so ExecuTorch "
+                "would refuse anything larger than the example. Give it one in dynamic_shapes, "
+                'as Dim("n", max=512) or Dim.AUTO(max=512).'
+            )
+
+
+def _refuse_shared_state(methods: Iterable[ExportedProgram]) -> None:
+    """Nothing in a `.pte` can make `Module` give two methods the same memory."""
+    held = [entry for program in methods for entry in programs.stored(program).values()]
+    if names := [entry.name for entry in held if meta.SHARED_STATE in entry.node.meta]:
+        raise EtBackendError(
+            f"The methods share state, such as {min(names)!r}, but a default ExecuTorch Module, as "
+            "on Android and iOS, gives each method its own copy. Merge the methods, or pass the "
+            "state in and out. If your application uses etbackend.runtime.load, or makes its "
+            "Module with share_memory_arenas=true and loads every method before it runs one, say "
+            "so with shared_arenas=True, or --shared-arenas on the command line."
+        )
 
 
 def _alignments(methods: Iterable[ExportedProgram]) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """`lower()`: from a model to a lowered, validated program."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, records, tracing
 from etbackend.lowering.delegating import delegate
 from etbackend.lowering.manager import LoweredProgram
+from etbackend.partitioning.partitioner import backend_of
 from etbackend.passes import stages
 from etbackend.passes.author_passes import author_passes
 from etbackend.passes.runner import Method, run
@@ -54,6 +56,7 @@ def lower(
         passes: ExecuTorch passes to run on the edge program, before partitioning.
         fold_constants: Compute ahead of time what depends on the weights alone.
         cache: A folder in which to keep what each `Backend` compiles, and to look for it first.
+            Each needs a `cache_key`.
         jobs: How many partitions to compile at once, each on a thread.
         constant_methods: Further methods that return these values, as for `to_edge`.
         generate_etrecord: Keep an ETRecord, which `to_executorch().get_etrecord()` then returns.
@@ -64,6 +67,9 @@ def lower(
         models, pick = capture.by_method(model, args)
         constants = records.checked_constants(constant_methods, models)
         chains = {name: _partitioners(pick(partitioner, name)) for name in models}
+        for each in itertools.chain(*chains.values()):
+            if backend := backend_of(each):
+                compiler.check(backend)
         examples = {
             name: [pick(v, name) for v in (args, kwargs, dynamic_shapes)] for name in models
         }

@@ -6,7 +6,8 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, programs, quantization
 from etbackend.fx import repair
 from etbackend.fx.attributes import share_copy
-from etbackend.lowering.exporting import Request, dynamic_shapes_like
+from etbackend.lowering.exporting import dynamic_shapes_like
+from etbackend.lowering.request import Request
 
 
 def repair_module(model: nn.Module) -> nn.Module:

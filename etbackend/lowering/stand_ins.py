@@ -1,16 +1,20 @@
 """The tensors that stand in for a model's own while it is exported."""
 
 import functools
-from collections.abc import Hashable, Mapping
+import io
+import random
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from etbackend import _compat
 from etbackend._ir import tensors
-from etbackend._ir.attributes import Attribute, attributes, place_of, substitute
+from etbackend._ir.attributes import Attribute, assign, attributes, place_of, substitute
+from etbackend.lowering.opaque import Opaque
 
 State = dict[object, Tensor]
 """The initial values found so far: by the tensor's id if it is mutated, by its place if rebound."""
@@ -72,8 +76,16 @@ def install(model: nn.Module, stand_ins: StandIns) -> None:
         return writable(stand_ins.copies.get(id(found.value), found.value))
 
     substitute(model, stand_in)
+    streams = (found for found in attributes(model).values() if _is_a_stream(found.value))
+    assign((found, Opaque(f"The model draws from {found.name!r}")) for found in streams)
     for buffer, tensor in stand_ins.values.items():
         model.register_buffer(buffer, tensor, persistent=False)
+
+
+def _is_a_stream(value: object) -> bool:
+    """Whether it is an iterator or a random generator, whose state cannot be seen or undone."""
+    kinds = Iterator, random.Random, np.random.Generator, np.random.RandomState
+    return isinstance(value, kinds) and not isinstance(value, io.IOBase)
 
 
 def outside_inference_mode(tensor: Tensor) -> Tensor:

@@ -201,3 +201,9 @@ def _compile_specs(given: Mapping[str, bytes] | Iterable[CompileSpec]) -> tuple[
                 "with bytes for values."
             )
     return specs
+
+
+def backend_of(partitioner: object) -> Backend | None:
+    """Return the `Backend` that a partitioner delegates to, also through a wrapper."""
+    backend = getattr(getattr(partitioner, "inner", partitioner), "backend", None)
+    return backend if isinstance(backend, Backend) else None

@@ -3,6 +3,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, programs, tensors
+from etbackend._ir.sources import source_of, standing_for
 
 
 def make_dense(program: ExportedProgram) -> None:
@@ -13,7 +14,7 @@ def make_dense(program: ExportedProgram) -> None:
     lifted = [entry for node, entry in programs.stored(program).items() if node.op == "placeholder"]
     strided = [entry for entry in lifted if not tensors.is_dense(entry.tensor)]
     for entry in strided:
-        dense = entry.tensor.detach().contiguous()
+        dense = standing_for(source_of(entry.tensor), entry.tensor.detach().contiguous())
         programs.replace_tensor(program, entry, dense)
         entry.node.meta["val"] = exir.fake(dense, program.graph)
     for node in graphs.operators(program.graph_module):

@@ -23,8 +23,7 @@ def dump_passes(folder: _files.StrPath) -> Iterator[None]:
 
     The files are numbered in order, as `012-fold_constants.txt`.
     """
-    _files.make_folder(folder)
-    token = _dump.set((Path(folder), itertools.count(1)))
+    token = _dump.set((_files.make_folder(folder), itertools.count(1)))
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """Writes torchao's annotations for the operators that a plan has chosen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,40 +47,37 @@ class _Group:
 def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
     groups, specs = _Groups(), dict[Place, Any]()
     weights: dict[object, Place] = {}
+    biases: dict[Place, list[observers.Bias]] = defaultdict(list)  # By a weight's first place.
+    layers: list[tuple[Place, Place, fx.Node]] = []  # The weight, the operand and the bias.
     operands: dict[fx.Node, list[Place]] = {}  # Of a unit, up to each of its operators.
     for node, chosen in _chosen(module):
-        scheme, roles = chosen.scheme, chosen.roles
+        scheme, roles, args = chosen.scheme, chosen.roles, graphs.arguments(node)
         operands[node] = []
         for name, operand in _operands(node):
             inner = graphs.producer(operand)
             if inner in operands and not inner.meta[meta.CHOSEN].is_last:
                 operands[node] += operands[inner]
             elif roles and name == roles.weight:
-                first = weights.setdefault((operand, scheme.weights, roles.axis), (operand, node))
-                specs[operand, node] = _weight_spec(operand, scheme, roles.axis, qat)
-                if first != (operand, node):
-                    specs[operand, node] = ao.SharedQuantizationSpec(first)
+                place = operand, node
+                first = weights.setdefault((operand, scheme.weights, roles.axis), place)
+                if first == place:
+                    specs[place] = _weight_spec(operand, scheme, roles.axis, biases[place], qat)
+                else:
+                    specs[place] = ao.SharedQuantizationSpec(first)
+                if scheme.is_static and args.get(roles.bias):
+                    layers.append((first, (args[roles.input], node), args[roles.bias]))
             elif scheme.dynamic and roles and name == roles.input:
-                ctr = observers.Dynamic.with_args(integers=scheme.activations, qat=qat)
-                specs[operand, node] = ao.QuantizationSpec(torch.int8, ctr)
+                specs[operand, node] = _dynamic_spec(scheme, qat)
             elif scheme.is_static and not (roles and name == roles.bias):
                 operands[node].append((operand, node))
         if chosen.is_last and scheme.is_static:
             groups.add_unit(scheme, list(dict.fromkeys(operands[node])), _results(node))
-    _write(module, specs, groups, observer, qat)
-
-
-def tell_weights(module: fx.GraphModule, made: Mapping[Place, Any]) -> None:
-    """Show each weight's observer its weight, and the biases that must fit at its scale."""
-    for node, chosen in _chosen(module):
-        args, roles = graphs.arguments(node), chosen.roles
-        if not roles or not roles.weight:
-            continue
-        observer = made[args[roles.weight], node]
-        observer.observe(graphs.attribute(args[roles.weight]))
-        operand = made.get((args.get(roles.input), node))  # type: ignore[arg-type]
-        if chosen.scheme.is_static and operand and args.get(roles.bias):
-            observer.biases.append((operand, graphs.attribute(args[roles.bias])))
+    made = {group: _observer(observer, qat) for group in groups.of_place.values()}
+    for weight, read, bias in layers:
+        if group := groups.of_place.get(read):
+            scale = group.fixed[0] if group.fixed else made[group]
+            biases[weight].append(observers.Bias(graphs.attribute(bias), scale))
+    _write(module, specs, groups, made)
 
 
 class _Groups:
@@ -118,7 +116,7 @@ class _Groups:
 
 
 def _write(
-    module: fx.GraphModule, specs: dict[Place, Any], groups: _Groups, observer: type, qat: bool
+    module: fx.GraphModule, specs: dict[Place, Any], groups: _Groups, made: Mapping[_Group, Any]
 ) -> None:
     """Annotate the nodes. A group's first place holds its spec, as torchao needs."""
     roots: dict[_Group, Place] = {}
@@ -129,7 +127,7 @@ def _write(
             return specs.get(place)
         if roots.setdefault(group, place) != place:
             return ao.SharedQuantizationSpec(roots[group])
-        return _activation_spec(group, observer, qat)
+        return _activation_spec(group, made[group])
 
     for node in module.graph.nodes:
         inputs = {x: found for x in node.all_input_nodes if (found := spec((x, node)))}
@@ -137,25 +135,45 @@ def _write(
             node.meta[_ANNOTATION] = ao.QuantizationAnnotation(inputs, spec(node), False, True)
 
 
-def _activation_spec(group: _Group, observer: Any, qat: bool) -> Any:
-    form = group.integers
-    qscheme = torch.per_tensor_symmetric if form.symmetric else torch.per_tensor_affine
+def _observer(kind: Any, qat: bool) -> observers.Made:
+    if qat:
+        return observers.Made(pt2e.FakeQuantize.with_args(observer=kind, eps=observers.LEAST_SCALE))
+    return observers.Made(kind.with_args(eps=observers.LEAST_SCALE))
+
+
+def _activation_spec(group: _Group, observer: observers.Made) -> Any:
+    form, qscheme = group.integers, _qscheme(group.integers, None)
     if group.fixed:
         return ao.FixedQParamsQuantizationSpec(
             form.dtype, *group.fixed, form.min, form.max, qscheme
         )
-    ctr = observer.with_args(eps=observers.LEAST_SCALE)
-    if qat:
-        ctr = pt2e.FakeQuantize.with_args(observer=observer, eps=observers.LEAST_SCALE)
-    return ao.QuantizationSpec(form.dtype, ctr, form.min, form.max, qscheme)
+    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme)
 
 
-def _weight_spec(weight: fx.Node, scheme: Scheme, axis: int, qat: bool) -> Any:
+def _dynamic_spec(scheme: Scheme, qat: bool) -> Any:
+    form = scheme.activations
+    assert form is not None
+    observer = observers.Dynamic.with_args(integers=form, qat=qat)
+    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, _qscheme(form, None))
+
+
+def _weight_spec(
+    node: fx.Node, scheme: Scheme, axis: int, biases: list[observers.Bias], qat: bool
+) -> Any:
     assert scheme.weights is not None
-    form = fitting.stand_in(describe("", graphs.attribute(weight)), scheme.weights, axis)
-    observer = observers.Blocks if form.block_size else observers.Weight
-    ctr = observer.with_args(form=form, symmetric=scheme.weights.symmetric, qat=qat)
-    return ao.QuantizationSpec(form.dtype, ctr, form.min, form.max)
+    weight = graphs.attribute(node)
+    form = fitting.stand_in(describe("", weight), scheme.weights, axis)
+    kind = observers.Blocks if form.block_size else observers.Weight
+    observer = kind.with_args(weight=weight, form=form, biases=biases, qat=qat)
+    channels = axis if form.scale.dim() else None
+    qscheme = _qscheme(scheme.weights, channels)
+    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme, channels)
+
+
+def _qscheme(integers: Integers, axis: int | None) -> torch.qscheme:
+    if axis is None:
+        return torch.per_tensor_symmetric if integers.symmetric else torch.per_tensor_affine
+    return torch.per_channel_symmetric if integers.symmetric else torch.per_channel_affine
 
 
 def _chosen(module: fx.GraphModule) -> list[tuple[fx.Node, Chosen]]:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization, tensors
+from etbackend._ir.sources import source_of, standing_for
 from etbackend.backend.base import Backend, instance
 from etbackend.backend.graph import Node, Value
 from etbackend.backend.roles import roles
@@ -127,7 +128,7 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
     for unit in units:
         for part in unit.operators:
             part.fx.meta[meta.CHOSEN] = _chosen(part, part is unit.operators[-1])
-            meta.mark_quantized(part.fx)
+            meta.mark_quantized(part.fx, part.scheme)
     return program
 
 
@@ -146,7 +147,8 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
     program = programs.copy_program(edge)
     for entry in programs.stored(program).values():
         if entry.mutated:
-            programs.replace_tensor(program, entry, tensors.copy(entry.tensor))
+            copy = standing_for(source_of(entry.tensor), tensors.copy(entry.tensor))
+            programs.replace_tensor(program, entry, copy)
     exir.to_aten(program, like)
     module = program.module(check_guards=False)
     first: dict[object, fx.Node] = {}

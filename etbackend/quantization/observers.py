@@ -1,8 +1,9 @@
 """What chooses the scales: torchao's observers for activations, and our own for the rest."""
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +14,7 @@ from etbackend._ir.integers import Quantization
 from etbackend.backend.schemes import Integers
 
 LEAST_SCALE = 1e-15  # The product of two is still a normal float32.
-_FAINTEST_CHANNEL = 2**-12  # Of the strongest. A finer scale would only overflow the bias.
+_EMPTY_CHANNEL = 2**-12  # The scale of a channel of zeros, over that of the strongest.
 _LARGEST_BIAS = 2**30  # Half of int32, which leaves room for the sum of the products.
 
 
@@ -51,19 +52,57 @@ class MovingAverage(_Careful, pt2e.MovingAverageMinMaxObserver):
     pass
 
 
-class Weight(pt2e.FakeQuantizeBase):
-    """Spans each channel or block of a weight, at a scale that also lets its bias fit in int32."""
+class Made:
+    """Takes the place of a class in a spec, and remembers the observer that torchao makes of it.
 
-    def __init__(self, form: Quantization, symmetric: bool, qat: bool, **spec: Any) -> None:
+    torchao's own way to reach the observers is a callback, which `ComposableQuantizer` never makes.
+    """
+
+    __name__ = "Made"
+
+    def __init__(self, constructor: Any) -> None:
+        self._constructor = constructor
+        self.observer: Any = None
+
+    def __call__(self, **spec: Any) -> Any:
+        self.observer = self._constructor.with_args(**spec)()
+        return self.observer
+
+    def with_args(self, **spec: Any) -> Callable[[], Any]:
+        return functools.partial(self, **spec)
+
+
+class Bias(NamedTuple):
+    """A layer's bias, which must fit in int32 at the product of its two scales."""
+
+    values: Tensor
+    operand: Made | float
+    """What observes the layer's operand, or else that operand's fixed scale."""
+
+    def operands_scale(self) -> Tensor | float | None:
+        """Return None before there is any data."""
+        if not isinstance(self.operand, Made):
+            return self.operand
+        observer = self.operand.observer
+        seen = getattr(observer, "activation_post_process", observer).min_val.isfinite()
+        return observer.calculate_qparams()[0] if seen else None
+
+
+class Weight(pt2e.FakeQuantizeBase):
+    """Spans each channel or block of a weight, at a scale that lets its biases fit in int32."""
+
+    def __init__(
+        self, weight: Tensor, form: Quantization, biases: list[Bias], qat: bool, **spec: Any
+    ) -> None:
         super().__init__()
-        self.form, self.symmetric = form, symmetric
+        self.form, self.biases, self.qscheme = form, biases, spec["qscheme"]
+        self.symmetric = self.qscheme in (torch.per_tensor_symmetric, torch.per_channel_symmetric)
         self.dtype, self.quant_min, self.quant_max = form.dtype, form.min, form.max
         self.ch_axis = form.axis
-        self.qscheme = torch.per_tensor_affine if form.axis is None else torch.per_channel_affine
-        self.biases: list[tuple[Any, Tensor]] = []
-        """Each with the observer of the operand that its layer reads."""
-        self.register_buffer("low", torch.zeros(form.scale.shape))
-        self.register_buffer("high", torch.zeros(form.scale.shape))
+        self.register_buffer("middle", form.zero_point.to(weight.device), persistent=False)
+        self.register_buffer("low", None)
+        self.register_buffer("high", None)
+        self.observe(weight)
         self.enable_fake_quant(qat)
 
     def observe(self, weight: Tensor) -> None:
@@ -83,17 +122,18 @@ class Weight(pt2e.FakeQuantizeBase):
         return _straight_through(weight, now.dequantize(now.quantize(weight.detach())))
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        least, most, middle = self.form.min, self.form.max, self.form.zero_point
+        least, most, middle = self.form.min, self.form.max, self.middle
         if self.symmetric:
             scale = torch.maximum(self.low / (least - middle), self.high / (most - middle))
         else:
             scale = (self.high - self.low) / (most - least)
-        strongest = float(scale.max()) or 1 / most
-        scale = scale.clamp(min=max(strongest * _FAINTEST_CHANNEL, LEAST_SCALE))
-        for observer, bias in self.biases:
-            if _has_seen_data(observer):
-                needed = bias.detach().abs() / (observer.calculate_qparams()[0] * _LARGEST_BIAS)
-                scale = torch.maximum(scale, needed if scale.dim() else needed.max())
+        strongest = torch.where(scale.max() > 0, scale.max(), 1 / most)
+        scale = torch.where(scale > 0, scale, strongest * _EMPTY_CHANNEL).clamp(min=LEAST_SCALE)
+        for bias in self.biases:
+            if (operand := bias.operands_scale()) is not None:
+                needed = bias.values.detach().to(scale.device).abs() / (operand * _LARGEST_BIAS)
+                # The groups of a transposed convolution have their scales in common.
+                scale = torch.maximum(scale, needed.reshape(-1, *scale.shape).amax(0))
         if self.symmetric:
             return scale, middle.clone()
         return scale, (least - self.low / scale).round().clamp(least, most).long()
@@ -169,8 +209,3 @@ class Dynamic(pt2e.FakeQuantizeBase):
 def _straight_through(real: Tensor, rounded: Tensor) -> Tensor:
     """Return the rounded numbers, with the gradient of the real ones."""
     return real + (rounded - real).detach()
-
-
-def _has_seen_data(observer: Any) -> bool:
-    inner = getattr(observer, "activation_post_process", observer)
-    return not hasattr(inner, "min_val") or bool(inner.min_val.isfinite())

@@ -19,13 +19,13 @@ from etbackend.errors import EtBackendError, warn
 from etbackend.fx import share_table_observers
 from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import LOOKUPS
-from etbackend.lowering import capture, exporting, tracing
+from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
 from etbackend.quantization import choosing, masks, training
-from etbackend.quantization.calibration import Call
 from etbackend.quantization.edges import with_integer_io
 from etbackend.quantization.quantizer import Quantizer
+from etbackend.quantization.samples import Call, calls_in
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training
 
@@ -52,9 +52,10 @@ def quantize(
         model: A module, a bound method of one, or an `ExportedProgram`, in eval mode.
         args: Example positional inputs. An `ExportedProgram` has its own.
         backend: A `Backend`, or the `AutoTagPartitioner` that will lower the result.
-        calibration: Typical inputs, each a tuple like `args`, or a dict like `kwargs`. A larger
-            batch is split up. They are held in memory, and weights alone need none.
-        kwargs: Example keyword inputs, which a tuple in `calibration` is also given.
+        calibration: Typical inputs, as tensors or NumPy arrays: each a tuple like `args`, or a dict
+            by the inputs' names. A batch may have any size. They are held in memory, and weights
+            alone need none.
+        kwargs: Example keyword inputs, which stand in for those that a sample leaves out.
         dynamic_shapes: As for `torch.export.export`.
         in_float: The dotted names of submodules to leave unquantized.
         prefer: The scheme for the operators that are declared in several. By default the first.
@@ -71,9 +72,7 @@ def quantize(
         training.refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
         calls = (
-            [example]
-            if is_optional and not calibration
-            else calibrating.calls_in(calibration, example, aten)
+            [example] if is_optional and not calibration else calls_in(calibration, example, aten)
         )
         method = choosing.as_edge(aten, request)
         watcher = masks.Watcher(method.program)
@@ -82,6 +81,7 @@ def quantize(
         vals = programs.input_vals(aten)
         while True:  # A check may go by the scales, which are known only at the end.
             chosen = choosing.choose(edge, request.target, reasons)
+            calibrating.refuse_zeros(calls, chosen)
             module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
             _progress.report("exporting")
             shapes = exporting.dynamic_shapes_like(vals, *example)
@@ -91,6 +91,7 @@ def quantize(
                 break
             reasons = refused | reasons
         choosing.warn_if_empty(chosen)
+        sharing.note_constants(result.graph_module, aten)
         fresh = programs.with_own_tensors(result).module(check_guards=False)
         _warn_of_noise(calibrating.run(fresh, calls[:1], "checking sample"), in_floats)
     return with_integer_io(result) if integer_io else result
@@ -110,7 +111,7 @@ def _calibrated(
     """This is `prepare_pt2e` without its folding of batch norms, which spoils a shared weight."""
     has_table = _may_share_tables(module, quantizer.request)
     quantizer.annotate(module)
-    module = prepare(module, {}, False, quantizer.prepare_obs_or_fq_callback)
+    module = prepare(module, {}, False)
     if has_table:
         module = share_table_observers(module)
     calibrating.run(module, calls, "calibrating on sample")

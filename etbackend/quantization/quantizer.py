@@ -1,7 +1,6 @@
 """`Quantizer`: a torchao quantizer that follows from a backend's declarations."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
 from torch import fx
@@ -10,7 +9,7 @@ from torchao.quantization.pt2e import quantizer as ao
 from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError
-from etbackend.lowering import tracing
+from etbackend.lowering import sharing, tracing
 from etbackend.quantization import annotating, choosing, observers, training
 
 _OBSERVERS = {
@@ -58,7 +57,9 @@ class Quantizer(ao.Quantizer):
         edge = choosing.legalized(choosing.as_edge(aten, self.request))
         chosen = choosing.choose(edge, self.request.target, {})
         choosing.warn_if_empty(chosen)
-        return training.trainable(choosing.as_module(chosen, aten), model)
+        module = training.trainable(choosing.as_module(chosen, aten), model)
+        sharing.note_constants(module, aten)
+        return module
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         """Annotate what `transform_for_annotation` returned."""
@@ -67,7 +68,3 @@ class Quantizer(ao.Quantizer):
 
     def validate(self, model: fx.GraphModule) -> None:
         """Do nothing: the backend's checks have chosen what is annotated."""
-
-    def prepare_obs_or_fq_callback(self, model: fx.GraphModule, made: Mapping[Any, Any]) -> None:
-        """Let each weight's scale make room for its bias."""
-        annotating.tell_weights(model, made)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from etbackend import _progress
 from etbackend._compat import exir
+from etbackend._files import expanded
 from etbackend.errors import EtBackendError
 
 _CPP = ("-std=c++17",)
@@ -45,8 +46,8 @@ def executorch_root() -> Path:
 
 
 def cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "etbackend"
-    return Path(os.environ.get("ETBACKEND_CACHE") or base)
+    base = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "etbackend"
+    return expanded(os.environ.get("ETBACKEND_CACHE") or base)
 
 
 def compiler() -> list[str]:

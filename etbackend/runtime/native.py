@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from etbackend._files import expanded
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError, warn
 from etbackend.runtime import bridge, build, options
@@ -67,7 +68,7 @@ def _declared_options(opened: ctypes.PyDLL) -> Iterator[options.Option]:
 
 def _sources(backend: Backend) -> list[Path]:
     name, given = type(backend).__name__, backend.native_sources
-    sources = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+    sources = list(map(expanded, [given] if isinstance(given, str | os.PathLike) else given))
     if all(source.suffix in _INCLUDED for source in sources):
         raise EtBackendError(
             f"{name} has no C++ runtime. List its files in native_sources, or register it "

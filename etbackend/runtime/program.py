@@ -13,10 +13,10 @@ from torch import Tensor
 
 from etbackend import _text, constraints
 from etbackend._compat import exir, pytree
-from etbackend._files import StrPath
+from etbackend._files import StrPath, expanded
 from etbackend.backend.device import check_options
 from etbackend.errors import EtBackendError, IncompatibleBlobError, nearest, summary
-from etbackend.runtime import bridge, build, pte, registry, threads
+from etbackend.runtime import bridge, build, integrity, pte, registry, threads
 from etbackend.runtime.options import Options, loading_with
 
 _INCOMPATIBLE = (
@@ -34,7 +34,8 @@ def load(
     """Load a `.pte` into ExecuTorch's runtime. Its backends must be registered first.
 
     A path is mapped into memory. `save` replaces a file, and so leaves a loaded program as it was.
-    If something writes into the file instead, as `cp` does, the next call is refused.
+    If something writes into the file instead, as `cp` does, the next call is refused. Each
+    delegate's weights are read once, and checked against their keys.
 
     Args:
         data_path: The `.ptd` that was saved with it, if any.
@@ -53,10 +54,9 @@ def load(
             f"load() takes a path, bytes or a binary file, not a {type(source).__name__}. "
             "Write the program with etbackend.save() first."
         )
-    is_path = isinstance(data_path, str | os.PathLike)
-    if data_path is not None and not (is_path and os.path.isfile(data_path)):
-        raise EtBackendError(f"There is no file {str(data_path)!r}. Check data_path.")
-    return Program(source, data_path, options)
+    integrity.check(source, data_path)
+    source = source if isinstance(source, bytes) else expanded(source)
+    return Program(source, None if data_path is None else expanded(data_path), options)
 
 
 class Program:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from etbackend._compat import exir
-from etbackend._files import StrPath
+from etbackend._files import StrPath, expanded
 from etbackend.constraints import KEY, Constraints
 from etbackend.errors import EtBackendError
 from etbackend.serialization.format import DTYPES
@@ -49,15 +49,19 @@ class Signature:
     """Whether gradients and weights follow the model's own outputs."""
 
 
+def name_of(source: StrPath | bytes) -> str:
+    return "The program" if isinstance(source, bytes) else repr(os.fspath(source))
+
+
 @contextlib.contextmanager
 def opened(source: StrPath | bytes) -> Iterator[tuple[Any, Any]]:
     """Yield the root table of a program, and its bytes."""
-    name = "The program" if isinstance(source, bytes) else repr(os.fspath(source))
+    name = name_of(source)
     with contextlib.ExitStack() as stack:
         try:
             data: Any = source
             if not isinstance(source, bytes):
-                file = stack.enter_context(open(source, "rb"))
+                file = stack.enter_context(expanded(source).open("rb"))
                 data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             if data[4:6] != b"ET":
                 raise EtBackendError(f"{name} is not a .pte file. Write one with etbackend.save().")

@@ -53,6 +53,10 @@ class SampleBackend(Backend):
     def compile(self, graph: Graph) -> bytes:
         return serialization.write(replace(graph, nodes=tuple(map(self.emit, graph.nodes))))
 
+    def cache_key(self) -> object:
+        """No option decides its bytes. A subclass may have some, and has to say so itself."""
+        return () if type(self) is SampleBackend else None
+
     def load(self, blob: bytes, weights: Weights) -> Executor:
         return Interpreter(serialization.read(blob, weights))
 

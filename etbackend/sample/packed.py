@@ -29,6 +29,8 @@ def can_pack(node: Node) -> bool | Unsupported:
         return Unsupported("a block of its weight spans several rows")
     if not weight.quantization.zero_point.char().eq(weight.quantization.zero_point).all():
         return Unsupported("a zero point of its weight does not fit in int8")
+    if (node.least_scale or 0) > torch.finfo(node.output.dtype).tiny:
+        return Unsupported("its tokens' scales have an eps, which the format has no place for")
     reason = serialization.why_not_writable(replace(node, scheme=None))
     return Unsupported(reason) if reason else True
 

@@ -6,7 +6,7 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from etbackend._files import StrPath
+from etbackend._files import StrPath, expanded
 from etbackend.errors import EtBackendError
 
 
@@ -23,7 +23,7 @@ def generate_python(schema: StrPath, *options: str) -> str:
         (path for folder in folders for path in Path(folder).glob("data/bin/flatc*")), None
     )
     with tempfile.TemporaryDirectory() as folder:
-        source = str(Path(schema).resolve())
+        source = str(expanded(schema).resolve())
         command = [str(flatc), "--python", "--gen-onefile", *options, "-o", folder, source]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:

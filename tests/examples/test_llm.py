@@ -15,7 +15,7 @@ sys.path.append(str(ROOT / "examples"))
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_a_tiny_llama_generates_pytorchs_tokens_until_its_cache_is_full(tmp_path, monkeypatch):
+def test_a_tiny_llama_generates_pytorchs_tokens_until_its_cache_is_full(tmp_path):
     import llm
     import transformers
 
@@ -23,11 +23,12 @@ def test_a_tiny_llama_generates_pytorchs_tokens_until_its_cache_is_full(tmp_path
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=299)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    monkeypatch.setattr(llm, "MOST_AT_ONCE", 4)
     decoder, prompt = llm.quantized(tmp_path, context=16), [5, 80, 7, 123, 9, 44]
     llm.export(decoder, path := tmp_path / "llm.pte")
     etbackend.runtime.register(SampleBackend())
-    got = list(llm.generate(etbackend.runtime.load(path), prompt, 100))
+    program = etbackend.runtime.load(path)
+    assert program["get_max_seq_len"]() == program["get_max_context_len"]()  # No sliding window.
+    got = list(llm.generate(program, prompt, 100))
     with torch.no_grad():
         for count, token in enumerate(got):
             seen = torch.tensor([prompt + got[:count]])
