@@ -38,7 +38,7 @@ def _operators(rule: Rule) -> str:
 
 def _result(rule: Rule) -> str:
     text = inspect.getdoc(rule.function) or ""
-    return f"{text.rstrip('.')}. **Last resort:** {rule.limit}." if rule.limit else text
+    return f"{text.rstrip('.')}. **Lossy,** as `{rule.name}`: {rule.limit}." if rule.limit else text
 
 
 def _dtypes(rule: Rule) -> str:

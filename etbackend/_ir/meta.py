@@ -34,6 +34,7 @@ _REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log
 
 # Written by quantization and by the change of layout, inside "custom".
 _TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
+_FAINT = "etbackend_faint"  # On an operator whose results span little in the calibration data.
 _IN_FLOAT = "etbackend_in_float"  # Why an operator was left in floating point.
 _QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
 _SCHEME = "etbackend_scheme"  # On the same: its scheme, as a text that a .pt2 file can hold.
@@ -160,6 +161,14 @@ def mark_to_be_quantized(node: fx.Node, preferred_scheme: Any = None) -> None:
 def unmark_to_be_quantized(node: fx.Node) -> None:
     if is_to_be_quantized(node):
         node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _TO_QUANTIZE}
+
+
+def is_faint(node: fx.Node) -> bool:
+    return _FAINT in node.meta.get("custom", {})
+
+
+def mark_faint(node: fx.Node) -> None:
+    _set_custom(node, _FAINT, True)
 
 
 def why_in_float(node: fx.Node) -> str | None:

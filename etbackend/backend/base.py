@@ -32,6 +32,8 @@ class Backend:
     """That of the compiler behind it. A cache reuses only what the same version compiled."""
     legalize: bool = False
     """Whether the operators that it refuses are rewritten into ones that it accepts."""
+    lossy_rules: Sequence[str] = ()
+    """The names of the built-in rules that may then be used, though they lose precision."""
     channels_last: bool = False
     """Whether convolution and pooling arrive in NHWC, with OHWI weights."""
     channels_last_operators: Sequence[Operator] = ()

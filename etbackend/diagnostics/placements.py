@@ -108,7 +108,7 @@ class Rewrite:
     count: int
     into: tuple[str, ...]
     notes: tuple[str, ...]
-    """What became of it if not operators, and the limits of a rule that was the last resort."""
+    """What became of it if not operators, and the limit of a lossy rule."""
     sources: tuple[str, ...]
 
     def result(self) -> str:

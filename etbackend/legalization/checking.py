@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from etbackend._compat import pytree
 from etbackend._ir import decomposition
-from etbackend.errors import EtBackendError, summary, warn
+from etbackend.errors import EtBackendError, summary
 from etbackend.legalization.calls import Call
 from etbackend.numerics import difference
 from etbackend.rewrites.rule import Rule
@@ -20,8 +20,8 @@ _EXTREME = (math.inf, -math.inf, math.nan)
 _ENOUGH, _MOST_DRAWS = 256, 32  # Small tensors are drawn several times, to get this many results.
 
 
-def check(rule: Rule, call: Call) -> None:
-    """Raise if it is wrong for finite inputs. If it is only at infinities and NaN, warn."""
+def check(rule: Rule, call: Call, in_integers: bool) -> None:
+    """Raise if it is wrong. Integers have no infinity and no NaN to be wrong at."""
     generator = torch.Generator().manual_seed(0)
 
     def among(values: tuple[float, ...]) -> Callable[[Tensor], Tensor]:
@@ -38,8 +38,13 @@ def check(rule: Rule, call: Call) -> None:
                 f"The rule {rule.name} does not compute {call.op}: on random inputs, {problem}. "
                 "Correct it, or give @rewrite a `tolerance` if it is meant as an approximation."
             )
+    if in_integers or rule.finite_only:
+        return
     if problem := _problem(rule, call, among(_EXTREME), generator, is_extreme=True):
-        warn(f"The rule {rule.name} differs from {call.op} at infinities or NaN: {problem}.")
+        raise EtBackendError(
+            f"The rule {rule.name} differs from {call.op} at infinities or NaN: {problem}. Correct "
+            "it, or give @rewrite `finite_only=True` if the operator never meets those."
+        )
 
 
 def wrong(rule: Rule, call: Call, error: Exception) -> EtBackendError:

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.units import Assume
-from etbackend.legalization import conversions, fusing, integers, simplifying
+from etbackend.legalization import conversions, fusing, integers, ranges, simplifying
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Chooser
@@ -47,6 +47,8 @@ def legalize(
         if lost := untied(results, uses):
             own -= lost
         elif sum(job.reconsider(attempts[n]) for n, job in jobs.items()) == 0:
+            for number in jobs:
+                ranges.saturate_narrowings(results[number])
             return results
 
 
@@ -94,11 +96,12 @@ class _Job:
         program, constants = self._program, self._constants
         target, searches = self._target, self._searches
         refusals = target.refusals(program)
-        self._records += simplifying.drop_idle(program, refusals)
+        records = simplifying.drop_idle(program, refusals)
         if target.is_on:
-            self._records += fold_tables(program, refusals, constants)
+            records += fold_tables(program, refusals, constants)
         sweep(program.graph_module)
-        self._records += simplifying.absorb(program, refusals, searches, constants, own, target)
+        records += simplifying.absorb(program, refusals, searches, constants, own, target)
+        self._records += _true_of_the_whole(records, program)
         if target.has_integers:
             integers.attach(program, target, None)
         _tidy(program)
@@ -139,7 +142,7 @@ class _Job:
         left = set(graphs.host_nodes(program.graph_module))
         for rewrite in rewrites:
             rewrite.parts = [part for part in rewrite.parts if part in left]
-        records = [rewrite.as_record() for rewrite in rewrites]
+        records = _true_of_the_whole([rewrite.as_record() for rewrite in rewrites], program)
         _log(program, self._logs | {self._target.name: [*self._records, *records]})
         return _Attempt(program, rewrites, {copies[node]: node for node in activations})
 
@@ -164,6 +167,12 @@ class _Job:
         regrets = Outcome(attempt.program, list(attempt.rewrites), *plan).regrets()
         self._given_up |= {attempt.rewrites[rewrite]: why for rewrite, why in regrets.items()}
         return len(regrets)
+
+
+def _true_of_the_whole(records: list[meta.Rewrite], program: ExportedProgram) -> list[meta.Rewrite]:
+    """A record names the model's operator. That has not gone, if only a part of it has."""
+    left = set(map(graphs.users_call, graphs.operators(program.graph_module)))
+    return [each for each in records if each.into or (each.operator, each.node) not in left]
 
 
 def _log(program: ExportedProgram, logs: dict[str, list[meta.Rewrite]]) -> None:

@@ -53,6 +53,8 @@ def attach(program: ExportedProgram, target: Target, constants: Constants | None
 
 
 def is_movement(node: fx.Node) -> bool:
+    if graphs.family(node) == "constant_pad_nd":  # Every scale has an integer for 0.
+        return not graphs.arguments(node).get("value")
     return graphs.family(node) in _MOVEMENT
 
 

@@ -9,10 +9,12 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir, pytree
-from etbackend._ir import graphs, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.operators import bind_node
+from etbackend.legalization import conversions
 
 Range = tuple[float, float]
+_CLAMP = exir.edge_ops.aten.clamp.default
 _ANY: Range = (-math.inf, math.inf)
 _MOST = 2**30  # With room for a rule to negate a value.
 _KEEPING_ALL = """view_copy unsqueeze_copy squeeze_copy permute_copy expand_copy repeat cat flip
@@ -30,17 +32,8 @@ _ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "clamp", "remainder", "fmod", 
 def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
     """Return the operators on int64 that would give the same results in int32."""
     nodes = list(graphs.host_nodes(program.graph_module))
-    stored, as_indices = programs.stored(program), _as_indices(nodes)
-    ranges: dict[fx.Node, Range] = {}
-    found = set()
+    ranges, found = _ranges(program, _as_indices(nodes)), set()
     for node in nodes:
-        if (entry := stored.get(node)) and _is_long(node) and not entry.is_state:
-            ends = entry.tensor.aminmax() if entry.tensor.numel() else (0, 0)
-            ranges[node] = int(ends[0]), int(ends[1])
-        elif _is_long(node):
-            ranges[node] = _range(node, ranges)
-        if node in as_indices and not _fits(ranges[node]):
-            ranges[node] = 0, as_indices[node]
         family = graphs.family(node)
         if family in (*_KEEPING_ALL, *_CHOOSING, *_COMPARISONS, *_ARITHMETIC, "argmax", "argmin"):
             wide = [ranges[each] for each in (node, *node.all_input_nodes) if each in ranges]
@@ -49,6 +42,36 @@ def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
             if wide and all(map(_fits, wide + numbers)):
                 found.add(node)
     return found
+
+
+def saturate_narrowings(program: ExportedProgram) -> None:
+    """Clamp what a rewrite casts to int32 only because it is an index.
+
+    One that is out of range then stays so, as an error for the lookup, and does not wrap round.
+    """
+    casts = filter(conversions.changes_width, graphs.operators(program.graph_module))
+    narrowing = [n for n in casts if meta.is_rewritten(n) and n.meta["val"].dtype == torch.int32]
+    ranges = _ranges(program, {}) if narrowing else {}
+    for cast in narrowing:
+        if not _fits(ranges[source := cast.all_input_nodes[0]]):
+            clamp = graphs.add_call(cast, _CLAMP, source, -_MOST, _MOST)
+            clamp.meta = cast.meta | {"val": clamp.meta["val"]}
+            cast.replace_input_with(source, clamp)
+    if narrowing:
+        programs.restore_invariants(program)
+
+
+def _ranges(program: ExportedProgram, as_indices: Mapping[fx.Node, int]) -> dict[fx.Node, Range]:
+    stored, ranges = programs.stored(program), dict[fx.Node, Range]()
+    for node in filter(_is_long, graphs.host_nodes(program.graph_module)):
+        if (entry := stored.get(node)) and not entry.is_state:
+            ends = entry.tensor.aminmax() if entry.tensor.numel() else (0, 0)
+            ranges[node] = int(ends[0]), int(ends[1])
+        else:
+            ranges[node] = _range(node, ranges)
+        if node in as_indices and not _fits(ranges[node]):
+            ranges[node] = 0, as_indices[node]
+    return ranges
 
 
 def _as_indices(nodes: list[fx.Node]) -> dict[fx.Node, int]:

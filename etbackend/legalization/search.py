@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta
-from etbackend.errors import EtBackendError, EtBackendWarning, summary
+from etbackend.errors import EtBackendError, summary
 from etbackend.legalization import checking, conversions, costs
 from etbackend.legalization.answers import Answer, Blocked, Solution
 from etbackend.legalization.asking import Asker
@@ -46,23 +46,40 @@ class Search:
     def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
         """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
         self._asker.move_to(origin)
-        answer = self._roots.get(key := (call.key, call.fits_int32, idiom))
+        is_faint = meta.is_faint(origin)
+        answer = self._roots.get(key := (call.key, call.fits_int32, is_faint, idiom))
         body = answer.refused_in if isinstance(answer, Blocked) else None
         if body and self._asker.changes_its_mind(body):  # A yes is put to the test by the plan.
             self._answers, self._roots = {}, {}
         if key not in self._roots:
-            self._roots[key] = self._deepening(call, [[idiom]] if idiom else self._rules(call))
+            self._roots[key] = (
+                self._deepening(call, [[idiom]]) if idiom else self._root(call, is_faint)
+            )
         return self._roots[key]
+
+    def _root(self, call: Call, is_faint: bool) -> Answer:
+        """Only an operator of the model's may get a lossy rule, so that no loss is magnified."""
+        authors, ours, lossy = self._rules(call)
+        below_a_step = self._in_integers and not is_faint
+        allowed = [r for r in lossy if r in self._target.lossy or (r.in_integers and below_a_step)]
+        answer = self._deepening(call, [authors, [*ours, *allowed]])
+        if isinstance(answer, Blocked):
+            found = self._deepening(call, [[rule for rule in lossy if rule not in allowed]])
+            if isinstance(found, Solution):
+                name, limit = found.rule.name, found.rule.limit
+                reason = f"lossy_rules=[{name!r}] would rewrite it, but {limit}"
+                return Blocked(reasons=(reason,)) | answer
+        return answer
 
     def body(self, call: Call, rule: Rule) -> Body | Blocked:
         if (key := (call.key, rule)) not in self._bodies:
             try:
                 self._bodies[key] = trace(rule, call, self._target, self._mode, self._allowance)
                 if rule.is_authors:
-                    checking.check(rule, call)
+                    checking.check(rule, call, self._in_integers)
             except Declined as declined:
                 self._bodies[key] = Blocked(reasons=tuple(filter(None, declined.args)))
-            except (EtBackendError, EtBackendWarning):
+            except EtBackendError:
                 raise
             except Exception as error:
                 if rule.is_authors:
@@ -72,13 +89,18 @@ class Search:
         return self._bodies[key]
 
     def _rules(self, call: Call) -> list[list[Rule]]:
-        """Return the author's rules, ours, and ours of last resort."""
+        """Return the author's rules, those of ours that are right here, and the lossy ones."""
         assert call.op is not None
         ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
         ours = [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
-        ours = [rule for rule in ours if self._in_integers or not rule.in_integers]
         authors = [rule for rule in self._target.rules if str(call.op) in rule.operators]
-        return [authors, [r for r in ours if not r.limit], [r for r in ours if r.limit]]
+        right = list(filter(self._is_right, ours))
+        return [authors, right, [rule for rule in ours if rule.limit and rule not in right]]
+
+    def _is_right(self, rule: Rule) -> bool:
+        if rule.in_integers:
+            return self._in_integers and not rule.adds_an_offset
+        return not rule.limit
 
     def _deepening(self, call: Call, ranks: Sequence[Sequence[Rule]]) -> Answer:
         """Try short chains first: what they cost then cuts off most of the longer ones."""
@@ -95,7 +117,7 @@ class Search:
         return blocked
 
     def _solve(self, call: Call, depth: int, limit: float) -> Answer:
-        """Return the cheapest solution for a part, with no rule of last resort."""
+        """Return the cheapest solution for a part, with no lossy rule."""
         answer, searched = self._answers.get((call.key, depth), (Blocked(), -math.inf))
         if isinstance(answer, Blocked) and searched < limit and depth:
             authors, ours, _ = self._rules(call)

@@ -30,6 +30,8 @@ class Target:
     """The operators that it takes undecomposed."""
     rules: Sequence[Rule]
     """Its author's own."""
+    lossy: frozenset[Rule]
+    """The built-in ones that its author has allowed."""
     keeps_transposes: bool
     """Whether it looks for the transpose in front of a product, as ExecuTorch's backends do."""
     units: Callable[[ExportedProgram, Assume], tuple[Sequence[Node], Refusals]]

@@ -49,7 +49,9 @@ class Writer:
     def replace(
         self, node: fx.Node, operands: Mapping[fx.Node, Fact], solution: Solution
     ) -> Written:
-        written = Written(graphs.rewrite_of(node, solution.rule.limit))
+        is_within_a_step = solution.rule.in_integers and meta.is_to_be_quantized(node)
+        note = "" if is_within_a_step and not meta.is_faint(node) else solution.rule.limit
+        written = Written(graphs.rewrite_of(node, note))
         given = [self._operand(self._now.get(each, each), fact) for each, fact in operands.items()]
         results = self._inline(solution, given, node, written)
         for old in graphs.tensor_results(node):

@@ -51,6 +51,7 @@ def target(policy: Policy, partitioner: "AutoTagPartitioner") -> Target:
         plan=plan,
         whole=frozenset(map(str, policy.preserved_ops)),
         rules=policy.rewrites,
+        lossy=policy.lossy,
         keeps_transposes=policy.backend is None,
         units=units,
         takes_integers=declared.takes_integers,

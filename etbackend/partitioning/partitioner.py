@@ -28,7 +28,7 @@ from etbackend.partitioning.adapter import adapter
 from etbackend.partitioning.decomposed import warn_of_decomposed
 from etbackend.partitioning.plan import make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
-from etbackend.rewrites import authors
+from etbackend.rewrites import authors, named_lossy_rules
 
 
 class AutoTagPartitioner(Partitioner):
@@ -49,6 +49,7 @@ class AutoTagPartitioner(Partitioner):
         legalize: Rewrite refused operators into accepted ones. By default, `Backend.legalize`,
             or whether there are `rewrites`.
         rewrites: Functions decorated with `@rewrite`, to try before the backend's and our own.
+        lossy_rules: The names of the lossy rules to allow. By default, `Backend.lossy_rules`.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class AutoTagPartitioner(Partitioner):
         own_state: bool | None = None,
         legalize: bool | None = None,
         rewrites: Iterable[Callable[..., Any]] = (),
+        lossy_rules: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
         self.backend, self.backend_id = _identify(backend)
@@ -80,8 +82,11 @@ class AutoTagPartitioner(Partitioner):
         whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
         label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
         name = type(self).__name__ + label
+        if lossy_rules is None:
+            lossy_rules = self.backend.lossy_rules if self.backend else ()
+        lossy, layout = named_lossy_rules(lossy_rules), Layout.of(self.backend)
         self._policy = Policy(
-            name, self.backend, named, excluded, whole, bool(legalize), own, Layout.of(self.backend)
+            name, self.backend, named, excluded, whole, bool(legalize), own, layout, lossy
         )
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:

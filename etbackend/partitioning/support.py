@@ -34,6 +34,7 @@ class Policy:
     legalize: bool = False
     rewrites: tuple[Rule, ...] = ()
     layout: Layout | None = None
+    lossy: frozenset[Rule] = frozenset()
     assume: Assume = Assume.NOTHING
 
     @property

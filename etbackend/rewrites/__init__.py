@@ -1,11 +1,13 @@
 """The rules by which one operator becomes others, each in plain PyTorch, by family."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
 from etbackend.backend.operators import can_stay_whole
+from etbackend.errors import EtBackendError, nearest
 from etbackend.rewrites import (
     activations,
     arithmetic,
@@ -29,6 +31,19 @@ FAMILIES = {
     for module in (*_MODULES, gathers, forms)
 }
 BUILT_IN = [rule for rules in FAMILIES.values() for rule in rules]
+LOSSY = {rule.name: rule for rule in BUILT_IN if rule.limit}
+
+
+def named_lossy_rules(names: str | Iterable[str]) -> frozenset[Rule]:
+    """Return the built-in rules that an author has named."""
+    given = [names] if isinstance(names, str) else list(names)
+    for name in given:
+        if name not in list(LOSSY):
+            raise EtBackendError(
+                f"There is no lossy rule {name!r}.{nearest(str(name), LOSSY)} Choose from "
+                f"{', '.join(LOSSY)}."
+            )
+    return frozenset(LOSSY[name] for name in given)
 
 
 def _call(op: OpOverload, args: Arguments) -> Any:

@@ -14,6 +14,8 @@ _FLOAT32 = (torch.float32,)
 _ERF = [1.12837927, 0.102769055, -1.9182709e-4, -6.19789422e-4]
 _ERF += [8.76398096e-5, -5.6690182e-6, 1.41893147e-7]
 _GELU = (math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi))
+_REACH_OF_THE_SERIES = {torch.float64: 2**-6, torch.float32: 2**-3}
+_COARSE = "results near 0 have the absolute precision of those near 1"
 
 
 @rule("relu.default", dtypes=NUMBERS)
@@ -54,6 +56,33 @@ def clamp_as_hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     require(low <= high)
     return aten.hardtanh(x, low, high)
+
+
+@rule("clamp.default")
+def clamp_away_from_zero(x: Tensor, low: Any, high: Any) -> Tensor:
+    """`relu(x - low) + low` for a lone bound above 0, and the like for one below 0."""
+    if high is None:
+        require(0 < low < math.inf)
+        return (x + -low).relu() + low
+    require(low is None and -math.inf < high < 0)
+    return -(-x + high).relu() + high
+
+
+@rule("clamp.default", "hardtanh.default", dtypes=WIDE)
+def clamp_between_near_bounds(x: Tensor, low: Any, high: Any) -> Tensor:
+    """Two `relu`, for bounds of one sign that are within a factor of 16."""
+    require(low and high and 1 / 16 <= low / high <= 16)
+    return clamp_from_relu.function(x, low, high)
+
+
+@rule("clamp.default", "hardtanh.default", in_integers=True)
+def clamp_by_correcting(x: Tensor, low: Any, high: Any) -> Tensor:
+    """`x + relu(low - x) - relu(x - high)`, if it is to be quantized."""
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    require(low <= high and (math.isfinite(low) or math.isfinite(high)))
+    if math.isfinite(low):
+        x = x + (-x + low).relu() if low else x.relu()
+    return x - (x + -high).relu() if math.isfinite(high) else x
 
 
 @rule(
@@ -125,21 +154,22 @@ def sigmoid_from_exp(x: Tensor) -> Tensor:
     return ((-x).exp() + 1).reciprocal()
 
 
-@rule("sigmoid.default", limit="results near 0 have the absolute precision of those near 1")
+@rule("sigmoid.default", limit=_COARSE, in_integers=True, adds_an_offset=True)
 def sigmoid_from_tanh(x: Tensor) -> Tensor:
     """`tanh(x / 2) / 2 + 0.5`"""
     return (x * 0.5).tanh() * 0.5 + 0.5
 
 
-@rule("tanh.default", dtypes=_FLOAT32)
+@rule("tanh.default")
 def tanh_from_series(x: Tensor) -> Tensor:
     """A series near 0, and `sigmoid` beyond it."""
-    small = x.clamp(-0.125, 0.125)
+    reach = _REACH_OF_THE_SERIES.get(x.dtype, 0.5)
+    small = x.clamp(-reach, reach)
     beyond = ((x * 2).sigmoid() - (small * 2).sigmoid()) * 2
     return small * polynomial(small * small, (1, -1 / 3, 2 / 15)) + beyond
 
 
-@rule("tanh.default", limit="results near 0 have the absolute precision of those near 1")
+@rule("tanh.default", limit=_COARSE, in_integers=True, adds_an_offset=True)
 def tanh_from_sigmoid(x: Tensor) -> Tensor:
     """`sigmoid(2 * x) * 2 - 1`"""
     return (x * 2).sigmoid() * 2 + -1

@@ -92,7 +92,21 @@ def div_by_scaled_reciprocal(x: Tensor, other: Tensor) -> Tensor:
     return x * (other * scale).reciprocal() * scale
 
 
-@rule("div.Tensor", dtypes=LONG_RANGE, limit="it overflows where the divisor is subnormal")
+@rule("div.Tensor", dtypes=LONG_RANGE)
+def div_by_two_reciprocals(x: Tensor, other: Tensor) -> Tensor:
+    """The same, with another reciprocal in place of the clamp that bounds the scale."""
+    limits = torch.finfo(x.dtype)
+    size = other * (limits.eps / limits.tiny)
+    scale = (size * size + limits.eps / 2).reciprocal() + 1
+    return x * (other * scale).reciprocal() * scale
+
+
+@rule(
+    "div.Tensor",
+    dtypes=LONG_RANGE,
+    limit="it overflows where the divisor is subnormal",
+    in_integers=True,
+)
 def div_by_reciprocal(x: Tensor, other: Tensor) -> Tensor:
     """`x * reciprocal(y)`"""
     return x * other.reciprocal()
@@ -139,11 +153,19 @@ def power_by_multiplying(x: Tensor, exponent: float) -> Tensor:
     return result
 
 
-@rule("pow.Tensor_Scalar", dtypes=WIDE, limit="minus infinity gives NaN")
+@rule("pow.Tensor_Scalar", dtypes=WIDE, limit="minus infinity gives NaN", in_integers=True)
 def power_from_log(x: Tensor, exponent: float) -> Tensor:
     """`exp(log(x) * exponent)`, for an exponent that is not whole."""
     require(math.isfinite(exponent) and exponent % 1)
     return (x.log() * exponent).exp()
+
+
+@rule("pow.Tensor_Scalar", dtypes=WIDE)
+def power_from_guarded_log(x: Tensor, exponent: float) -> Tensor:
+    """The same, after a `maximum` that turns minus infinity into infinity, as `pow` does."""
+    if abs(exponent) != 0.5:  # These are roots, which make NaN of it.
+        x = x.maximum(x * -0.25 + -torch.finfo(x.dtype).max / 2)
+    return power_from_log.function(x, exponent)
 
 
 @general("pow.Tensor_Scalar", "pow.Tensor_Tensor", dtypes=WIDE)

@@ -13,7 +13,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MARK = "__etbackend_rewrites__"
 
 
-def rewrite(*operators: Operator, tolerance: float | None = None) -> Callable[[Function], Function]:
+def rewrite(
+    *operators: Operator, tolerance: float | None = None, finite_only: bool = False
+) -> Callable[[Function], Function]:
     """Declare that the decorated function computes these operators from others, in plain PyTorch.
 
     Put it on a method of a `Backend` or a partitioner, or pass it in the partitioner's `rewrites`.
@@ -23,6 +25,8 @@ def rewrite(*operators: Operator, tolerance: float | None = None) -> Callable[[F
     Args:
         operators: Overloads, packets or names.
         tolerance: How far it may be from the operator, as in `compare`.
+        finite_only: State that the operator never meets an infinity or a NaN, at which the
+            function may then differ from it.
     """
     if not operators or inspect.isfunction(operators[0]):
         raise EtBackendError('@rewrite needs at least one operator, as in @rewrite("aten.silu").')
@@ -30,7 +34,7 @@ def rewrite(*operators: Operator, tolerance: float | None = None) -> Callable[[F
 
     def decorate(function: Function) -> Function:
         plain = getattr(function, "__func__", function)
-        rule = Rule(plain, names, tolerance=tolerance, is_authors=True)
+        rule = Rule(plain, names, tolerance=tolerance, finite_only=finite_only, is_authors=True)
         vars(plain)[_MARK] = (*getattr(plain, _MARK, ()), rule)
         return function
 

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from etbackend import _compat
+from etbackend._compat import exir
 from etbackend.backend.layout import inverse
 from etbackend.rewrites.rule import ANY, require, rule
 from etbackend.rewrites.tools import (
@@ -202,29 +204,36 @@ def where_as_lookup(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
 
 @rule("upsample_nearest2d.vec")
 def nearest_as_expand(x: Tensor, size: Sizes, scales: Sizes) -> Tensor:
-    """`expand`, for whole factors."""
-    if size:
-        static(*size, *x.shape[2:])
-        scales = [new / old for new, old in zip(size, x.shape[2:], strict=True)]
-    for dim, factor in enumerate(scales or (), start=2):
-        require(factor == int(factor))
+    """`expand`, for whole factors at which PyTorch repeats each pixel equally often."""
+    static(*(size or ()), *(x.shape[2:] if size else ()))
+    largest = exir.largest_shape(x)[2:]
+    for dim, sources in enumerate(_nearest_sources(largest, x.dtype, size, scales), start=2):
+        factor = len(sources) // largest[dim - 2]
+        require(factor and (size or scales[dim - 2] == factor))  # type: ignore[index]
+        require(sources == [place // factor for place in range(largest[dim - 2] * factor)])
         outer, length, inner = around(x, dim)
-        copies = x.reshape(outer * length, 1, inner).expand(-1, int(factor), -1)
-        x = copies.reshape(resized(x.shape, dim, length * int(factor)))
+        copies = x.reshape(outer * length, 1, inner).expand(-1, factor, -1)
+        x = copies.reshape(resized(x.shape, dim, length * factor))
     return x
 
 
 @rule("upsample_nearest2d.vec")
 def nearest_as_lookup(x: Tensor, size: Sizes, scales: Sizes) -> Tensor:
     """`index_select` along each axis."""
-    static(*(size or ()), *(shape := x.shape[2:]))
-    with _compat.untraced():  # The operator itself says where each pixel comes from.
-        places = torch.meshgrid(
-            [torch.arange(n, dtype=torch.float32) for n in shape], indexing="ij"
-        )
-        rows, columns = aten.upsample_nearest2d.vec(torch.stack(places)[None], size, scales)[0]
-        rows, columns = rows[:, 0].long(), columns[0].long()
+    static(*(size or ()), *x.shape[2:])
+    rows, columns = map(torch.tensor, _nearest_sources(x.shape[2:], x.dtype, size, scales))
     return x.index_select(2, rows).index_select(3, columns)
+
+
+def _nearest_sources(
+    shape: Sequence[int], dtype: torch.dtype, size: Sizes, scales: Sizes
+) -> list[list[int]]:
+    """Ask the operator where each row and each column comes from, since it rounds in floats."""
+    with _compat.untraced():
+        wide = torch.promote_types(dtype, torch.float32)
+        places = torch.meshgrid([torch.arange(n, dtype=wide) for n in shape], indexing="ij")
+        rows, columns = aten.upsample_nearest2d.vec(torch.stack(places)[None], size, scales)[0]
+        return [rows[:, 0].long().tolist(), columns[0].long().tolist()]
 
 
 @rule("upsample_bilinear2d.vec")

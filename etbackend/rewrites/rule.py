@@ -40,16 +40,19 @@ class Rule:
     dtypes: Collection[torch.dtype] = ANY
     """Those in which it is as good as the operator. All the operands must have the same one."""
     limit: str = ""
-    """Where it is not as good. Such a rule is the last resort, and no other rule builds on it."""
+    """Where it is not as good. In float, such a rule is used only if the author names it."""
     adapts: bool = False
     """Whether it only fits a call to a check, and so is of no use for an undeclared operator."""
     reads_values: bool = False
     """Whether it needs the values of float constants. Those of indices and numbers are given."""
     in_integers: bool = False
-    """Whether it is right only for operands that are quantized, and so finite."""
+    """Whether it is right only for operands that are quantized, and so finite and not tiny."""
+    adds_an_offset: bool = False
+    """Whether it rounds at the size of 1, which is more than a step of a result that is faint."""
     is_general: bool = False
     """Whether `function` takes the operator and its `Arguments`, since it serves several."""
     tolerance: float | None = None
+    finite_only: bool = False
     is_authors: bool = False
 
     @property
