@@ -56,7 +56,7 @@ def assert_runs_like(model, lowered, *calls, backends=(), tolerance=1e-4):
         got = tree_leaves(program(*tree_map_only(torch.Tensor, torch.clone, call)))
         with torch.no_grad():
             want = tree_leaves(model(*tree_map_only(torch.Tensor, torch.clone, call)))
-        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, check_stride=False)
+        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def delegates(lowered, method="forward"):

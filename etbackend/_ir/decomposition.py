@@ -69,7 +69,8 @@ def _export(node: fx.Node) -> ExportedProgram:
     vals = [arg.meta["val"] for arg in node.all_input_nodes]
     examples, dynamic = tuple(map(example, vals)), tuple(map(_dynamic, vals))
     try:
-        program = torch.export.export(_Call(node), (examples,), dynamic_shapes=(dynamic,))
+        shapes = (dynamic,) if vals else None
+        program = torch.export.export(_Call(node), (examples,), dynamic_shapes=shapes)
         return to_edge(program, compile_config=exir.unchecked()).exported_program()
     except Exception as error:
         raise EtBackendError(

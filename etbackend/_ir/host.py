@@ -6,13 +6,13 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, mutation, quantization
+from etbackend._ir import graphs, mutation, quantization, workarounds
 
 
 def without_kernel(program: ExportedProgram) -> dict[OpOverload, list[fx.Node]]:
     """Return the host's operators that the installed runtime lacks, each with its nodes.
 
-    The conversions of torchao's `quantize_` do not count, since saving expands them.
+    Those that saving computes from others do not count, such as torchao's conversions.
     """
     needed = defaultdict(list)
     for node in graphs.operators(program.graph_module):
@@ -20,4 +20,5 @@ def without_kernel(program: ExportedProgram) -> dict[OpOverload, list[fx.Node]]:
         if isinstance(op, OpOverload) and exir.needs_kernel(op) and not quantization.is_intx(node):
             needed[op].append(node)
     kernels = exir.host_kernels() if needed else set()
-    return {op: nodes for op, nodes in needed.items() if exir.kernel_name(op) not in kernels}
+    missing = {op: nodes for op, nodes in needed.items() if exir.kernel_name(op) not in kernels}
+    return {op: nodes for op, nodes in missing.items() if not all(map(workarounds.for_node, nodes))}

@@ -20,19 +20,31 @@ def has_memory(value: object) -> TypeGuard[Tensor]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it has one of the two layouts that ExecuTorch's kernels take."""
+    """Whether its memory holds its values, in one of the two layouts that ExecuTorch takes."""
+    if is_lazy_view(tensor):
+        return False
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def is_lazy_view(tensor: Tensor) -> bool:
+    """Whether PyTorch has only noted that it is the conjugate, or the negation, of its memory."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def row_major(tensor: Tensor) -> Tensor:
+    """Return the same values, in row-major memory that holds them as they are."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def identity(tensor: Tensor) -> tuple[object, ...]:
     """Return a key that is equal for tensors that are the same window on the same memory."""
     window = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    return (_compat.storage_id(tensor), *window)
+    return (_compat.storage_id(tensor), *window, tensor.is_conj(), tensor.is_neg())
 
 
 def raw(tensor: Tensor) -> memoryview:
     """Return the elements in row-major order, without a copy when they already are."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    flat = row_major(tensor.detach().cpu()).reshape(-1)
     if not flat.numel():
         return memoryview(b"")
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -152,7 +152,7 @@ def compare(
         calls: A tuple of inputs, or a list of such tuples to run in order.
         kwargs: Keyword inputs for every call.
         tolerance: Relative to each element plus its tensor's median magnitude. By default 1e-4,
-            or 2e-2 for 16-bit floats. Integers must be equal.
+            or 2e-2 for 16-bit floats, and then a steady bias fails too. Integers must be equal.
         native: Which of a backend's runtimes to use. By default the registered one, or Python.
             What is registered stays as it is.
         narrow: On a mismatch, look for the delegate and the operator that cause it.

@@ -202,9 +202,11 @@ class _Stepwise(Reference):
     def _note(self, delegate: Any, unit: Node, got: Any, want: Any, values: repro.Values) -> None:
         tolerance = self._options["tolerance"]
         if unit.scheme and unit.scheme.dynamic and tolerance is None:
-            tolerance = _DYNAMIC_TOLERANCE
-        steps, drift, problem = 0, 0.0, numerics.difference(got, want, tolerance).problem
-        noise, is_noisy = None, False
+            problem = numerics.difference(got, want, _DYNAMIC_TOLERANCE).problem
+            problem = problem or numerics.steady_bias(got, want)
+        else:
+            problem = numerics.difference(got, want, tolerance).problem
+        steps, drift, noise, is_noisy = 0, 0.0, None, False
         if any(value.quantization for value in unit.outputs) and _are_integers(got, want):
             steps, problem = _in_steps(got, want, self._options["steps"])
             drift = float((got.double() - want).mean()) if want.numel() >= _MANY else 0.0

@@ -191,7 +191,8 @@ def _examples(request: Request) -> dict[str, Any]:
                 f"An example input has the layout {tensor.layout}, and ExecuTorch has only dense "
                 "tensors. Pass x.to_dense(), or its indices and its values as two inputs."
             )
-        dense = outside_inference_mode(tensor) if tensors.is_dense(tensor) else tensor.contiguous()
+        is_dense = tensors.is_dense(tensor)
+        dense = outside_inference_mode(tensor) if is_dense else tensors.row_major(tensor)
         repeated = _compat.storage_id(dense) in seen
         seen.add(_compat.storage_id(tensor))
         return dense.clone() if repeated else dense

@@ -13,7 +13,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def keep_numbers_exact(program: ExportedProgram) -> None:
-    """Protect the numbers that `to_edge` would spoil, as in `half * 1e5` or `double * 1e-60`.
+    """Protect the numbers that `to_edge` would spoil, as in `half * 1e5` or `x * 1j`.
 
     It makes each a float32 tensor, and then converts that to the dtype of the other operand.
     """
@@ -22,8 +22,8 @@ def keep_numbers_exact(program: ExportedProgram) -> None:
         result = node.meta.get("val")
         if not isinstance(node.target, _compat.OpOverload) or not isinstance(result, Tensor):
             continue
-        if result.dtype in (torch.float64, torch.complex128):
-            _hold_as_doubles(node)
+        if result.dtype == torch.float64 or result.is_complex():
+            _hold_as_tensors(node, result.dtype)
         elif result.dtype in _HALVES and _name(node) in _SCALING:
             other = constants.get(node.args[1], node.args[1])  # type: ignore[arg-type]
             _pass_as_scalar(node, other, result.dtype)
@@ -33,13 +33,13 @@ def _name(node: fx.Node) -> str:
     return graphs.op_name(node).removeprefix("aten.").rpartition(".")[0].rstrip("_")
 
 
-def _hold_as_doubles(node: fx.Node) -> None:
+def _hold_as_tensors(node: fx.Node, dtype: torch.dtype) -> None:
     parameters = _compat.schema(node.target).arguments  # type: ignore[arg-type]
     for index, (number, parameter) in enumerate(zip(node.args, parameters, strict=False)):
-        is_number = isinstance(number, int | float) and str(parameter.type) == "Tensor"
-        if is_number and torch.tensor(number).item() != number:
-            double = torch.tensor(number, dtype=torch.float64)
-            node.update_arg(index, graphs.add_attribute(node, f"{node.name}_scalar", double))
+        is_number = isinstance(number, int | float | complex) and str(parameter.type) == "Tensor"
+        if is_number and (dtype.is_complex or torch.tensor(number).item() != number):
+            exact = torch.tensor(number, dtype=dtype)
+            node.update_arg(index, graphs.add_attribute(node, f"{node.name}_scalar", exact))
 
 
 def _pass_as_scalar(node: fx.Node, other: object, dtype: torch.dtype) -> None:

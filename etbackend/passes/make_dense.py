@@ -14,7 +14,7 @@ def make_dense(program: ExportedProgram) -> None:
     lifted = [entry for node, entry in programs.stored(program).items() if node.op == "placeholder"]
     strided = [entry for entry in lifted if not tensors.is_dense(entry.tensor)]
     for entry in strided:
-        dense = standing_for(source_of(entry.tensor), entry.tensor.detach().contiguous())
+        dense = standing_for(source_of(entry.tensor), tensors.row_major(entry.tensor.detach()))
         programs.replace_tensor(program, entry, dense)
         entry.node.meta["val"] = exir.fake(dense, program.graph)
     for node in graphs.operators(program.graph_module):

@@ -35,8 +35,10 @@ from etbackend.passes.refuse_without_data import refuse_without_data
 from etbackend.passes.register_strays import register_strays
 from etbackend.passes.remove_tags import remove_tags
 from etbackend.passes.replace_wrong_kernels import replace_wrong_kernels
+from etbackend.passes.resolve_lazy_views import resolve_lazy_views
 from etbackend.passes.round_numbers import round_numbers
 from etbackend.passes.runner import Stage, all_methods, all_programs, each_method, each_program
+from etbackend.passes.saturate_quantizes import saturate_quantizes
 from etbackend.passes.separate_updates import separate_updates
 from etbackend.passes.split_uncopyable import split_uncopyable
 from etbackend.passes.store_views import store_views
@@ -67,6 +69,7 @@ BEFORE_DECOMPOSITION: Stage = [
     each_program(anchor_as_strided),
     each_program(keep_numbers_exact),
     each_program(straighten_nonzero),
+    each_program(resolve_lazy_views),
     each_program(make_dense),
 ]
 
@@ -177,6 +180,7 @@ FOR_THE_HOST: Stage = [
 BEFORE_SAVING: Stage = [
     each_program(refuse_changed_weights),
     each_program(use_plain_containers),
+    each_program(saturate_quantizes),
 ]
 
 FOR_A_DATA_FILE: Stage = [each_program(store_views), each_program(drop_unread_tensors)]

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs
-from etbackend._ir.workarounds import MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT32
+from etbackend._ir.workarounds.sums import MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT32
 
 _ADDING_IN_16_BITS = {"avg_pool2d", "convolution", "cumsum", "var", "var_mean"}
 _ADDING_ONE_BY_ONE = {"avg_pool2d", "cumsum", "mean", "sum", "var", "var_mean"}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etbackend._ir.workarounds import per_channel
+from etbackend._ir.workarounds.sums import per_channel
 from etbackend.rewrites.rule import WIDE, require, rule
 from etbackend.rewrites.tools import (
     MOST_PIECES,

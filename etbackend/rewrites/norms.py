@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload
-from etbackend._ir import workarounds
+from etbackend._ir.workarounds import sums
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
 from etbackend.rewrites.tools import aten, axes, axis, pad_axis, part, static
 
@@ -21,7 +21,7 @@ def layer_norm_by_definition(
     x: Tensor, shape: list[int], weight: Weight, bias: Weight, eps: float
 ) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
-    normal, mean, scale = workarounds.normalize(x, list(range(-len(shape), 0)), eps)
+    normal, mean, scale = sums.normalize(x, list(range(-len(shape), 0)), eps)
     return _affine(normal, weight, bias), mean, scale
 
 
@@ -63,7 +63,7 @@ def layer_norm_with_both(
 @rule("native_group_norm.default", dtypes=WIDE)
 def group_norm_by_definition(*args: Any) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
-    return workarounds.group_norm(*args)
+    return sums.group_norm(*args)
 
 
 @rule("native_group_norm.default")
@@ -73,14 +73,14 @@ def group_norm_as_layer_norm(x: Tensor, weight: Weight, bias: Weight, *args: Any
     rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     static(rows.shape[2])
     normal = aten.native_layer_norm(rows, rows.shape[2:], None, None, eps)[0]
-    return workarounds.per_channel(normal.reshape(x.shape), weight, bias)
+    return sums.per_channel(normal.reshape(x.shape), weight, bias)
 
 
 @rule("_native_batch_norm_legit.no_stats", dtypes=WIDE)
 def instance_norm_by_definition(*args: Any) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
     require(args[3])  # `training`
-    return workarounds.batch_norm(*args)
+    return sums.batch_norm(*args)
 
 
 @rule("_native_batch_norm_legit_no_training.default")
@@ -90,9 +90,9 @@ def batch_norm_as_scale_and_shift(
     """A multiplication and an addition."""
     scale, shift = scale_and_shift(weight, bias, mean, variance, eps)
     if x.dtype in WIDE:
-        return workarounds.per_channel(x, scale, shift)
-    centred = workarounds.per_channel(x, None, -mean)  # In 16 bits, the shift would cancel.
-    return workarounds.per_channel(centred, scale.to(x.dtype), bias)
+        return sums.per_channel(x, scale, shift)
+    centred = sums.per_channel(x, None, -mean)  # In 16 bits, the shift would cancel.
+    return sums.per_channel(centred, scale.to(x.dtype), bias)
 
 
 def scale_and_shift(

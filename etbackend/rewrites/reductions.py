@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload
-from etbackend._ir.workarounds import MOST_TERMS_IN_FLOAT32
+from etbackend._ir.workarounds.sums import MOST_TERMS_IN_FLOAT32
 from etbackend.rewrites.rule import ANY, LONG_RANGE, WIDE, Arguments, general, require, rule
 from etbackend.rewrites.tools import aten, axes, axis, number, part, static
 

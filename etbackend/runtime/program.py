@@ -14,6 +14,7 @@ from torch import Tensor
 from etbackend import _text, constraints
 from etbackend._compat import exir, pytree
 from etbackend._files import StrPath, expanded
+from etbackend._ir import tensors
 from etbackend.backend.device import check_options
 from etbackend.errors import EtBackendError, IncompatibleBlobError, nearest, summary
 from etbackend.runtime import bridge, build, integrity, pte, registry, threads
@@ -176,7 +177,9 @@ class Method:
             ):
                 laid_out = torch.empty_permuted(value.shape, expected.dim_order, dtype=value.dtype)
                 same = laid_out.stride() == value.stride() and value.is_cpu
-                return value.detach() if same else laid_out.copy_(value.detach())
+                if same and not tensors.is_lazy_view(value):
+                    return value.detach()
+                return laid_out.copy_(value.detach())
         got = (
             _text.signature(value.dtype, value.shape) if isinstance(value, Tensor) else repr(value)
         )

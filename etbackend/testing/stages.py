@@ -17,7 +17,7 @@ from etbackend import runtime, saving
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
-from etbackend.errors import EtBackendError, EtBackendWarning, UnavailableError, summary
+from etbackend.errors import EtBackendError, UnavailableError, summary
 from etbackend.legalization import target_of
 from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
@@ -40,8 +40,6 @@ class Built:
     host_operators: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
     cannot_run: str | None = None
-    warning: str | None = None
-    """What etbackend said while it lowered or saved the case."""
 
 
 class Compiler:
@@ -60,12 +58,10 @@ class Compiler:
 
     def build(self, name: str, delegate: bool) -> Built:
         builder = suites.find(name, self._target)
-        with warnings.catch_warnings(record=True, action="always") as seen:
+        with warnings.catch_warnings(action="ignore"):
             case = builder()
             case = case.in_integers() if self._quantizes and case.in_integers else case
-            built = self._build_calls(case) if case.without else self._build(builder, delegate)
-        told = (str(each.message) for each in seen if each.category is EtBackendWarning)
-        return replace(built, warning=next(told, None))
+            return self._build_calls(case) if case.without else self._build(builder, delegate)
 
     def _build_calls(self, case: Case) -> Built:
         """Lower independent calls, leaving out those that the backend does not take whole."""

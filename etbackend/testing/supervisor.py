@@ -85,15 +85,13 @@ class Supervisor:
 
 
 def _of_the_host(name: str, built: Built, failure: Failure | None) -> Result:
-    """The host declares nothing, so it is wrong only where it gives a wrong number unannounced."""
+    """The host declares nothing, so it is wrong only where it gives a wrong number."""
     facts = built.delegates, built.host_operators
     if failure is None:
         return Result(name, results.MATCHED, None, "", *facts)
-    if failure.fault == results.MISMATCH and not built.warning:
+    if failure.fault == results.MISMATCH:
         return Result(name, results.WRONG, failure.fault, failure.detail, *facts)
-    return Result(
-        name, results.CANNOT_RUN, None, built.warning or failure.detail, *facts, failure.log
-    )
+    return Result(name, results.CANNOT_RUN, None, failure.detail, *facts, failure.log)
 
 
 def _target(settings: Settings) -> targets.Target:

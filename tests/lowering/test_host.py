@@ -1,10 +1,14 @@
 """What is left to the host gives PyTorch's numbers, or the user is told before the file exists."""
 
+import functools
+from math import inf as INF
+from math import nan as NAN
+
 import pytest
 import torch
 import torch.nn.functional as F
 from etbackend.partitioners import SamplePartitioner
-from support import ROUTES, Model, assert_runs_like, lower_by
+from support import ROUTES, Model, assert_runs_like, load, lower_by
 from torch import nn, randn
 from torch.export import Dim
 
@@ -134,11 +138,103 @@ def test_sums_of_doubles_and_large_integers_keep_their_digits():
     )
 
 
-def test_what_has_no_workaround_is_named_with_its_line():
-    model = Model(lambda m, x: F.interpolate(x, (2, 2), mode="bilinear", antialias=True))
-    lowered = etbackend.lower(model, (torch.ones(1, 1, 4, 4, dtype=torch.uint8),))
-    with pytest.warns(EtBackendWarning, match=r"_aa.* at .*\.py:\d+.*Resize floats"):
-        lowered.to_executorch()
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_resize_of_bytes_rounds_as_pytorch_does(antialias):
+    def forward(x):
+        ways = [{"size": (4, 23)}, {"size": (9, 5), "align_corners": True}, {"scale_factor": 0.6}]
+        return [F.interpolate(x, mode="bilinear", antialias=antialias, **way) for way in ways]
+
+    on_the_host(forward, (torch.randint(256, (2, 3, 9, 17), dtype=torch.uint8),), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_an_antialiased_resize_of_any_size(dtype):
+    calls = [(torch.randint(256, (1, 3, *size)).to(dtype),) for size in ((20, 9), (6, 40), (3, 7))]
+    if dtype.is_floating_point:
+        calls[1][0][0, 0, 3, 11] = NAN
+    sizes = {2: Dim("height", min=2, max=32), 3: Dim("width", min=2, max=40)}
+    resize = functools.partial(F.interpolate, size=(6, 7), mode="bilinear", antialias=True)
+    on_the_host(resize, *calls, dynamic_shapes=((sizes,),))
+
+
+def test_an_integer_range_of_fractions():
+    on_the_host(lambda x: torch.arange(-1.5, 7.2, 1.5, dtype=torch.int32) + x[0], (INTEGERS,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_max_pooling_keeps_a_nan_and_its_index(dtype):
+    def forward(x):
+        return F.max_pool2d(x, 3, 2, 1, return_indices=True), F.max_pool1d(x[0], 2)
+
+    x = randn(2, 2, 20, 20).where(torch.rand(2, 2, 20, 20) > 0.1, NAN)
+    on_the_host(forward, (x.to(dtype),))
+
+
+def test_nans_and_infinities_in_other_kernels():
+    def forward(x):
+        distances = F.pdist(x, 0), F.pdist(x, INF), torch.cdist(x, x, 0), torch.cdist(x, x, INF)
+        resized = F.interpolate(x[None, None], (4, 2), mode="bilinear", antialias=True)
+        dropped, _ = aten.native_dropout(x, 1.0, True)
+        return x.sign(), *distances, resized, dropped, x[1, 1].log_softmax(0)
+
+    on_the_host(forward, (torch.tensor([[1, NAN, 2], [0, INF, -3], [1, 2, 3], [0, 2, 5]]),))
+
+
+def test_dropout_scales_up_what_it_keeps():
+    model, x = Model(lambda m, x: aten.native_dropout(x, 0.75, True)[0]), torch.ones(400)
+    assert load(etbackend.lower(model, (x,)))(x).unique().tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+def test_a_quantize_saturates_however_large_its_input(dtype):
+    def forward(x):
+        ends = torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
+        channels = Q.quantize_per_channel(x, scales, torch.tensor([0, 3]), 0, *ends)
+        return Q.quantize_per_tensor(x, 0.01, 3, *ends), channels
+
+    scales = torch.tensor([1e-3, 0.5], dtype=torch.float64)
+    on_the_host(forward, (torch.tensor([[INF, 3e38, 1e18, -INF, -1e25, 0.3]] * 2),), tolerance=0)
+
+
+def test_rotary_embeddings_in_complex_numbers():
+    def forward(m, x, angles):
+        pairs = torch.view_as_complex(x.float().reshape(1, 5, 2, -1, 2))
+        made = torch.polar(torch.ones_like(angles), angles) * 1.5
+        turns = m.table[1:6].view(1, 5, 1, 4), made[None, :, None]
+        return [torch.view_as_real(pairs * turn).flatten(3).type_as(x) for turn in turns]
+
+    model = Model(forward, table=torch.polar(torch.ones(8, 4), randn(8, 4)))
+    call = randn(1, 5, 2, 8), randn(5, 4)
+    assert_runs_like(model, etbackend.lower(model, call, SamplePartitioner()), call)
+
+
+def test_complex_arithmetic_that_would_overflow_or_broadcast():
+    def forward(z, w, x):
+        made = torch.complex(x, x.flip(0))
+        return z.abs(), z / w, z / w[:1], z * w[:1], z + w[:1], z - x, z * x, made, (1j * x).exp()
+
+    z = torch.tensor([[3e30 + 4e30j, 1e-30j, 0], [1 + 2j, -3, 2j]])
+    w = torch.tensor([[1e30 - 2e30j, 1e-25 + 1e-25j, 1], [2 - 1j, 1j, 4]])
+    on_the_host(lambda z, w, x: forward(z, w, x)[:3], (z, w, randn(3)))
+    on_the_host(forward, (z.roll(1, 0)[:1].repeat(2, 1), w.flip(0), randn(3)))
+
+
+def test_an_infinite_part_of_a_complex_number_leaves_the_other_alone():
+    pairs = torch.tensor([[1, INF], [-INF, 2], [3, NAN], [INF, -INF]])
+    on_the_host(lambda x: torch.view_as_real(torch.view_as_complex(x)[1:]), (pairs,))
+
+
+def test_lazy_conjugates_and_negations_are_read_by_their_values():
+    def forward(m, z, x):
+        return z * m.turn, z.conj() * z, z.conj().imag + z.imag + x + m.shift
+
+    z, x = torch.randn(4, dtype=torch.complex64), randn(4)
+    model = Model(forward, turn=z.flip(0).conj(), shift=torch._neg_view(randn(4)))
+    calls = [(z, x), (z.conj(), torch._neg_view(x))]
+    for example in calls:
+        program = load(etbackend.lower(model, example))
+        for call in calls:
+            torch.testing.assert_close(program(*call), model(*call))
 
 
 def test_a_workaround_inside_a_branch():
