@@ -22,8 +22,11 @@ SAME_SCALE = INT8.shared()
 CLAMPS = ["relu", "relu6", "hardtanh", "clamp.default"]
 ARITHMETIC = ["add.Tensor", "sub.Tensor", "mul.Tensor"]
 TYPES = {torch.int8: tflite.TensorType.INT8, torch.int32: tflite.TensorType.INT32}
-# How much finer than its operands a result can be. Beyond that, the kernels fail or abort.
-REACH = {"convolution": 2**8, "linear": 2**8, "add": 2**18, "sub": 2**18, "hardswish": 2**7}
+# By how many bits a result can be finer than its operands. Then the kernels overflow or abort.
+REACH = {"convolution": 8, "linear": 8, "add": 6, "sub": 18, "mul": 15, "hardswish": 7}
+# The versions that have these operators in int8, with the options used here. The others are at 2.
+VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 5, "MUL": 3}
+VERSIONS |= dict.fromkeys(["HARD_SWISH", "LEAKY_RELU", "QUANTIZE", "RESHAPE"], 1)
 UNARY = {"sigmoid": "LOGISTIC", "tanh": "TANH", "hardswish": "HARD_SWISH"}
 
 
@@ -34,8 +37,9 @@ def fits(node: Node) -> bool | Unsupported:
         if not value.quantization:
             return Unsupported(f"it computes in {value.dtype}")
     scales = [value.quantization.scale.max() for value in node.inputs]
-    largest = scales[0] * scales[1] if "weight" in node.args else max(scales)
-    is_near = largest < REACH.get(family(node), np.inf) * node.output.quantization.scale
+    is_product = "weight" in node.args or family(node) == "mul"
+    largest = scales[0] * scales[:2][-1] if is_product else max(scales)
+    is_near = largest < 2 ** REACH.get(family(node), 22) * node.output.quantization.scale
     return is_near or Unsupported("its result is too small beside its operands")
 
 
@@ -109,6 +113,7 @@ class LiteRtBackend(Backend):
             out.clamped("DEPTHWISE_CONV_2D", operands, node, "DepthwiseConv2D", **options)
         else:
             out.clamped("CONV_2D", operands, node, "Conv2D", **options)
+            out.versions |= {"CONV_2D": 6} if args["groups"] > 1 else {}
 
     @op("linear", check=weighted, quantized=INT8)
     @pattern("linear", CLAMPS, check=weighted, quantized=INT8)
@@ -231,6 +236,12 @@ def bias(node: Node) -> Value:  # LiteRT's convolutions need one.
     return node.args["bias"] or constant(torch.zeros_like(form.scale).int(), quantization=form)
 
 
+class AligningBuilder(flatbuffers.Builder):
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        self.Prep(16, x.nbytes)  # LiteRT's kernels read a buffer in place, 16 bytes at a time.
+        return super().CreateNumpyVector(x)
+
+
 class Writer:
     """Collects the tables of one `.tflite`."""
 
@@ -239,6 +250,7 @@ class Writer:
         self.model = tflite.ModelT(3, [], [self.graph], "etbackend", [tflite.BufferT()])
         self.tensors: dict[Value, int] = {}
         self.codes: dict[str, int] = {}
+        self.versions = dict(VERSIONS)
 
     def tensor(self, value: Value) -> int:
         if value not in self.tensors:
@@ -292,8 +304,9 @@ class Writer:
     def finish(self, graph: Graph) -> bytes:
         self.graph.inputs = list(map(self.tensor, graph.inputs))
         self.graph.outputs = list(map(self.tensor, graph.outputs))
-        for code in (getattr(tflite.BuiltinOperator, name) for name in self.codes):
-            self.model.operatorCodes.append(tflite.OperatorCodeT(min(code, 127), builtinCode=code))
-        builder = flatbuffers.Builder()
+        for name in self.codes:
+            code, version = getattr(tflite.BuiltinOperator, name), self.versions.get(name, 2)
+            self.model.operatorCodes += [tflite.OperatorCodeT(min(code, 127), None, version, code)]
+        builder = AligningBuilder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())

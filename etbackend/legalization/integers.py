@@ -33,7 +33,7 @@ def attach(program: ExportedProgram, target: Target, constants: Constants | None
         return is_free and target.takes_integers(graphs.op_name(node))
 
     def only_moves(node: fx.Node) -> bool:
-        return is_movement(node) and can_wrap(node)
+        return keeps_its_integers(node) and can_wrap(node)
 
     if constants:
         weights.fold_movement(program, constants, target)
@@ -53,9 +53,13 @@ def attach(program: ExportedProgram, target: Target, constants: Constants | None
 
 
 def is_movement(node: fx.Node) -> bool:
-    if graphs.family(node) == "constant_pad_nd":  # Every scale has an integer for 0.
-        return not graphs.arguments(node).get("value")
     return graphs.family(node) in _MOVEMENT
+
+
+def keeps_its_integers(node: fx.Node) -> bool:
+    """Whether it only moves them, or pads them with 0, for which every scale has an integer."""
+    is_pad = graphs.family(node) == "constant_pad_nd"
+    return not graphs.arguments(node).get("value") if is_pad else is_movement(node)
 
 
 def reading_integers(module: fx.GraphModule) -> set[fx.Node]:
@@ -66,7 +70,7 @@ def reading_integers(module: fx.GraphModule) -> set[fx.Node]:
             carriers.add(node)
         elif not carriers.isdisjoint(node.all_input_nodes) and not quantization.is_conversion(node):
             found.add(node)
-            if graphs.is_getitem(node) or is_movement(node):
+            if graphs.is_getitem(node) or keeps_its_integers(node):
                 carriers.add(node)
     return found
 

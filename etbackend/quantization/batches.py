@@ -7,28 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from etbackend._ir import graphs
-from etbackend.errors import warn
+from etbackend._ir import graphs, meta
+from etbackend.errors import EtBackendError
 
 
 def let_vary(module: fx.GraphModule) -> None:
-    """Leave the batch's size open in each view, if two batches in one then give what each did."""
-    views = [node for node in module.graph.nodes if graphs.family(node) == "view_copy"]
-    vals = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    has_state = any(graphs.family(node) == "copy_" for node in module.graph.nodes)
-    if not views or has_state or not all(isinstance(x, Tensor) and _is_static(x) for x in vals):
+    """Leave the batch's size open in each view, if two batches in one then give what each did.
+
+    If they do not, a view or a rewrite has built the size in, and the module refuses any other.
+    """
+    nodes, inputs = module.graph.nodes, module.graph.find_nodes(op="placeholder")
+    views = [node for node in nodes if graphs.family(node) == "view_copy"]
+    vals = [node.meta["val"] for node in inputs]
+    has_state = any(graphs.family(node) == "copy_" for node in nodes)
+    are_static = all(isinstance(x, Tensor) and _is_static(x) for x in vals)
+    if has_state or not are_static or not (views or any(map(meta.is_rewritten, nodes))):
         return
     before = [view.args for view in views]
     if not _treats_batches_apart(module, vals):
         for view, args in zip(views, before, strict=True):
             view.args = args
-        if any(val.shape[0] > 1 for val in vals):
-            warn(
-                "The model, as the backend takes it, has the size of the example's batch built in, "
-                "and can be deployed only at that size. To deploy at another, export at that one "
-                "and train in batches of it, or export with a dynamic batch."
-            )
+        with module.graph.inserting_before(graphs.first_step(module.graph)):
+            for node, val in zip(inputs, vals, strict=True):
+                module.graph.call_function(require_batch, (node, val.shape[0]))
     module.recompile()
+
+
+@fx.node.has_side_effect
+def require_batch(x: Tensor, size: int) -> None:
+    if x.shape[0] != size:
+        raise EtBackendError(
+            f"The model, as the backend takes it, has the example's batch of {size} built in, and "
+            f"got {x.shape[0]}. Export it at the size that you deploy and train in batches of "
+            "that, or export it with a dynamic batch."
+        )
 
 
 class _Opening(fx.Interpreter):

@@ -11,7 +11,30 @@ from etbackend import _progress
 from etbackend._compat import pytree
 from etbackend._ir import graphs, meta, programs
 from etbackend.errors import EtBackendError, summary
+from etbackend.quantization import masks
 from etbackend.quantization.samples import Call
+
+_FAINT = 0.5
+
+
+class Ranges(masks.Watcher):
+    """Also notes the largest result of each `sigmoid` and `tanh`."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program)
+        self._largest: dict[fx.Node, float] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if graphs.family(n) in ("sigmoid", "tanh") and value.numel():
+            self._largest[n] = max(self._largest.get(n, 0.0), float(value.abs().max()))
+        return value
+
+    def mark_faint(self) -> None:
+        """Mark those whose steps are too fine for a rule that rounds values near 1 on the way."""
+        for node, largest in self._largest.items():
+            if largest < _FAINT:
+                meta.mark_faint(node)
 
 
 def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:

@@ -22,7 +22,7 @@ from etbackend.fx.quantized import LOOKUPS
 from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
-from etbackend.quantization import choosing, masks, training
+from etbackend.quantization import choosing, training
 from etbackend.quantization.edges import with_integer_io
 from etbackend.quantization.quantizer import Quantizer
 from etbackend.quantization.samples import Call, calls_in
@@ -75,8 +75,9 @@ def quantize(
             [example] if is_optional and not calibration else calls_in(calibration, example, aten)
         )
         method = choosing.as_edge(aten, request)
-        watcher = masks.Watcher(method.program)
+        watcher = calibrating.Ranges(method.program)
         in_floats = calibrating.run(watcher, calls, "measuring sample")
+        watcher.mark_faint()
         edge, reasons = choosing.legalized(method, watcher.seen), dict[str, str]()
         vals = programs.input_vals(aten)
         while True:  # A check may go by the scales, which are known only at the end.

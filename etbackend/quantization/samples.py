@@ -28,7 +28,7 @@ def calls_in(calibration: Any, example: Call, program: ExportedProgram) -> list[
             "tuples, such as [(x,) for x in samples], or one large batch."
         )
     wanted, structure = programs.input_vals(program), pytree.tree_structure(example)
-    names = program.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+    names = program.module_call_graph[0].signature.forward_arg_names or ()
     calls: list[Call] = []
     for number, sample in enumerate(calibration):
         _progress.report(f"reading sample {number + 1}")

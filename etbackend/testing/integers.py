@@ -23,8 +23,14 @@ def quantized(case: Case, partitioner: Any) -> ExportedProgram | None:
     tensors = [x for x in pytree.tree_leaves(case.calls) if isinstance(x, Tensor)]
     if not all(x.isfinite().all() for x in tensors):
         return None
-    options = {"calibration": case.calls, "dynamic_shapes": case.dynamic_shapes}
+    # Zeros alone give no scale, and a sample may well be a single 0.
+    ones = pytree.tree_map_only(Tensor, _ones_for_zeros, case.calls[0])
+    options = {"calibration": [*case.calls, ones], "dynamic_shapes": case.dynamic_shapes}
     return quantize(case.model, case.calls[0], partitioner, **options)
+
+
+def _ones_for_zeros(x: Tensor) -> Tensor:
+    return x + 1 if x.is_floating_point() and not x.any() else x
 
 
 def exactly(program: ExportedProgram) -> Callable[..., Any]:

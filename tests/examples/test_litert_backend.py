@@ -1,6 +1,7 @@
 import ast
 
 import api
+import numpy as np
 import pytest
 import torch
 from quantization.any_chip import Deployed
@@ -32,7 +33,7 @@ test_hard_cases = pytest.mark.exhaustive(
 
 def test_it_is_short_and_uses_public_names_only():
     source, public = EXAMPLE.read_text(), {path for path, _ in api.names()}
-    assert len(source.splitlines()) <= 300
+    assert len(source.splitlines()) <= 315
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("etbackend"):
             assert {f"{node.module}.{alias.name}" for alias in node.names} <= public
@@ -73,8 +74,28 @@ def test_a_net_with_squeeze_and_excite_is_one_delegate():
     assert run.whole.count("permute") == 1 and decibels(run.output, model(*calls[0])) > 24
     assert etbackend.compare(program, run.lowered, calls[0])
     blob = delegates(run.lowered)[0].processed_bytes
-    types = {tensor.type for tensor in tflite.ModelT.InitFromPackedBuf(blob).subgraphs[0].tensors}
+    file = tflite.ModelT.InitFromPackedBuf(blob)
+    types = {tensor.type for tensor in file.subgraphs[0].tensors}
     assert types == {tflite.TensorType.INT8, tflite.TensorType.INT32}
+    versions, codes = {c.builtinCode: c.version for c in file.operatorCodes}, tflite.BuiltinOperator
+    wanted = {codes.CONV_2D: 3, codes.FULLY_CONNECTED: 5, codes.ADD: 2, codes.HARD_SWISH: 1}
+    assert wanted.items() <= versions.items()
+    start = np.frombuffer(blob, np.uint8).ctypes.data
+    assert {(each.data.ctypes.data - start) % 16 for each in file.buffers[1:]} == {0}
+
+
+NARROW = {
+    "alone": lambda x: x.clamp(0, 1e-7),
+    "after a sum": lambda x: (x + x).clamp(0, 1e-3),
+    "after a product": lambda x: (x * x).clamp(0, 1e-6),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_a_narrow_clamp_does_not_overflow(name):
+    model, x = Model(lambda m, x: NARROW[name](x + x)), torch.linspace(-20, 20, 256)
+    run = Deployed.quantized(LiteRtBackend(), model, x)
+    assert decibels(run.output, model(x)) > 15
 
 
 @pytest.mark.pretrained

@@ -180,6 +180,10 @@ def test_nans_and_infinities_in_other_kernels():
     on_the_host(forward, (torch.tensor([[1, NAN, 2], [0, INF, -3], [1, 2, 3], [0, 2, 5]]),))
 
 
+def test_a_division_by_one_tiny_element():
+    on_the_host(lambda x: (x / x.sum(), x[:1] / x[1]), (torch.tensor([6e-42, 2e-42]),))
+
+
 def test_dropout_scales_up_what_it_keeps():
     model, x = Model(lambda m, x: aten.native_dropout(x, 0.75, True)[0]), torch.ones(400)
     assert load(etbackend.lower(model, (x,)))(x).unique().tolist() == [0, 4]

@@ -346,5 +346,10 @@ def test_a_rewritten_model_deploys_at_another_batch_size_or_says_that_it_cannot(
     with pytest.raises(EtBackendError, match="convert_pt2e"):
         etbackend.lower(model, (ROWS[0],))
     assert "convolution+relu" in Deployed(only_2d(), convert_pt2e(model), (ROWS[0, :1],)).whole
-    with pytest.warns(EtBackendWarning, match="batch built in"):
-        prepared(Model(lambda m, x: (x + x).flatten().view(8, -1).mean(0)))
+    (model := prepared(Model(lambda m, x: (x + x).flatten().view(8, -1).mean(0))))(ROWS[0])
+    with pytest.raises(EtBackendError, match=r"batch of \d+ built in"):
+        model(ROWS[0, :2])
+    converted = convert_pt2e(model)
+    with pytest.raises(EtBackendError, match=r"batch of \d+ built in"):
+        etbackend.lower(converted, (ROWS[0, :2],))
+    assert Deployed(only_2d(), converted, (ROWS[0],)).ops

@@ -45,6 +45,12 @@ def for_node(node: fx.Node) -> Workaround | None:
 def _for_floats(family: str, args: Any, result: Tensor) -> Workaround | None:
     if family == "trunc_divide" and result.dtype.itemsize == 2 and isinstance(args[1], Tensor):
         return rounding.trunc_divide_halves if math.prod(exir.largest_shape(args[1])) > 1 else None
+    if (
+        family == "div"
+        and _are_wide_and_alike(args)
+        and math.prod(exir.largest_shape(args[1])) == 1
+    ):
+        return special_values.divide
     if family == "addmm":
         most = MOST_TERMS_IN_16_BITS if result.dtype.itemsize == 2 else MOST_TERMS_IN_FLOAT32
         return sums.addmm if exir.largest_shape(args[1])[-1] > most else None
@@ -52,6 +58,11 @@ def _for_floats(family: str, args: Any, result: Tensor) -> Workaround | None:
         given, made = (math.prod(exir.largest_shape(x)) for x in (args[0], result))
         return sums.pool_each_way if given > made * MOST_TERMS_IN_FLOAT32 else None
     return None
+
+
+def _are_wide_and_alike(args: Any) -> bool:
+    dtypes = {getattr(arg, "dtype", None) for arg in args}
+    return dtypes in ({torch.float32}, {torch.float64})
 
 
 def _for_special_values(family: str, args: Any) -> Workaround | None:
@@ -114,7 +125,10 @@ _ON_INTEGERS: dict[str, Workaround] = {
     "remainder": rounding.remainder,
     "bitwise_left_shift": rounding.shift_left,
     "bitwise_right_shift": rounding.shift_right,
-    **dict.fromkeys(("ceil", "floor", "round", "trunc"), rounding.already_whole),
+    "ceil": rounding.already_whole,
+    "floor": rounding.already_whole,
+    "round": rounding.already_whole,
+    "trunc": rounding.already_whole,
 }
 # These kernels compute in float64, which holds 53 bits.
 _IN_DOUBLES: dict[str, Workaround] = {"fmod": rounding.fmod, "trunc_divide": rounding.trunc_divide}

@@ -14,6 +14,14 @@ def floor_divide(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
     return torch.where(divisor == 0, x / divisor, x // divisor)
 
 
+def divide(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
+    """By a single element, the kernel multiplies by the reciprocal, which can overflow."""
+    x, divisor = torch.broadcast_tensors(x, divisor)
+    if isinstance(x.numel(), int) and x.numel() == 1:
+        return (torch.stack([x, x]) / torch.stack([divisor, divisor]))[0]
+    return x / divisor
+
+
 def sign(x: Tensor) -> Tensor:
     """The kernel keeps a NaN, which PyTorch makes 0."""
     return torch.where(x.isnan(), 0, x).sign()

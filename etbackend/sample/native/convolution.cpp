@@ -13,7 +13,7 @@ namespace sample {
 namespace {
 
 struct Prepared {
-  Tensor *packed, *bias;
+  Tensor *packed, *scales, *bias;
 };
 
 // Packs the weight. A batch norm that follows becomes part of it and of the bias.
@@ -62,7 +62,7 @@ Prepared prepare(Plan& plan, const Simd& simd, const Filter& filter, Tensor* wei
            });
     }
   });
-  return {packed, shifts};
+  return {packed, scales, shifts};
 }
 
 // Copies the rows of one block into `rows`.
@@ -123,8 +123,8 @@ bool convolution(Plan& plan, const Node& node) {
   const Dims order = channels_last(rank, rank - 2);
   const Node* norm = fuse_batch_norm(plan, node.output());
   const bool in_tiles = winograd::suits(node, filter);
-  const Prepared prepared =
-      prepare(plan, simd, filter, plan.row_major(weight), bias, norm, in_tiles);
+  Tensor* plain = plan.row_major(weight);
+  const Prepared prepared = prepare(plan, simd, filter, plain, bias, norm, in_tiles);
   const Epilogue epilogue = fuse_epilogue(plan, (norm ? *norm : node).output(), order);
   in = plan.in_order(in, order);
   Tensor *out = epilogue.out, *residual = epilogue.residual;
@@ -132,15 +132,20 @@ bool convolution(Plan& plan, const Node& node) {
                                    : Dims{kBlockRows, filter.depth()};
   Tensor* scratch = plan.temporary(DType::Float32, Dims{threads.count()} + per_thread);
 
-  plan.step({in, prepared.packed, prepared.bias, residual}, {out, scratch}, [=, &simd, &node] {
+  Plan::Tensors reads = {in, prepared.packed, prepared.bias, residual};
+  if (in_tiles) reads.insert(reads.end(), {plain, prepared.scales});
+  plan.step(reads, {out, scratch}, [=, &simd, &node] {
     const int64_t in_channels = in->sizes[1], channels = filter.channels(), depth = filter.depth();
     require(in_channels == filter.groups * filter.inputs, "its input has other channels");
     const Window window = convolution_window(node, 3, *in, *weight);
     out->resize(Dims{in->sizes[0], channels} + window.get(&Axis::out));
     require(!residual || residual->sizes == out->sizes, "its residual has another shape");
     if (in_tiles) {
-      return winograd::convolve(simd, threads, window, filter, *in, *prepared.packed,
-                                prepared.bias->data<float>(), epilogue, scratch->data<float>());
+      const winograd::Weights weights = {*prepared.packed, plain->data<float>(),
+                                         prepared.scales->data<float>(),
+                                         prepared.bias->data<float>()};
+      return winograd::convolve(simd, threads, window, filter, *in, weights, epilogue,
+                                scratch->data<float>());
     }
     const int64_t pixels = out->numel() / channels;
     if (filter.is_depthwise()) {

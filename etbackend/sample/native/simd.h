@@ -102,7 +102,8 @@ struct Simd {
                    int64_t columns);
   // A null pixel is outside the image. `channels` is a multiple of 16.
   void (*spread_tile)(const float* const* pixels, float* out, int64_t channels);
-  void (*collect_tile)(const float* in, const float* bias, float* const* pixels, int64_t channels);
+  // Returns false if a result is not finite.
+  bool (*collect_tile)(const float* in, const float* bias, float* const* pixels, int64_t channels);
 };
 
 // The widest that this processor runs, or the one that ETBACKEND_SAMPLE_ISA names.

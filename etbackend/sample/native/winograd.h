@@ -43,10 +43,34 @@ inline int64_t tile_stride(const Filter& filter) {
   return kPlaces * (filter.inputs + filter.outputs) + 16;
 }
 
+// The filters in tiles, and as they were given. `scales` and `bias` have one value for each output.
+struct Weights {
+  const Tensor& packed;
+  const float *plain, *scales, *bias;
+};
+
+// One pixel, term by term. The transforms subtract an infinity from itself, and this does not.
+inline void convolve_plainly(const Window& window, const Filter& filter, const float* in,
+                             const Weights& weights, int64_t pixel, float* out) {
+  for (int64_t output = 0; output < filter.outputs; ++output) {
+    float sum = 0;
+    int64_t tap = 0;
+    each_tap(window, false, pixel, [&](int64_t from) {
+      for (int64_t input = 0; from >= 0 && input < filter.inputs; ++input) {
+        sum += in[from * filter.inputs + input] * weights.plain[filter.index(0, output, input, tap)];
+      }
+      ++tap;
+    });
+    out[output] = sum * weights.scales[output] + weights.bias[output];
+  }
+}
+
 // `scratch` has kMostTiles tiles for each thread.
 inline void convolve(const Simd& simd, const Threads& threads, const Window& window,
-                     const Filter& filter, const Tensor& in, const Tensor& packed,
-                     const float* bias, const Epilogue& epilogue, float* scratch) {
+                     const Filter& filter, const Tensor& in, const Weights& weights,
+                     const Epilogue& epilogue, float* scratch) {
+  const Tensor& packed = weights.packed;
+  float* const results = epilogue.out->data<float>();
   const Axis &down = window.axes[1], &across = window.axes[2];
   const int64_t inputs = filter.inputs, outputs = filter.outputs, stride = tile_stride(filter);
   Window tiling = window;
@@ -82,11 +106,15 @@ inline void convolve(const Simd& simd, const Threads& threads, const Window& win
         const int64_t y = 2 * at[1] + n / 2, x = 2 * at[2] + n % 2;
         if (y >= down.out || x >= across.out) continue;
         const int64_t pixel = (image * down.out + y) * across.out + x;
-        pixels[n] = epilogue.out->data<float>() + pixel * outputs;
+        pixels[n] = results + pixel * outputs;
       }
-      simd.collect_tile(products + tile * stride, bias, pixels, outputs);
-      for (float* pixel : pixels) {
-        if (pixel) epilogue.apply(simd, pixel, outputs);
+      const bool is_finite =
+          simd.collect_tile(products + tile * stride, weights.bias, pixels, outputs);
+      for (float* out : pixels) {
+        if (!out) continue;
+        const int64_t pixel = (out - results) / outputs;
+        if (!is_finite) convolve_plainly(window, filter, in.data<float>(), weights, pixel, out);
+        epilogue.apply(simd, out, outputs);
       }
     }
   });
