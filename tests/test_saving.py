@@ -1,11 +1,13 @@
 import errno
 import io
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from support import Model, edge, load, weight
+from torch.export import Dim
 
 import etbackend
 from etbackend import EtBackendError
@@ -156,3 +158,63 @@ def test_a_loaded_file_may_be_replaced_but_not_written_into(tmp_path):
     path.write_bytes(b"shorter")
     with pytest.raises(EtBackendError, match="overwritten while it was loaded"):
         program(X)
+
+
+@pytest.mark.parametrize("name", ["m.pte", "m.ptd"])
+def test_a_damaged_weight_is_noticed(tmp_path, name):
+    model, lowered = lowered_pair()
+    path, data_path = tmp_path / "m.pte", tmp_path / name if name == "m.ptd" else None
+    etbackend.save(lowered, path, data_path=data_path)
+    data = bytearray((tmp_path / name).read_bytes())
+    data[data.index(model.w.detach().numpy().tobytes()) + 61] ^= 1
+    (tmp_path / name).write_bytes(data)
+    for read in (etbackend.runtime.load, etbackend.diagnostics.inspect):
+        for source in (path, path.read_bytes()):
+            with pytest.raises(EtBackendError, match="is damaged: the weight"):
+                read(source, data_path=data_path)
+
+
+@pytest.mark.parametrize("replaced", [0, 1, 2])
+def test_a_kill_leaves_a_pair_that_loads_and_the_next_save_tidies_up(tmp_path, replaced):
+    (old, earlier), (new, later) = lowered_pair(), lowered_pair()
+    path, data_path = tmp_path / "m.pte", tmp_path / "m.ptd"
+    etbackend.save(earlier, path, data_path=data_path)
+    if not (child := os.fork()):
+        steps = [Path.replace] * replaced + [lambda *_: os._exit(9)]
+        Path.replace = lambda *paths: steps.pop(0)(*paths)
+        try:
+            etbackend.save(later, path, data_path=data_path)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    etbackend.runtime.register(SampleBackend())
+    program = etbackend.runtime.load(path, data_path=data_path)
+    torch.testing.assert_close(program(X), (new if replaced == 2 else old)(X))
+    assert len(list(tmp_path.iterdir())) > 2
+    etbackend.save(later, path, data_path=data_path)
+    assert sorted(tmp_path.iterdir()) == [data_path, path]
+    assert old.w.detach().numpy().tobytes() not in data_path.read_bytes()
+
+
+def test_a_tilde_means_home(tmp_path, monkeypatch):
+    etbackend.runtime.register(SampleBackend())
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(home))
+    model, _ = lowered_pair()
+    with etbackend.diagnostics.dump_passes("~/passes"):
+        lowered = etbackend.lower(model, (X,), SamplePartitioner(), cache="~/cache")
+    etbackend.save(lowered, "~/m.pte", data_path="~/m.ptd", artifacts=Path("~/artifacts"))
+    etbackend.explain(lowered).save("~/page.html")
+    assert etbackend.diagnostics.inspect("~/m.pte", data_path="~/m.ptd").methods
+    torch.testing.assert_close(etbackend.runtime.load("~/m.pte", data_path="~/m.ptd")(X), model(X))
+    made = {"passes", "cache", "m.pte", "m.ptd", "artifacts", "page.html"}
+    assert os.listdir() == ["home"] and made <= set(os.listdir(home))
+
+
+@pytest.mark.parametrize("size", [Dim("n"), Dim.AUTO, Dim.DYNAMIC])
+def test_a_size_with_no_maximum_is_refused(size, tmp_path):
+    lowered = etbackend.lower(torch.nn.ReLU(), (X,), dynamic_shapes=({0: size},))
+    with pytest.raises(EtBackendError, match="dimension 0 of input 0.*no maximum"):
+        etbackend.save(lowered, tmp_path / "m.pte")
+    assert not list(tmp_path.iterdir())

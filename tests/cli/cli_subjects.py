@@ -103,6 +103,9 @@ def samples():
 
 
 class Listing(SampleBackend):
+    def cache_key(self):
+        return []
+
     id = "SampleBackend"
 
     def compile(self, graph):

@@ -2,6 +2,7 @@ import json
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import python
@@ -187,6 +188,21 @@ def test_quantize_and_the_commands_that_take_its_options(run):
     ]:
         status, _, err = run("explain", *subject, *options)
         assert status == 2 and message in err
+
+
+def test_calibration_data_from_numpy(run, monkeypatch):
+    def edges(name):
+        options = "-b", f"{SUBJECTS}:integer_chip", "--integer-io", "-o", "~/m.pte"
+        return answer(run, "lower", NET, "--calibration", name, *options)["edges"]
+
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    data = torch.randn(7, 4)
+    torch.save(data, "data.pt")
+    np.save("data.npy", data.double().numpy())
+    np.savez("named.npz", x=data.numpy(), labels=np.arange(7))
+    np.savez_compressed("plain.npz", *data.split(2))
+    found = [edges(f"~/{name}") for name in ("data.pt", "data.npy", "named.npz", "plain.npz")]
+    assert found == found[:1] * 4 and Path("m.pte").exists()
 
 
 def test_lower_takes_a_cache_and_jobs_and_writes_artifacts(run):

@@ -17,11 +17,14 @@ POISON = 12.5
 class Picky(SampleBackend):
     """Asks `fits` and `verdict` about each graph, and logs those that it is to compile."""
 
-    id = "SampleBackend"
+    id, options = "SampleBackend", ()
 
     def __init__(self, *, fits=None, verdict=None, **attributes):
         self.fits, self.verdict, self.compiled = fits, verdict, []
         vars(self).update(attributes)
+
+    def cache_key(self):
+        return self.options
 
     def partition_fits(self, partition):
         return self.fits(partition) if self.fits else True

@@ -1,8 +1,8 @@
 """`cache=` and `jobs=`: less time, and the same bytes."""
 
-import functools
-import logging
+import importlib
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +11,7 @@ import pytest
 import torch
 from compiling.compilers import Picky, budget, chain, saved, silent
 from quantization.any_chip import npu
-from support import Model, NegToMul, assert_runs_like, graphs_of, python
+from support import Model, NegToMul, assert_runs_like, delegates, graphs_of, python
 from torch import nn
 
 import etbackend
@@ -19,6 +19,7 @@ from etbackend import AutoTagPartitioner, Backend, EtBackendError, op
 from etbackend.backend import Compiled
 from etbackend.compiling import keys
 from etbackend.errors import EtBackendWarning
+from etbackend.sample import SampleBackend
 
 X, W = torch.randn(2, 4), torch.randn(4)
 
@@ -52,7 +53,7 @@ CHANGES = {
     "a weight": lambda: {"model": usual(w=one_bit(W))},
     "a compile spec": lambda: {"specs": {"level": b"2"}},
     "the version": lambda: {"backend": Picky(version="2")},
-    "an option": lambda: {"backend": Picky(_level=2)},
+    "an option": lambda: {"backend": Picky(options={"level": 2})},
 }
 
 
@@ -70,9 +71,9 @@ def test_each_field_of_a_graph_is_in_its_key():
     value, form = graph.inputs[0], graph.inputs[0].quantization
     others = [replace(form, scale=form.scale * 2), replace(form, zero_point=form.zero_point + 1)]
     values = [replace(value, quantization=other) for other in (form, *others)]
-    values += [replace(value, name="other"), replace(value, dim_order=(0, 2, 3, 1))]
+    values += [replace(value, dim_order=(0, 2, 3, 1))]
     found = [replace(graph, inputs=(each,)) for each in values]
-    changes = {"module": "m", "emitter": "e", "scheme": None, "name": "n", "parts": ()}
+    changes = {"module": "m", "emitter": "e", "scheme": None, "parts": ()}
     (node,) = (node for node in graph.nodes if node.parts)
     nodes = [node, *(replace(node, **{field: new}) for field, new in changes.items())]
     found += [replace(graph, nodes=(each,)) for each in nodes]
@@ -87,91 +88,97 @@ def test_each_field_of_a_graph_is_in_its_key():
     assert len(set(map(keys.of_graph, found))) == len(found)
 
 
-def made(level=1, code=0, **attributes):
-    """Return a backend whose class is made anew, as in a notebook."""
+def test_an_operator_more_does_not_rename_later_partitions_out_of_the_cache(tmp_path):
+    def model(first):
+        return Model(lambda m, x, y: (first(x).sin() * y).relu())
 
-    class Chip(Backend):
-        table = {torch.ops.aten.add.Tensor: "ADD", "sizes": {1, 2, 3}}  # noqa: RUF012
+    def compiled(first):
+        partitioner = AutoTagPartitioner(backend := Picky(), exclude=["sin"])
+        lowered = etbackend.lower(model(first), (X, X + 1), partitioner, cache=tmp_path)
+        assert_runs_like(model(first), lowered, (X, X + 1))
+        return len(backend.compiled)
 
-        @op("add")
-        def add(self, node):
-            return level
-
-        @functools.cached_property
-        def tool(self):
-            return "cc"
-
-    Chip.helper = staticmethod([lambda: "one", lambda: "two"][code])
-    for name, value in attributes.items():
-        setattr(Chip, name, value)
-    chip = Chip()
-    chip.lock, chip.log, chip.me = threading.Lock(), logging.getLogger("chip"), chip
-    return chip
+    assert [compiled(lambda x: x + x), compiled(lambda x: (x * x).relu())] == [2, 1]
 
 
-def test_a_backends_key_covers_its_code_and_its_class():
-    assert [*keys.of_backend(made()).values()] == [*keys.of_backend(made()).values()]
-    others = [made(level=2), made(code=1), made(flags=["-O1"]), made(flags=["-O2"]), made(w=W)]
-    found = map(keys.of_backend, [made(), *others, made(w=one_bit(W))])
-    assert len({tuple(parts.values()) for parts in found}) == 7
+def blob(backend, cache):
+    partitioner = AutoTagPartitioner(backend)
+    lowered = etbackend.lower(Model(lambda m, x: -x), (X,), partitioner, cache=cache)
+    return delegates(lowered)[0].processed_bytes
 
 
-def test_what_compile_notes_on_the_backend_is_no_option(tmp_path):
-    backend, other = Picky(), CHANGES["a weight"]()
-    counts = [compiles(tmp_path, backend=backend, **each) for each in ({}, {}, other, {}, other)]
-    assert counts == [1, 0, 1, 0, 0]
-    backend.level = 3
-    assert compiles(tmp_path, backend=backend) == 1
+class Unkeyed(Backend):
+    def __init__(self, config=None):
+        self.config, self.address = config, 0
+
+    @op("neg")
+    def neg(self, node): ...
+
+    def compile(self, graph):
+        self.address += 64
+        return self.config.read_bytes() if self.config else b"%d" % self.address
 
 
-def test_nor_is_a_log_that_several_backends_share(tmp_path):
-    log = []
-    backends = [Picky(verdict=lambda graph: log.append(graph), level=n) for n in (1, 2, 1, 2)]
-    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 0, 0]
+class Keyed(Unkeyed):
+    def cache_key(self):
+        return [self.config, self.address]
 
 
-def test_nor_is_a_count(tmp_path):
-    class Counting(Picky):
-        count = 0
-
-        def compile(self, graph):
-            self.count += 1
-            return super().compile(graph)
-
-    first = Counting()
-    assert [compiles(tmp_path, backend=each) for each in (first, first, Counting())] == [1, 0, 0]
+@pytest.mark.parametrize("backend", [Unkeyed, type("Derived", (SampleBackend,), {})])
+def test_a_backend_must_say_what_decides_its_bytes(backend, tmp_path):
+    with pytest.raises(EtBackendError, match=r"def cache_key\(self\): return \["):
+        blob(backend(), tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("unset", "low", "high"), [(None, 2, 3), (0, 2, 3), ("", "O2", "O3")])
-def test_but_an_option_that_compile_fills_in_is_one(tmp_path, unset, low, high):
-    class Deriving(Picky):
-        def compile(self, graph):
-            self.level = self.level or (low if self.fast else high)
-            return super().compile(graph)
-
-    options = [(unset, True), (unset, False), (low, False)]
-    backends = [Deriving(level=level, fast=fast) for level, fast in options]
-    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 1]
+def test_a_key_that_cannot_be_read(tmp_path):
+    with pytest.raises(EtBackendError, match=r"cache_key\(\) returns.*generator"):
+        compiles(tmp_path, backend=Picky(options=(n for n in ())))
 
 
-def test_a_cache_key_is_taken_at_its_word(tmp_path):
-    class Filling(Picky):
-        def cache_key(self):
-            return self.flags
-
-        def compile(self, graph):
-            self.flags.setdefault("level", 2)
-            return super().compile(graph)
-
-    backends = [Filling(flags=flags) for flags in ({}, {"level": 2}, {})]
-    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 1, 0]
+def test_a_path_in_the_key_stands_for_its_contents(tmp_path):
+    for text in (b"u55", b"u85", b"u55"):
+        (config := tmp_path / "chip.ini").write_bytes(text)
+        assert blob(Keyed(config), tmp_path / "cache") == text
 
 
-def test_options_that_cannot_be_read_need_a_cache_key(tmp_path):
-    with pytest.raises(EtBackendError, match=r"generator.*cache_key"):
-        compiles(tmp_path, backend=Picky(handle=(n for n in ())))
-    backends = [Picky(handle=(n for n in ()), cache_key=level.__int__) for level in (1, 1, 2)]
-    assert [compiles(tmp_path, backend=backend) for backend in backends] == [1, 0, 1]
+def test_a_hit_never_skips_a_change_that_compile_makes_to_the_key(tmp_path):
+    for backend in (Keyed(), Keyed()):
+        assert [blob(backend, tmp_path) for _ in range(2)] == [b"64", b"128"]
+
+
+def test_the_code_of_a_class_that_is_in_no_file(tmp_path):
+    for text in (b"one", b"two"):
+        compile = eval(f"lambda self, graph: {text}")
+        assert blob(type("Chip", (Keyed,), {"compile": compile})(), tmp_path) == text
+
+
+PACKAGE = """
+import etbackend
+from .emitting import codegen
+
+class Chip(etbackend.Backend):
+    @etbackend.op("neg")
+    def neg(self, node): ...
+    def cache_key(self): return "u55"
+    def compile(self, graph): return codegen.emit()
+"""
+
+
+def test_the_whole_package_counts_as_it_was_imported(tmp_path, monkeypatch):
+    def imported():
+        for name in [name for name in sys.modules if name.startswith("edited_chip")]:
+            monkeypatch.delitem(sys.modules, name)
+        return importlib.import_module("edited_chip").Chip()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (codegen := tmp_path / "edited_chip/emitting/codegen.py").parent.mkdir(parents=True)
+    (tmp_path / "edited_chip/__init__.py").write_text(PACKAGE)
+    codegen.write_text("def emit(): return b'buggy'")
+    old = imported()
+    codegen.write_text("def emit(): return b'repaired'")
+    assert blob(old, tmp_path / "cache") == b"buggy"
+    assert blob(imported(), tmp_path / "cache") == b"repaired"
 
 
 def test_what_a_pass_adds_is_in_the_key(tmp_path):
@@ -286,7 +293,8 @@ import hashlib, sys, torch, etbackend
 from etbackend.sample import SampleBackend
 
 class Chip(SampleBackend):
-    names = {"a set", "whose order", "follows the", "hash seed"}
+    def cache_key(self):
+        return {"a set", "whose order", "follows the", "hash seed"}
 
     def partition_fits(self, partition):
         return len(partition.nodes) < 2

@@ -295,3 +295,16 @@ def test_an_exception_keeps_its_type_and_names_the_partition(route, kind):
 def test_naming_what_is_no_node(nodes):
     with pytest.raises(EtBackendError, match="no node of its graph"):
         run(Picky(verdict=lambda graph: Unsupported("no", nodes)), *chain(2, 2))
+
+
+def test_a_compiler_that_names_only_its_first_error_costs_no_quadratic_time():
+    def first(graph):
+        return Unsupported("error 7: bad weight", nodes[:1]) if (nodes := poisoned(graph)) else None
+
+    def nodes_compiled(layers):
+        backend = Picky(verdict=first)
+        lowered = run(backend, *chain(*[4] * (2 * layers + 1), poison=range(1, 2 * layers, 2)))
+        assert modules(lowered) == [str(n) for n in range(0, 2 * layers, 2)]
+        return sum(map(len, backend.compiled))
+
+    assert nodes_compiled(16) <= 8 * nodes_compiled(4)

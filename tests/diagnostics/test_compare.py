@@ -155,3 +155,19 @@ def test_the_saved_program_fails_in_another_process(tmp_path):
     assert path.read_text().count("torch.ops.aten.linear.default(") == 1
     done = script(path, "test_compare:Buggy", cwd=ROOT / "tests/diagnostics")
     assert done.returncode == 1 and "is wrong" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_layer_that_is_two_percent_too_large(dtype):
+    class Large(SampleBackend):
+        id = "Buggy"
+
+        def load(self, blob, weights):
+            run = super().load(blob, weights)
+            return lambda *inputs: [result * 1.02 for result in run(*inputs)]
+
+    model, x = torch.nn.Linear(8, 16, dtype=dtype), torch.randn(4, 8, dtype=dtype)
+    etbackend.runtime.register(Large())
+    lowered = etbackend.lower(model, (x,), etbackend.AutoTagPartitioner(Large()))
+    result = etbackend.compare(model, lowered, (x,))
+    assert not result and "too large" in str(result) and "aten.linear" in str(result)

@@ -70,14 +70,18 @@ def test_a_right_backend_matches_either_model_but_not_another(subject):
     assert not result and not result.culprit and "No backend is at fault" in str(result)
 
 
-def test_a_dynamic_layer_that_is_slightly_off_gets_a_line(monkeypatch):
+def test_a_dynamic_layer_fails_for_a_bias_and_gets_a_line_for_noise(monkeypatch):
     torch.manual_seed(0)
     model, x = nn.Sequential(in_four_bits(nn.Linear(64, 48), dynamic=True)), torch.randn(3, 64)
     backend = chip(op("linear", quantized=DYNAMIC_INTX), base=Faulty)
     lowered = etbackend.lower(model, (x,), AutoTagPartitioner(backend))
     said = str(etbackend.compare(model, lowered, (x,)))
     assert "outside the tolerance" in said and "check its" not in said
-    monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * 1.01})
+    monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * 1.02})
+    result = etbackend.compare(model, lowered, (x,))
+    assert not result and "steadily 2.0% too large" in str(result)
+    signs = torch.randn(3, 48).sign()
+    monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * (1 + signs / 100)})
     assert "in 0 has only 40 dB" in str(etbackend.compare(model, lowered, (x,)))
     monkeypatch.setattr(Faulty, "faults", {"linear": lambda x: x * 1.00001})
     assert 99 < etbackend.compare(model, lowered, (x,)).decibels < 101

@@ -9,7 +9,6 @@ from torch import nn
 
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, rewrite
-from etbackend.errors import EtBackendWarning
 
 pytestmark = pytest.mark.slow
 
@@ -68,21 +67,22 @@ def test_a_wrong_rule_is_an_error_that_names_it(operator, function, message):
 
 
 @pytest.mark.once
-def test_an_approximation_needs_a_tolerance_and_an_infinity_gets_a_warning():
+def test_an_approximation_needs_a_tolerance_and_an_infinity_needs_finite_only():
     def rough(x):
         return x * (1.702 * x).sigmoid()
 
-    backend = chip("sigmoid mul.Tensor add.Tensor abs")
-    rule = rewrite("gelu", tolerance=0.2)(rough)
-    with pytest.warns(EtBackendWarning, match="halves differs from aten.relu.default at infin"):
-
-        @rewrite("relu")
+    def run(**options):
+        @rewrite("relu", **options)
         def halves(x):
             return (x + x.abs()) * 0.5
 
-        model = nn.Sequential(nn.ReLU(), nn.GELU())
-        run = Run(backend, model, (X,), tolerance=0.05, rewrites=[rule, halves])
-    assert run.whole == ["abs", "add", "mul", "mul", "sigmoid", "mul"]
+        return Run(backend, model, (X,), tolerance=0.05, rewrites=[rule, halves])
+
+    backend, model = chip("sigmoid mul.Tensor add.Tensor abs"), nn.Sequential(nn.ReLU(), nn.GELU())
+    rule = rewrite("gelu", tolerance=0.2)(rough)
+    with pytest.raises(EtBackendError, match="halves differs from aten.relu.default at infin"):
+        run()
+    assert run(finite_only=True).whole == ["abs", "add", "mul", "mul", "sigmoid", "mul"]
 
 
 def test_mistakes_in_declaring_a_rule():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from legalization.chips import Run, Twenty, chip
+from quantization.any_chip import Deployed, npu
 from support import Model, delegates
 from torch import nn
 
@@ -50,9 +51,19 @@ def test_it_says_what_became_of_each_operator():
     assert json.loads(explanation.to_json())["methods"][0]["rewrites"][0]["into"]
 
 
-def test_a_rule_of_last_resort_shows_its_limit():
-    report = Run(chip("tanh mul.Tensor add.Tensor"), nn.Sigmoid(), (X,)).report
-    assert "aten.sigmoid.default: mul, tanh, add; results near 0 have the absolute" in report
+def test_a_lossy_rule_is_offered_by_name_and_shows_its_limit():
+    operators, limit = "tanh mul.Tensor add.Tensor", "results near 0 have the absolute"
+    report = Run(chip(operators), nn.Sigmoid(), (X,)).report
+    assert f"lossy_rules=['sigmoid_from_tanh'] would rewrite it, but {limit}" in report
+    report = Run(chip(operators, lossy_rules=["sigmoid_from_tanh"]), nn.Sigmoid(), (X,)).report
+    assert f"aten.sigmoid.default: mul, tanh, add; {limit}" in report
+    with pytest.raises(etbackend.EtBackendError, match="Did you mean 'sigmoid_from_tanh'"):
+        AutoTagPartitioner(chip(operators), lossy_rules=["sigmoid_from_tan"])
+
+
+def test_a_product_is_not_said_to_be_removed_with_its_idle_parts():
+    run = Deployed.quantized(npu(), Model(lambda m, x: x @ x.mT), X)
+    assert not [each for each in run.report.rewrites if "matmul" in each.op and not each.into]
 
 
 def test_what_it_says_legalize_would_gain_comes_true():

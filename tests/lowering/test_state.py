@@ -6,12 +6,13 @@ import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.exir import to_edge
+from quantization.any_chip import npu
 from support import ROUTES, Model, assert_runs_like, host_tensors, load, lower_by, owned
 from torch import nn
 
 import etbackend
 from etbackend import EtBackendError
-from etbackend.errors import EtBackendWarning
+from etbackend.numerics import decibels
 
 X = torch.randn(4)
 CALLS = [(X,), (X * 2,), (X + 1,)]
@@ -126,34 +127,19 @@ def test_what_cannot_be_state_is_named():
         m.seen = torch.cat([m.seen, x])
         return m.seen.sum()
 
-    def count(m, x):
-        m.calls += 1
-        m.last = x.sum()  # Never read, so it is no state, whatever its shape.
-        return x * m.calls
-
     outside = torch.zeros(4)
     with pytest.raises(EtBackendError, match=r"rebinds 'seen' from float32\[4\] to float32\[8\]"):
         lower(Model(grow, seen=torch.ones(4)))
     with pytest.raises(EtBackendError, match="Make that tensor a buffer or an attribute"):
         program = torch.export.export(Model(lambda m, x: outside.add_(x) * 2), (X,))
         etbackend.lower(program, None, SamplePartitioner())
-    with pytest.warns(EtBackendWarning, match="'calls', a Python number"):
-        assert host_tensors(lower(model := Model(count, calls=1, last=torch.ones(4)))) == []
-    assert model.calls == 1
 
 
 def test_state_that_cannot_be_seen_is_not_lost_silently():
-    def lazy(m, x):
-        m.seen = x if m.seen is None else m.seen + x
-        return m.seen * 2
-
     def behind_its_back(m, x):
         m.total.data = m.total + x
         return m.total * 2
 
-    with pytest.warns(EtBackendWarning, match="stores a tensor in 'seen'"):
-        lower(model := Model(lazy, seen=None))
-    assert model.seen is None
     with pytest.raises(EtBackendError, match=r"assignment to total\.data"):
         lower(Model(behind_its_back, total=nn.Buffer(X * 1)))
     memory = torch.zeros(2, 4)
@@ -197,26 +183,61 @@ class Memory(nn.Module):
         return (self.layer(x).exp() + 1).sin() * self.total
 
 
-def test_shared_state_comes_with_the_option_that_module_needs():
+def shared(lowered):
+    return lowered.to_executorch(shared_arenas=True).buffer
+
+
+def test_shared_state_is_refused_unless_the_application_shares_its_arenas(tmp_path):
     lowered = etbackend.lower(Memory(), {"write": (X,), "read": (X,)})
-    with pytest.warns(EtBackendWarning, match="'total'.*share_memory_arenas=true") as seen:
-        lowered.to_executorch()
-    assert {each.filename for each in seen if each.category is EtBackendWarning} == {__file__}
+    for serialize in (lowered.to_executorch, lambda: etbackend.save(lowered, tmp_path / "m.pte")):
+        with pytest.raises(EtBackendError, match=r"'total'.*shared_arenas=True"):
+            serialize()
+    assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore:The methods share state")
+class Cached(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, self.cache = nn.Linear(4, 4), kind(torch.zeros(2, 4))
+
+    def write(self, x):
+        self.cache.copy_(self.layer(x))
+        return x + x
+
+    def add(self, x):
+        return self.cache.add_(self.layer(x)) * 2
+
+    def read(self, x):
+        return self.layer(x) + self.cache
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, torch.clone])
+def test_methods_that_are_quantized_one_by_one_share_their_state(kind):
+    model, x = Cached(kind).eval(), torch.randn(2, 4)
+    programs = {
+        name: etbackend.quantize(getattr(model, name), (x,), npu(), calibration=[(3 * x,), (x,)])
+        for name in ("write", "add", "read")
+    }
+    with pytest.raises(EtBackendError, match="'read' only reads it"):
+        etbackend.lower(programs)
+    del programs["read"]
+    program = load(shared(etbackend.lower(programs)))
+    program["write"](x), model.write(x)
+    assert decibels(program["add"](x), model.add(x)) > 20
+
+
 @pytest.mark.parametrize("how", ["save", "data_path", "to_executorch"])
 def test_methods_share_state_and_weights(how, tmp_path):
     model, args = Memory(), {"write": (X,), "read": (X,)}
     lowered = etbackend.lower(model, args, SamplePartitioner(["sin"], own_state=True))
-    program = load(lowered)
+    program = load(pte := shared(lowered))
     if how != "to_executorch":
         data_path = tmp_path / "m.ptd" if how == "data_path" else None
-        etbackend.save(lowered, tmp_path / "m.pte", data_path=data_path)
+        etbackend.save(lowered, tmp_path / "m.pte", data_path=data_path, shared_arenas=True)
         program = etbackend.runtime.load(tmp_path / "m.pte", data_path=data_path)
     for name in ("read", "write", "read", "write", "write", "read"):
         torch.testing.assert_close(program[name](X), getattr(model, name)(X))
-    stored = b"".join(f.read_bytes() for f in tmp_path.iterdir()) or lowered.to_executorch().buffer
+    stored = b"".join(f.read_bytes() for f in tmp_path.iterdir()) or pte
     assert stored.count(model.layer.weight.detach().numpy().tobytes()) == 1
 
 
@@ -265,7 +286,6 @@ def test_state_that_is_a_view_of_an_unread_buffer():
     assert_runs_like(model, lower(model), *CALLS)
 
 
-@pytest.mark.filterwarnings("ignore:The methods share state")
 def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
     first = Model(accumulate, total=nn.Buffer(torch.ones(4)))
     models = {
@@ -276,6 +296,6 @@ def test_state_is_matched_by_tensor_and_not_by_name(tmp_path):
     programs = {name: torch.export.export(model, (X,)) for name, model in models.items()}
     with pytest.raises(EtBackendError, match="disagree on which tensor"):
         etbackend.save(to_edge(programs), tmp_path / "m.pte")
-    program = load(etbackend.lower(models, (X,), SamplePartitioner()))
+    program = load(shared(etbackend.lower(models, (X,), SamplePartitioner())))
     for name in [*models, *models]:
         torch.testing.assert_close(program[name](X), models[name](X))

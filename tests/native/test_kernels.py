@@ -81,6 +81,18 @@ def test_long_sums_do_not_drift(dtype, center, tolerance):
         torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_a_convolution_in_tiles_keeps_an_infinity(isa, monkeypatch):
+    monkeypatch.setenv("ETBACKEND_SAMPLE_ISA", isa)
+    layers = torch.nn.Conv2d(32, 32, 3, padding=1), torch.nn.BatchNorm2d(32), torch.nn.ReLU()
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(2, 32, 11, 12)
+    layers[1].weight.data.normal_()
+    x[0, 0, 5, 5], x[1, 3, 0, 11], x[1, 7, 10, 2] = torch.inf, -torch.inf, torch.nan
+    lowered = etbackend.lower(model, (x,), etbackend.AutoTagPartitioner(SampleBackend()))
+    got = etbackend.runtime.load(lowered.to_executorch().buffer)(x)
+    torch.testing.assert_close(got, model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def test_random_operators_draw_what_they_should():
     def draw(x):
         return torch.randperm(500), *torch.native_dropout(x, 0.2, True)

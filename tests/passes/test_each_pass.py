@@ -397,6 +397,20 @@ def test_expand_intx(apply):
     torch.testing.assert_close(program.module()(X), model(X))
 
 
+def test_resolve_lazy_views(apply):
+    program = apply(aten(lambda m, x: torch._neg_view(torch.complex(x, x).conj())))
+    assert short(program) == ["complex", "conj_physical", "neg"]
+
+
+def test_saturate_quantizes(apply):
+    def twice(m, x):
+        real = Q.dequantize_per_tensor(Q.quantize_per_tensor(x, *GRID), *GRID)
+        return Q.quantize_per_tensor(real, *GRID)
+
+    quantize, dequantize = "quantize_per_tensor", "dequantize_per_tensor"
+    assert short(apply(on_edge(twice))) == ["clamp", quantize, dequantize, quantize]
+
+
 def test_round_numbers(apply):
     program = apply(on_edge(lambda m, x: (x.bfloat16() > 0.8, x > 0.8)))
     assert [n.args[1] for n in graphs.operators(program.graph_module)[1:]] == [0.80078125, 0.8]

@@ -301,7 +301,8 @@ def test_integers_at_the_models_edges():
     ("options", "message"),
     [
         ({"calibration": []}, "is empty"),
-        ({"calibration": X}, "iterable of argument tuples"),
+        ({"calibration": "data.pt"}, "iterable of argument tuples"),
+        ({"calibration": [(X * 0,)]}, "Input 0 is all zeros"),
         ({"calibration": [(X,), (X * torch.nan,)]}, "sample 1 has NaN"),
         ({"calibration": [(X, torch.ones(2))]}, "without any labels"),
         ({"calibration": [(X[..., :3],)]}, r"is a float32\[2, 3, 6, 3\]"),
