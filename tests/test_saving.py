@@ -215,6 +215,6 @@ def test_a_tilde_means_home(tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [Dim("n"), Dim.AUTO, Dim.DYNAMIC])
 def test_a_size_with_no_maximum_is_refused(size, tmp_path):
     lowered = etbackend.lower(torch.nn.ReLU(), (X,), dynamic_shapes=({0: size},))
-    with pytest.raises(EtBackendError, match="dimension 0 of input 0.*no maximum"):
+    with pytest.raises(EtBackendError, match=r"dimension 0 of input 0.*no maximum"):
         etbackend.save(lowered, tmp_path / "m.pte")
     assert not list(tmp_path.iterdir())

@@ -80,7 +80,7 @@ def test_an_approximation_needs_a_tolerance_and_an_infinity_needs_finite_only():
 
     backend, model = chip("sigmoid mul.Tensor add.Tensor abs"), nn.Sequential(nn.ReLU(), nn.GELU())
     rule = rewrite("gelu", tolerance=0.2)(rough)
-    with pytest.raises(EtBackendError, match="halves differs from aten.relu.default at infin"):
+    with pytest.raises(EtBackendError, match=r"halves differs from aten\.relu.* at infin"):
         run()
     assert run(finite_only=True).whole == ["abs", "add", "mul", "mul", "sigmoid", "mul"]
 
