@@ -177,8 +177,8 @@ def test_a_refused_part_of_a_rewrite_gets_another_rewrite_or_none():
         return Unsupported("no table", bad) if bad else chips.example.Simulator.compile(self, graph)
 
     model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
-    backend = chips.chip("linear sigmoid tanh mul.Tensor add.Tensor", compile=compile)
-    assert "tanh" in chips.Run(backend, model, (X,)).whole
+    backend = chips.chip("linear sigmoid exp reciprocal mul.Tensor add.Tensor", compile=compile)
+    assert "exp" in chips.Run(backend, model, (X,)).whole
     found = chips.Run(chips.chip("linear sigmoid mul.Tensor", compile=compile), model, (X,))
     assert "sigmoid" in found.host and "the compiler refused it: no table" in found.report
 

@@ -93,7 +93,7 @@ NARROW = {
 
 @pytest.mark.parametrize("name", NARROW)
 def test_a_narrow_clamp_does_not_overflow(name):
-    model, x = Model(lambda m, x: NARROW[name](x + x)), torch.linspace(-20, 20, 256)
+    model, x = Model(lambda m, x: NARROW[name](x.tanh() * x)), torch.linspace(-20, 20, 256)
     run = Deployed.quantized(LiteRtBackend(), model, x)
     assert decibels(run.output, model(x)) > 15
 

@@ -50,10 +50,16 @@ MORE = {
     "adaptive_avg_pool2d": lambda new: [(aten._adaptive_avg_pool2d, new(2, 3, 6, 8), (3, 2))],
     "adaptive_max_pool2d": lambda new: [(aten.adaptive_max_pool2d, new(2, 3, 6, 8), (3, 2))],
     "addmm": lambda new: [(torch.addmm, new(5), new(3, 4), new(4, 5))],
-    "clamp": lambda new: [
-        (aten.clamp.default, new(9), *ends)
-        for ends in [(0,), (None, 0), (-1, 2), (3, 1), (None, 6), (-INF, INF)]
-    ],
+    "clamp": lambda new: (
+        [
+            (aten.clamp.default, new(9), *ends)
+            for ends in [(0,), (None, 0), (-1, 2), (3, 1), (None, 6), (-INF, INF)]
+        ]
+        + [
+            (aten.clamp.default, new(9), *ends)
+            for ends in [(1e-3,), (None, -2), (1, 3), (-8, -0.5)]
+        ]
+    ),
     "convolution": _convolutions,
     "copy": lambda new: [(aten.copy, new(2, 3), new(3))],
     "expand": lambda new: _five_dimensions(new, Tensor.expand, ((2, -1, -1, 5, -1, -1, -1),)),

@@ -67,6 +67,8 @@ def imprecise(rule, call, got, want, exact):
         slack = slack + 2 * limits.eps * operands[0].nan_to_num(0, 0)
     if call.kwargs.get("alpha", 1) != 1 or call.op is aten.softshrink.default:  # Terms cancel.
         slack = slack + 8 * limits.eps * operands[0].nan_to_num(0, 0)
+    if rule.in_integers and not rule.limit:  # A step is of the operand's size, not the result's.
+        slack = slack + 4 * limits.eps * operands[0]
     if "near 0" in rule.limit:
         slack = slack + 2 * limits.eps
     if "of the bounds" in rule.limit:

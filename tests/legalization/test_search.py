@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 from etbackend import Unsupported, rewrite
+from etbackend.rewrites import LOSSY
 
 pytestmark = pytest.mark.slow
 
@@ -36,15 +37,26 @@ def does(function, **attributes):
         (does(lambda x: x.mean(1)), "view avg_pool2d", "avg_pool2d"),
         (nn.ReLU(), "maximum", "maximum"),
         (nn.ReLU(), "clamp.default neg minimum", "clamp"),
-        (nn.ReLU6(), "relu mul.Tensor add.Tensor", "mul add relu mul add relu"),
-        (nn.Sigmoid(), "tanh mul.Tensor add.Tensor", "mul tanh mul add"),
-        (nn.Tanh(), "sigmoid mul.Scalar add.Scalar", "mul sigmoid mul add"),
         (does(lambda x: x / 3), "mul.Tensor", "mul"),
         (does(lambda x: 2 - x), "mul.Tensor add.Tensor", "mul add"),
     ],
 )
 def test_rules_run_both_ways_and_the_cheapest_chain_wins(model, operators, becomes):
     assert Run(chip(operators), model, (X,)).whole == becomes.split()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("model", "operators", "becomes"),
+    [
+        (nn.ReLU6(), "relu mul.Tensor add.Tensor", "mul add relu mul add relu"),
+        (nn.Sigmoid(), "tanh mul.Tensor add.Tensor", "mul tanh mul add"),
+        (nn.Tanh(), "sigmoid mul.Scalar add.Scalar", "mul sigmoid mul add"),
+    ],
+)
+def test_lossy_rules_run_only_by_name(model, operators, becomes):
+    assert not Run(chip(operators), model, (X,)).delegates
+    assert Run(chip(operators), model, (X,), lossy_rules=LOSSY).whole == becomes.split()
 
 
 def activations(x):
@@ -206,7 +218,7 @@ class TestForms:
         backend = chip(self.NARROW, dtypes=[torch.float32, torch.int32])
         run = Run(backend, model, (ids, torch.tensor([2**40, -(2**33) + 1, 4])))
         assert sorted(run.delegates[0]) == ["add", "embedding", "mul", "mul", "view"]
-        assert sorted(run.host) == ["_to_dim_order"] * 3 + ["clamp"]
+        assert sorted(run.host) == ["_to_dim_order"] * 3 + ["clamp"] * 2
 
     @pytest.mark.once
     def test_integers_that_may_not_fit_stay_wide(self):
@@ -259,7 +271,8 @@ class TestDynamicShapes:
 
 @pytest.mark.once
 def test_rules_in_a_circle_end_and_say_what_is_missing():
-    run = Run(chip("mul.Tensor add.Tensor"), does(lambda x: (x * x).sigmoid().tanh()), (X,))
+    backend = chip("mul.Tensor add.Tensor", lossy_rules=list(LOSSY))
+    run = Run(backend, does(lambda x: (x * x).sigmoid().tanh()), (X,))
     assert (run.delegates, run.host) == ([["mul"]], ["sigmoid", "tanh"])
     assert "a rewrite would need aten.exp.default or aten.tanh.default" in run.report
 

@@ -16,7 +16,6 @@ from torch import nn
 
 import etbackend
 from etbackend import EtBackendError
-from etbackend.errors import EtBackendWarning
 
 pytestmark = pytest.mark.slow
 
@@ -156,10 +155,10 @@ def test_changes_that_the_program_cannot_carry_are_named_and_undone():
         m.counts[0] += 1
         return x * float(m.counts[0])
 
-    with pytest.warns(EtBackendWarning, match=r"'cache.step', a Python number.*calls"):
+    with pytest.raises(EtBackendError, match=r"'cache.step', a Python number.*calls"):
         lower(model := Model(forward, cache=SimpleNamespace(step=0)))
     assert (model.cache.step, calls) == (0, 0)
-    with pytest.warns(EtBackendWarning, match="writes into the array 'counts'"):
+    with pytest.raises(EtBackendError, match="writes into the array 'counts'"):
         lower(model := Model(in_an_array, counts=np.zeros(2)))
     assert not model.counts.any()
 

@@ -405,7 +405,7 @@ def test_resolve_lazy_views(apply):
 def test_saturate_quantizes(apply):
     def twice(m, x):
         real = Q.dequantize_per_tensor(Q.quantize_per_tensor(x, *GRID), *GRID)
-        return Q.quantize_per_tensor(real, *GRID)
+        return Q.quantize_per_tensor(real, 0.1, *GRID[1:])
 
     quantize, dequantize = "quantize_per_tensor", "dequantize_per_tensor"
     assert short(apply(on_edge(twice))) == ["clamp", quantize, dequantize, quantize]

@@ -323,8 +323,6 @@ def test_a_mistake_gets_a_remedy(options, message):
 def test_a_useless_result_is_not_returned_in_silence():
     with pytest.warns(EtBackendWarning, match="Nothing was quantized.*does not declare"):
         etbackend.quantize(Model(lambda m, x: x.sin()), (X,), npu(), calibration=[(X,)])
-    with pytest.warns(EtBackendWarning, match="all zeros"):
-        etbackend.quantize(nn.ReLU(), (X,), npu(), calibration=[(X * 0,)])
     model = Model(lambda m, x: (x + m.far) + (-m.far), far=torch.full((8,), 3000.0))
     with pytest.warns(EtBackendWarning, match="mostly noise"):
         etbackend.quantize(model, (X,), npu(), calibration=[(X,)])

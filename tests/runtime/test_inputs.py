@@ -58,7 +58,7 @@ def test_a_branch_on_automatic_sizes():
     def forward(x, y):
         return x.sum() + y.sum() if x.shape[0] > y.shape[0] else x.sum()
 
-    program = loaded(forward, (ones(6), ones(4)), ({0: Dim.AUTO}, {0: Dim.AUTO}))
+    program = loaded(forward, (ones(6), ones(4)), ({0: Dim.AUTO(max=8)},) * 2)
     assert program(ones(4), ones(1)) == 5
     with pytest.raises(EtBackendError, match="Export assumed that"):
         program(ones(3), ones(4))
