@@ -21,4 +21,4 @@ def without_kernel(program: ExportedProgram) -> dict[OpOverload, list[fx.Node]]:
             needed[op].append(node)
     kernels = exir.host_kernels() if needed else set()
     missing = {op: nodes for op, nodes in needed.items() if exir.kernel_name(op) not in kernels}
-    return {op: nodes for op, nodes in missing.items() if not all(map(workarounds.for_node, nodes))}
+    return {op: ns for op, ns in missing.items() if not all(map(workarounds.needs_no_kernel, ns))}

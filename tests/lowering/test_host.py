@@ -209,7 +209,9 @@ def test_rotary_embeddings_in_complex_numbers():
 
     model = Model(forward, table=torch.polar(torch.ones(8, 4), randn(8, 4)))
     call = randn(1, 5, 2, 8), randn(5, 4)
-    assert_runs_like(model, etbackend.lower(model, call, SamplePartitioner()), call)
+    lowered = etbackend.lower(model, call, SamplePartitioner())
+    assert not etbackend.explain(lowered).methods[0].unrunnable
+    assert_runs_like(model, lowered, call)
 
 
 def test_complex_arithmetic_that_would_overflow_or_broadcast():

@@ -42,6 +42,11 @@ def for_node(node: fx.Node) -> Workaround | None:
     return _for_integers(family, args, result)
 
 
+def needs_no_kernel(node: fx.Node) -> bool:
+    """Whether its workaround does without the operator's own kernel. Most others still call it."""
+    return for_node(node) in _ON_COMPLEX_NUMBERS.values()
+
+
 def _for_floats(family: str, args: Any, result: Tensor) -> Workaround | None:
     if family == "trunc_divide" and result.dtype.itemsize == 2 and isinstance(args[1], Tensor):
         return rounding.trunc_divide_halves if math.prod(exir.largest_shape(args[1])) > 1 else None
