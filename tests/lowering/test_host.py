@@ -80,6 +80,13 @@ def test_integer_division():
     on_the_host(forward, (INTEGERS, torch.tensor([3, -3, 2, 5, -2, 5])), tolerance=0)
 
 
+def test_integer_powers_keep_their_digits_and_wrap_round():
+    def forward(x, n):
+        return x**23, 3**n, x**n, (x.int() * 1000) ** 3, (x**0).to(torch.int8) ** n.to(torch.int8)
+
+    on_the_host(forward, (INTEGERS, torch.tensor([39, 70, -3, 0, -1, 2])), tolerance=0)
+
+
 def test_shifts_and_rounding_of_integers():
     def forward(x, count):
         left, right = torch.bitwise_left_shift(x, count), torch.bitwise_right_shift(x, count)
@@ -101,7 +108,7 @@ def test_long_and_off_centre_sums():
 def test_sixteen_bit_sums_and_comparisons(dtype):
     def forward(x):
         sums = x.cumsum(1), x.var(1), F.linear(x, x, x[:, 0]), F.conv1d(x, x[None])
-        return *sums, x > 0.8, x == 0.8, x <= 0.8, x % 0.8
+        return *sums, x > 0.8, x == 0.8, x <= 0.8, x % 0.8, 1.003 ** (x * 200)
 
     x = torch.cat([torch.rand(2, 3000), torch.full((2, 1), 0.8)], 1)
     on_the_host(forward, (x.to(dtype),), tolerance=2e-2)

@@ -127,6 +127,7 @@ _ALWAYS: dict[str, Workaround] = {
     "quantized_decomposed.choose_qparams_per_token_asymmetric.default": exir.per_token_qparams,
 }
 _ON_INTEGERS: dict[str, Workaround] = {
+    "pow": rounding.power,
     "remainder": rounding.remainder,
     "bitwise_left_shift": rounding.shift_left,
     "bitwise_right_shift": rounding.shift_right,

@@ -1,4 +1,4 @@
-"""Divisions, shifts and scales that the host's kernels round in another way than PyTorch."""
+"""Divisions, powers, shifts and scales that the host's kernels round in another way than PyTorch."""
 
 import math
 from typing import Any
@@ -26,6 +26,19 @@ def trunc_divide(x: Tensor, divisor: Operand, **_: object) -> Tensor:
 def trunc_divide_halves(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
     """PyTorch rounds the quotient to 16 bits first, which can reach an integer."""
     return (x / divisor).trunc()
+
+
+def power(base: Operand, exponent: Operand) -> Tensor:
+    """The kernel goes by way of float64. This multiplies repeated squares instead."""
+    dtype = torch.result_type(base, exponent)
+    count = exponent.bit_length() if isinstance(exponent, int) else torch.iinfo(dtype).bits
+    first, wanted = (torch.as_tensor(x).long().unsqueeze(-1) for x in (base, exponent))
+    squares = [first]
+    for _ in range(count - 1):
+        squares.append(squares[-1] * squares[-1])
+    is_picked = torch.bitwise_right_shift(wanted, torch.arange(len(squares))).bitwise_and(1) == 1
+    factors = torch.where(is_picked, torch.cat(squares, -1), 1)
+    return (factors * ((wanted >= 0) | (first.abs() == 1))).prod(-1).to(dtype)
 
 
 def already_whole(x: Tensor) -> Tensor:
