@@ -1,4 +1,4 @@
-"""Divisions, powers, shifts and scales that the host's kernels round in another way than PyTorch."""
+"""Divisions, powers, shifts and scales that the host rounds in another way than PyTorch."""
 
 import math
 from typing import Any
