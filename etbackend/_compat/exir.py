@@ -49,6 +49,9 @@ COPIES_INTO_LISTS = not VERSION.startswith("1.5.")
 # 1.5 points C++'s standard streams at Python for the length of each call, which threads trip over.
 REDIRECTS_STREAMS = VERSION.startswith("1.5.")
 
+# 1.5's kernel for constant padding refuses a negative amount.
+PADDING_CROPS = not VERSION.startswith("1.5.")
+
 GUARD_ERRORS = (_ShapeEnvGuardError, GuardOnDataDependentSymNode)
 
 _NEVER_EDGE = (*DISALLOW_LIST, *_EXECUTORCH_SYM_OPS)
@@ -395,6 +398,13 @@ def upper_bound(size: int | torch.SymInt) -> int:
         return eval_upper_bound(size)
     except RuntimeError:  # ExecuTorch reports a size without a bound when it plans memory.
         return 2**63 - 1
+
+
+def may_be_negative(value: Any) -> bool:
+    """Whether this is an integer that is below zero at some of the program's sizes."""
+    if isinstance(value, torch.SymInt):
+        return bool(value.node.shape_env.bound_sympy(value.node.expr).lower < 0)
+    return isinstance(value, int) and value < 0
 
 
 def stated_maximum(size: torch.SymInt) -> int | None:

@@ -1,5 +1,6 @@
 """Decomposing one call, of an operator or of a Python function, as `to_edge` would have."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,9 @@ from etbackend import _compat
 from etbackend._compat import OpOverload, exir, pytree
 from etbackend._ir import graphs, programs
 from etbackend.errors import EtBackendError, summary
+
+# Export takes no negative number as a dynamic input, so one is passed with this added.
+_OFFSET = 2**31
 
 
 def parts(node: fx.Node) -> set[OpOverload]:
@@ -55,7 +59,11 @@ def decompose(nodes: Iterable[fx.Node]) -> None:
 
 
 def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
-    copies = dict(zip(programs.user_inputs(parts), node.all_input_nodes, strict=True))
+    inputs = [
+        graphs.add_call(node, operator.add, arg, _OFFSET) if _needs_offset(arg) else arg
+        for arg in node.all_input_nodes
+    ]
+    copies = dict(zip(programs.user_inputs(parts), inputs, strict=True))
     for part, entry in programs.stored(parts).items():
         copies[part] = graphs.add_attribute(node, f"{node.name}_scalar", entry.tensor)
     for part in parts.graph.nodes:
@@ -66,7 +74,10 @@ def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:
 
 
 def _export(node: fx.Node) -> ExportedProgram:
-    vals = [arg.meta["val"] for arg in node.all_input_nodes]
+    vals = [
+        arg.meta["val"] + _OFFSET if _needs_offset(arg) else arg.meta["val"]
+        for arg in node.all_input_nodes
+    ]
     examples, dynamic = tuple(map(example, vals)), tuple(map(_dynamic, vals))
     try:
         shapes = (dynamic,) if vals else None
@@ -84,7 +95,10 @@ class _Call(torch.nn.Module):
         super().__init__()
 
         def call(inputs: tuple[Any, ...]) -> Any:
-            given = dict(zip(node.all_input_nodes, inputs, strict=True))
+            given = {
+                arg: value - _OFFSET if _needs_offset(arg) else value
+                for arg, value in zip(node.all_input_nodes, inputs, strict=True)
+            }
             args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
             return exir.unwrap(node.target)(*args, **kwargs)
 
@@ -114,6 +128,10 @@ def example(val: Any) -> Any:
     if isinstance(val, torch.SymInt):
         return 2 if val.node.hint is None else int(val.node.hint)
     return val
+
+
+def _needs_offset(arg: fx.Node) -> bool:
+    return isinstance(arg.meta["val"], torch.SymInt) and exir.may_be_negative(arg.meta["val"])
 
 
 def _dynamic(val: Any) -> Any:

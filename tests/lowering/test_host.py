@@ -164,6 +164,24 @@ def test_an_antialiased_resize_of_any_size(dtype):
     on_the_host(resize, *calls, dynamic_shapes=((sizes,),))
 
 
+@pytest.mark.parametrize("x", [channels_last(2, 3, 4, 5), torch.arange(120).view(2, 3, 4, 5)])
+def test_negative_padding_crops(x):
+    def forward(x):
+        return F.pad(x, (2, -2, -1, 1), value=7), F.pad(x, (-1, -2)), F.pad(x, (0, 0, -4, 2))
+
+    on_the_host(forward, (x,), tolerance=0)
+
+
+@pytest.mark.parametrize("traced", [4, 9])
+def test_a_dynamic_number_of_either_sign(traced):
+    def forward(x):
+        spare = 8 - x.shape[1]
+        return F.pad(x, (1, spare)), F.pad(x, (spare, -1)), x % (spare - 7)
+
+    calls = [(torch.arange(2 * n).view(2, n),) for n in (traced, 12, 8, 3)]
+    on_the_host(forward, *calls, dynamic_shapes=(({1: Dim("n", max=12)},),), tolerance=0)
+
+
 def test_an_integer_range_of_fractions():
     on_the_host(lambda x: torch.arange(-1.5, 7.2, 1.5, dtype=torch.int32) + x[0], (INTEGERS,))
 

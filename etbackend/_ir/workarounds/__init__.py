@@ -13,7 +13,14 @@ from torch import Tensor, fx
 
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs
-from etbackend._ir.workarounds import complex_numbers, resizing, rounding, special_values, sums
+from etbackend._ir.workarounds import (
+    complex_numbers,
+    padding,
+    resizing,
+    rounding,
+    special_values,
+    sums,
+)
 from etbackend._ir.workarounds.sums import MOST_TERMS_IN_16_BITS, MOST_TERMS_IN_FLOAT32
 
 Workaround = Callable[..., Any]
@@ -29,6 +36,8 @@ def for_node(node: fx.Node) -> Workaround | None:
     if family == "div" and node.kwargs.get("rounding_mode"):
         family = f"{node.kwargs['rounding_mode']}_divide"
     args: Any = fx.node.map_arg(node.args, lambda arg: arg.meta.get("val"))
+    if family == "constant_pad_nd" and not exir.PADDING_CROPS:
+        return padding.crop_and_pad if any(map(exir.may_be_negative, args[1])) else None
     if any(isinstance(x, Tensor) and x.is_complex() for x in (result, *args)):
         return _ON_COMPLEX_NUMBERS.get(family)
     if family in ("upsample_bilinear2d", "_upsample_bilinear2d_aa"):
