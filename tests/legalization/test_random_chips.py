@@ -86,10 +86,7 @@ class RandomModel(nn.Module):
         return values[-1], values[len(values) // 2]
 
 
-@pytest.mark.slow
-@pytest.mark.once
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_model_on_a_random_chip_gives_pytorchs_numbers(seed):
+def random_run(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     share = rng.uniform(0.15, 0.7)
@@ -100,5 +97,12 @@ def test_a_random_model_on_a_random_chip_gives_pytorchs_numbers(seed):
     model(torch.randn(3, 4, 4, 6))  # So that the batch norms have statistics.
     calls = [(torch.randn(batch if dynamic else 2, 4, 4, 6),) for batch in (2, 5)]
     shapes = ({0: Dim("batch", min=2, max=5)},) if dynamic else None
-    run = Run(backend, model, *calls, dynamic_shapes=shapes)
+    return Run(backend, model, *calls, dynamic_shapes=shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_model_on_a_random_chip_gives_pytorchs_numbers(seed):
+    run = random_run(seed)
     assert f"in {len(run.delegates)} delegate" in run.report

@@ -72,9 +72,7 @@ def random_net(dice):
     return Model(forward, layers=nn.ModuleList([layers(), layers()]), head=nn.Linear(96, 3))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_change_of_form_never_changes_the_result(seed):
+def random_run(seed):
     dice = random.Random(seed)
     torch.manual_seed(seed)
     model, x = random_net(dice), torch.randn(dice.choice([1, 2]), 4, 4, 6)
@@ -90,13 +88,41 @@ def test_a_change_of_form_never_changes_the_result(seed):
         channels_last=not scheme or dice.random() < 0.8,
     )
     if not scheme:
-        Deployed(backend, model, (x,), least=90)
-        return
+        return Deployed(backend, model, (x,), least=90)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing was quantized")
         program = etbackend.quantize(model, (x,), backend, calibration=[(x,)])
     assert min(map(decibels, program.module()(x), model(x))) > 15
-    run = Deployed(backend, program, (x,), least=25)
+    return Deployed(backend, program, (x,), least=25)
+
+
+def random_line(seed):
+    """Deploy a net of 1-D convolutions on a chip that has only 2-D ones."""
+    dice = random.Random(seed)
+    torch.manual_seed(seed)
+    layers, length = [], 32
+    for _ in range(dice.randint(2, 3)):
+        activations = [nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Hardswish, nn.SiLU, nn.Identity]
+        layers += [nn.Conv1d(4, 4, 3, 1, 1, groups=dice.choice([1, 1, 4]))]
+        layers += [nn.BatchNorm1d(4)] if dice.random() < 0.3 else []
+        layers += [dice.choice(activations)()]
+        if dice.random() < 0.6:
+            layers += [dice.choice([nn.MaxPool1d, nn.AvgPool1d])(2), dice.choice(activations)()]
+            length //= 2
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * length, 3)).eval()
+    x, scheme = torch.randn(dice.choice([1, 2]), 4, 32), dice.choice([None, INT8, INT8])
+
+    def is_2d(node):
+        return "conv" not in node.op or len(node.output.shape) == 4
+
+    backend = npu(scheme, check=is_2d, fuses=dice.random() < 0.7)
+    return Deployed.quantized(backend, model, x) if scheme else Deployed(backend, model, (x,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_change_of_form_never_changes_the_result(seed):
+    run = random_run(seed)
     on_host = graphs.operators(run.lowered.exported_program().graph_module)
     marked = [n for n in on_host if meta.quantized_as(n) and not quantization.is_conversion(n)]
     assert not marked, "the host got an operator that was quantized for the chip"
