@@ -29,6 +29,10 @@ class OwningPartitioner(Partitioner):
         program = partitioning.before_decomposition(exported_program)
         return self.inner.transform_for_pre_decomposition(program)
 
+    def as_target(self) -> Any:
+        """Return what etbackend asks when it edits a graph for `inner`, if it can."""
+        return self.inner.as_target() if hasattr(self.inner, "as_target") else None
+
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         return self.inner.ops_to_not_decompose(ep)
 

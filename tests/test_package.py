@@ -13,7 +13,8 @@ from speed import script
 from support import ROOT, python
 
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
-LAYERS += ["rewrites", "legalization", "passes", "compiling", "partitioning", "lowering", "saving"]
+LAYERS += ["rewrites", "forms", "matching", "target", "legalization", "host"]
+LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
 LAYERS += [
     "quantization",
     "runtime",

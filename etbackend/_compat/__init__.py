@@ -39,6 +39,10 @@ def real_tensors(mode: FakeTensorMode) -> dict[int, torch.Tensor]:
     return {id(fake): real for fake, real in fakes if fake is not None}
 
 
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
 def below_autograd() -> Any:
     """Return a context in which a dispatch mode sees composite operators and views whole."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

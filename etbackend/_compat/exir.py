@@ -248,16 +248,6 @@ def check_structure_only(program: ExportedProgram) -> None:
     program._verifiers = [_StructureOnly]
 
 
-def with_edge_operators(program: ExportedProgram) -> None:
-    """Undo `to_aten` on a graph that has since been traced again, without the cost of `to_edge`."""
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.nodes:
-                if isinstance(op := node.target, OpOverload) and op not in _NEVER_EDGE:
-                    node.target = op if op._schema.is_mutable else edge(op)
-            module.recompile()
-
-
 def to_aten(program: ExportedProgram, like: ExportedProgram) -> None:
     """Give an edge program the ATen operators and the dialect of the one that it came from."""
     for module in program.graph_module.modules():

@@ -15,6 +15,8 @@ from etbackend._compat import OpOverload, exir
 from etbackend._ir import meta
 
 CLONE = exir.edge_ops.dim_order_ops._clone_dim_order.default
+VIEW = exir.edge_ops.aten.view_copy.default
+PERMUTE = exir.edge_ops.aten.permute_copy.default
 CAST = exir.edge_ops.dim_order_ops._to_dim_order_copy.default
 _TORCH = str(Path(torch.__file__).parent)
 _OVERLOAD = re.compile(r"\w+\.\w+\.\w+")
@@ -54,10 +56,31 @@ def is_operator(node: fx.Node) -> bool:
     return node.op == "call_function" and not is_getitem(node) and not is_delegate_call(node)
 
 
+def val(node: fx.Node) -> Any:
+    """Return what a node holds, or a fake of it. A pass may leave an attribute undescribed."""
+    if node.op == "get_attr" and node.meta.get("val") is None:
+        return attribute(node)
+    return node.meta.get("val")
+
+
+def result_vals(node: fx.Node) -> list[Any]:
+    found = node.meta.get("val")
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def only_reader(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def order_of(permute: fx.Node) -> tuple[int, ...]:
+    dims: Any = permute.args[1]
+    return tuple(dim % len(dims) for dim in dims)
+
+
 def is_float(arg: object) -> bool:
     """Whether it is a node that holds a tensor of floats."""
-    val = arg.meta.get("val") if isinstance(arg, fx.Node) else None
-    return isinstance(val, Tensor) and val.is_floating_point()
+    held = arg.meta.get("val") if isinstance(arg, fx.Node) else None
+    return isinstance(held, Tensor) and held.is_floating_point()
 
 
 def producer(node: fx.Node) -> fx.Node:
@@ -170,20 +193,6 @@ def place_after(node: fx.Node) -> fx.Node:
 
 def inherit_place(node: fx.Node, origin: fx.Node) -> None:
     node.meta |= {key: origin.meta[key] for key in meta.PLACE if key in origin.meta}
-
-
-def arguments(node: fx.Node) -> dict[str, Any]:
-    """Return the arguments that an operator was given, by name."""
-    names = [argument.name for argument in _compat.schema(exir.unwrap(node.target)).arguments]
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
-
-
-def set_argument(node: fx.Node, name: str, value: Any) -> None:
-    positional = list(arguments(node))[: len(node.args)]
-    if name in positional:
-        node.update_arg(positional.index(name), value)
-    else:
-        node.update_kwarg(name, value)
 
 
 def retrace(node: fx.Node) -> None:

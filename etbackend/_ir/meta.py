@@ -1,6 +1,6 @@
 """Every key that etbackend uses in `node.meta`, and the records that a plan leaves under them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -23,22 +23,22 @@ FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay w
 DIGEST = "etbackend_digest"  # On a weight that the model still shares: its identity and its hash.
 CORRECTED = "etbackend_corrected"  # On the parts of a workaround, which need no other.
 NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
+ORIGINS = "etbackend_origins"  # On a computed constant: see `Stored.origins`.
 
 # Written by legalization.
 TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
 _MERGED = "etbackend_merged"  # The handles of the other operators that a node has taken in.
 _REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
-_BLOCKED = "etbackend_blocked"  # Inside "custom": why a refused operator was not rewritten.
+_LEFT_OUT = "etbackend_left_out"  # Inside "custom": a `Reason` for each step that passed it over.
+REWRITE, INTEGERS = "rewrite", "integers"  # Two such steps. The others are named after their forms.
 _ARRANGEMENT = "etbackend_arrangement"  # Inside "custom": from a part's result to the model's.
-_REWRITES = "etbackend_rewrites"  # Inside "custom", on a few operators: the log of the graph.
+_REWRITES = "etbackend_rewrites"  # Inside "custom": the log of a graph's rewrites.
 
-# Written by quantization and by the change of layout, inside "custom".
+# Written by quantization, inside "custom".
 _TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
 _FAINT = "etbackend_faint"  # On an operator whose results span little in the calibration data.
-_IN_FLOAT = "etbackend_in_float"  # Why an operator was left in floating point.
 _QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
 _SCHEME = "etbackend_scheme"  # On the same: its scheme, as a text that a .pt2 file can hold.
-_UNMOVED = "etbackend_unmoved"  # Why a convolution or a pool was left with its channels first.
 CHOSEN = "etbackend_chosen"  # Outside "custom": how an operator is to be annotated.
 BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 
@@ -81,11 +81,16 @@ class Kind(StrEnum):
     UNDECLARED = "undeclared"  # Neither the backend nor `ops` names it.
     AUTHOR = "author"  # A check, `supports`, the compiler, or a pattern that does not occur.
     TOO_LARGE = "too-large"  # It does not fit even in a partition of its own.
-    COMPANY = "company"  # It is acceptable, but its partition or its neighbour is not.
+    NEIGHBOURS = "neighbours"  # It is acceptable, but its partition or its neighbour is not.
     FORM = "form"  # It is declared, but in other integers, or with none.
     UNPREPARED = "unprepared"  # It would be taken if the graph had been edited for the backend.
     BOUNDARY = "boundary"  # It converts between the host's floats and the backend's integers.
     UNTAGGED = "untagged"  # Somebody else's code did not tag it, and gave no reason.
+
+
+class Reason(NamedTuple):
+    text: str
+    kind: Kind = Kind.FORM
 
 
 class Refusal(NamedTuple):
@@ -96,6 +101,14 @@ class Refusal(NamedTuple):
     reason: str
     operator: str
     node: str
+
+
+Refusals = Mapping[fx.Node, Refusal]
+
+
+def is_rewritable(refusal: Refusal | None) -> bool:
+    """Whether a rewrite may answer it. Nothing gets round `exclude`."""
+    return refusal is not None and refusal.kind in (Kind.UNDECLARED, Kind.AUTHOR, Kind.FORM)
 
 
 class Rewrite(NamedTuple):
@@ -138,12 +151,15 @@ def mark_rewritten(node: fx.Node) -> None:
     _set_custom(node, _REWRITTEN, True)
 
 
-def blocked(node: fx.Node) -> str | None:
-    return node.meta.get("custom", {}).get(_BLOCKED)
+def why_left_out(node: fx.Node, step: str) -> Reason | None:
+    """Return why a node was not rewritten, or not given the form of this name."""
+    found = node.meta.get("custom", {}).get(_LEFT_OUT, {}).get(step)
+    return found and Reason(found[0], Kind(found[1]))
 
 
-def mark_blocked(node: fx.Node, reason: str) -> None:
-    _set_custom(node, _BLOCKED, reason)
+def leave_out(node: fx.Node, step: str, reason: Reason) -> None:
+    earlier = node.meta.get("custom", {}).get(_LEFT_OUT, {})
+    _set_custom(node, _LEFT_OUT, {**earlier, step: tuple(reason)})
 
 
 def is_to_be_quantized(node: fx.Node) -> bool:
@@ -172,12 +188,13 @@ def mark_faint(node: fx.Node) -> None:
 
 
 def why_in_float(node: fx.Node) -> str | None:
-    return node.meta.get("custom", {}).get(_IN_FLOAT)
+    reason = why_left_out(node, INTEGERS)
+    return reason.text if reason else None
 
 
 def leave_in_float(node: fx.Node, reason: str) -> None:
     unmark_to_be_quantized(node)
-    _set_custom(node, _IN_FLOAT, reason)
+    leave_out(node, INTEGERS, Reason(reason))
 
 
 def quantized_as(node: fx.Node) -> str | None:
@@ -193,14 +210,6 @@ def mark_quantized(node: fx.Node, scheme: object) -> None:
     _set_custom(node, _SCHEME, repr(scheme))
 
 
-def why_unmoved(node: fx.Node) -> tuple[str, Kind] | None:
-    return node.meta.get("custom", {}).get(_UNMOVED)
-
-
-def leave_unmoved(node: fx.Node, refusal: Refusal) -> None:
-    _set_custom(node, _UNMOVED, (refusal.reason, refusal.kind))
-
-
 def arrangement(node: fx.Node) -> list[tuple[str, list[int]]]:
     return node.meta.get("custom", {}).get(_ARRANGEMENT, [])
 
@@ -209,18 +218,18 @@ def set_arrangement(node: fx.Node, steps: list[tuple[str, list[int]]]) -> None:
     _set_custom(node, _ARRANGEMENT, steps)
 
 
-def rewrites(nodes: Iterable[fx.Node]) -> dict[str, list[Rewrite]]:
-    """Return the log of each partitioner that has legalized the graph of these nodes."""
-    logs: dict[str, Any] = {}
-    for node in nodes:
-        logs |= node.meta.get("custom", {}).get(_REWRITES, {})
-    return {name: [Rewrite(*fields) for fields in log] for name, log in logs.items()}
+def rewrites(module: fx.GraphModule) -> dict[str, list[Rewrite]]:
+    """Return the log of each partitioner that has legalized a graph."""
+    custom = module.meta.get("custom", {}) | module.graph.output_node().meta.get("custom", {})
+    return {name: [Rewrite(*row) for row in log] for name, log in custom.get(_REWRITES, {}).items()}
 
 
-def set_rewrites(node: fx.Node, logs: dict[str, list[Rewrite]]) -> None:
-    _set_custom(node, _REWRITES, logs)
+def set_rewrites(module: fx.GraphModule, logs: dict[str, list[Rewrite]]) -> None:
+    """Export keeps only the module's metadata, and `to_edge` only that of the output node."""
+    _set_custom(module, _REWRITES, logs)
+    _set_custom(module.graph.output_node(), _REWRITES, logs)
 
 
-def _set_custom(node: fx.Node, key: str, value: object) -> None:
+def _set_custom(node: fx.Node | fx.GraphModule, key: str, value: object) -> None:
     """Copies of a node share its "custom" dict, so this replaces the dict."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}

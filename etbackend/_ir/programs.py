@@ -48,6 +48,11 @@ class Stored:
         return self.mutated or self.is_trained or meta.SHARED_STATE in self.node.meta
 
     @property
+    def origins(self) -> frozenset[str]:
+        """The names of the model's tensors that it was computed from, or else its own."""
+        return self.node.meta.get(meta.ORIGINS, frozenset([self.name]))
+
+    @property
     def is_used(self) -> bool:
         return self.mutated or self.is_trained or bool(self.node.users)
 
@@ -101,6 +106,12 @@ def stored(program: ExportedProgram) -> dict[fx.Node, Stored]:
         for node, tensor in graphs.tensor_attributes(body).items():
             found[node] = Stored(node, graphs.attribute_name(node), tensor)
     return found
+
+
+def with_delegated(program: ExportedProgram) -> list[Stored]:
+    """Return the stored tensors, with those that the program's delegates own."""
+    inner = [each.original_module for each in graphs.delegates(program.graph_module).values()]
+    return [entry for each in (program, *inner) for entry in stored(each).values()]
 
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from etbackend import _compat
+from etbackend._ir import binding
 from etbackend._ir.integers import Quantization
 
 PER_TENSOR = "quantized_decomposed::dequantize_per_tensor"
@@ -54,18 +54,6 @@ def is_intx_lookup(node: fx.Node) -> bool:
     return operator_name(node) == "aten::embedding" and is_intx(node.all_input_nodes[0])
 
 
-def is_decomposed_linear(node: fx.Node) -> bool:
-    """Whether it is the product that `to_edge` makes of a `linear` with such a weight."""
-    if operator_name(node) not in ("aten::mm", "aten::addmm") or node.kwargs:
-        return False
-    operands: Any = node.args
-    *biases, _, weight = operands
-    is_transposed = operator_name(weight) == "aten::permute_copy" and weight.args[1] == [1, 0]
-    return (
-        is_transposed and is_intx(weight.args[0]) and all(b.meta["val"].dim() == 1 for b in biases)
-    )
-
-
 def is_per_tensor(node: fx.Node) -> bool:
     return operator_name(node).endswith("quantize_per_tensor")
 
@@ -77,10 +65,8 @@ def integers_read(node: fx.Node) -> fx.Node:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """Return what such an operator was given, under the same names for all its spellings."""
-    op: Any = node.target
-    names = [argument.name for argument in _compat.schema(op).arguments]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return {{"scales": "scale", "zero_points": "zero_point"}.get(k, k): v for k, v in given.items()}
+    singular = {"scales": "scale", "zero_points": "zero_point"}
+    return {singular.get(name, name): given for name, given in binding.arguments(node).items()}
 
 
 def integers_of(node: fx.Node) -> Tensor:

@@ -1,6 +1,7 @@
 """Questions about a tensor's memory."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -84,3 +85,8 @@ def overlap(one: Tensor, other: Tensor) -> bool:
 
     footprint(one).fill_(True)
     return bool(footprint(other).any())
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """Return the order of dimensions that undoes `permute(order)`."""
+    return tuple(map(list(order).index, range(len(order))))

@@ -97,6 +97,9 @@ class Node:
     least_scale: float | None = None
     """In a dynamic scheme, the model's `eps`: the operand's scale is never less. It is None until
     the model is quantized."""
+    assumed: tuple[str, ...] = field(default=(), repr=False)
+    """For a check: the forms, "integers" or "layout", that the graph has yet to get, and in which
+    the node is shown ahead of time. Assumed scales are all 1."""
 
     @property
     def operators(self) -> tuple["Node", ...]:
@@ -107,7 +110,7 @@ class Node:
     def inputs(self) -> tuple[Value, ...]:
         """The values that it reads, in argument order. One that is read twice appears twice."""
         inner = {value for part in self.parts for value in part.outputs}
-        read = _values([list(part.args.values()) for part in self.operators])
+        read = values_in([list(part.args.values()) for part in self.operators])
         return tuple(value for value in read if value not in inner)
 
     @property
@@ -164,9 +167,9 @@ def members(unit: Node) -> list[Any]:
     return sorted([*(part.fx for part in unit.operators), *unit.absorbed])
 
 
-def _values(argument: object) -> Iterator[Value]:
+def values_in(argument: object) -> Iterator[Value]:
     if isinstance(argument, Value):
         yield argument
     elif isinstance(argument, list | tuple):
         for item in argument:
-            yield from _values(item)
+            yield from values_in(item)

@@ -1,15 +1,13 @@
 """Operators: every accepted spelling, the one name that hooks see, and what each does."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import fx
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, OpOverloadPacket, exir
-from etbackend.backend.graph import Node
 from etbackend.errors import EtBackendError, nearest
 
 Operator = Any
@@ -20,20 +18,6 @@ _EDGE_NAMES = {
     "aten.clone.default": "dim_order_ops._clone_dim_order.default",
     "aten._to_copy.default": "dim_order_ops._to_dim_order_copy.default",
     "aten.empty.memory_format": "dim_order_ops._empty_dim_order.default",
-}
-_COPIES = {
-    "aten.alias_copy.default",
-    "aten.clone.default",
-    "aten.detach_copy.default",
-    "aten.lift_fresh_copy.default",
-    "dim_order_ops._clone_dim_order.default",
-}
-_IDLE_AT_SAME_TYPE = {
-    "aten.expand_copy.default",
-    "aten.slice_copy.Tensor",
-    "aten.squeeze_copy.dims",
-    "aten.view_copy.default",
-    "dim_order_ops._to_dim_order_copy.default",
 }
 
 
@@ -75,52 +59,6 @@ def can_stay_whole(op: OpOverload) -> bool:
     schema = _compat.schema(op)
     aliases = any(value.alias_info for value in (*schema.arguments, *schema.returns))
     return is_decomposed(op) and not aliases and torch.Tag.maybe_aliasing_or_mutating not in op.tags
-
-
-def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return every argument of the operator's schema, by name and with defaults filled in."""
-    bound = {}
-    for position, parameter in enumerate(_compat.schema(op).arguments):
-        if position < len(args):
-            given = args[position]
-        elif parameter.name in kwargs:
-            given = kwargs[parameter.name]
-        else:
-            given = _typed_default(parameter, parameter.default_value)
-        if parameter.N and isinstance(given, int):  # `int[2] stride` may be given as one int.
-            given = [given] * parameter.N
-        elif parameter.N and isinstance(given, list | tuple) and len(given) == 1:
-            given = list(given) * (1 if parameter.name == "dim" else parameter.N)
-        bound[parameter.name] = given
-    return bound
-
-
-def bind_node(node: fx.Node) -> dict[str, Any]:
-    """Return what `bind` does, for the call that an FX node makes."""
-    return bind(exir.unwrap(node.target), node.args, node.kwargs)
-
-
-def _typed_default(parameter: Any, default: Any) -> Any:
-    """Schemas give an enum's default as a number. Return what a call would pass."""
-    kind = str(parameter.real_type)
-    if isinstance(default, int) and "ScalarType" in kind:
-        return {4: torch.int64, 6: torch.float32}.get(default, default)
-    if isinstance(default, int) and "MemoryFormat" in kind:
-        return {0: torch.contiguous_format, 1: torch.preserve_format}.get(default, default)
-    return default
-
-
-def changes_nothing(node: Node) -> bool:
-    """Whether the result has the same elements, in the same shape, as the first input."""
-    if node.op in _COPIES:
-        return True
-    if node.op == "aten.permute_copy.default":
-        rank = len(node.output.shape)
-        return [dim % rank for dim in node.args["dims"]] == list(range(rank))
-    if node.op not in _IDLE_AT_SAME_TYPE:
-        return False
-    source, result = node.inputs[0], node.output
-    return source.shape == result.shape and source.dtype == result.dtype
 
 
 def _overloads(given: Operator) -> list[OpOverload]:

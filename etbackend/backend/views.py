@@ -10,52 +10,16 @@ from torch import Tensor, fx
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, quantization
+from etbackend._ir import binding, graphs, quantization
 from etbackend._ir.integers import Quantization
 from etbackend._ir.programs import Stored
 from etbackend.backend.graph import Dim, Graph, Node, Value
-from etbackend.backend.operators import bind
 
 _SCALAR_DTYPES: dict[Any, torch.dtype] = {
     bool | torch.SymBool: torch.bool,
     int | torch.SymInt: torch.int64,
     float | torch.SymFloat: torch.float64,
 }
-
-
-def obstacle(node: fx.Node) -> str | None:
-    """Return why no backend can take this operator, or None if one can."""
-    op = exir.unwrap(node.target)
-    if graphs.called_bodies(node):
-        return "control flow runs on the host; its body is partitioned separately"
-    results = _results(node)
-    if not isinstance(op, OpOverload) or not any(isinstance(val, Tensor) for val in results):
-        return "sizes, numbers and assertions are computed on the host"
-    if not all(isinstance(val, Tensor) for val in results):
-        return "it has a result that is not a tensor"
-    if _compat.schema(op).is_mutable:
-        return "it changes an argument in place"
-    if node.meta.get("unbacked_bindings"):
-        return "the shape of its result depends on the data"
-    for arg in node.all_input_nodes:
-        if not any(isinstance(_val(arg), kind) for kind in (Tensor, *_SCALAR_DTYPES)):
-            return "it has an argument that is neither a tensor nor a number"
-    return None
-
-
-def is_pure(node: fx.Node) -> bool:
-    """Whether a stored tensor can take its place, if all that it reads is constant."""
-    if graphs.is_getitem(node):
-        return True
-    if not graphs.is_operator(node) or obstacle(node):
-        return False
-    op, results = exir.unwrap(node.target), _results(node)
-    if op.namespace not in ("aten", "dim_order_ops"):
-        return quantization.is_quantize(node)  # A dequantize would undo the quantization.
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        return False
-    # Stored tensors are contiguous, so a change of layout has to stay in the graph.
-    return all(isinstance(val.numel(), int) and val.is_contiguous() for val in results)
 
 
 class Views:
@@ -91,7 +55,7 @@ class Views:
             indices = range(len(val)) if isinstance(val, list | tuple) else [None]
             self._nodes[node] = Node(
                 op=graphs.op_name(node),
-                args=self.values(bind(exir.unwrap(node.target), node.args, node.kwargs)),
+                args=self.values(binding.arguments(node)),
                 outputs=tuple(self._result(node, index) for index in indices),
                 name=node.name,
                 module=graphs.module_path(node),
@@ -152,7 +116,7 @@ class Views:
 
     def _result(self, node: fx.Node, index: Any) -> Value:
         if (node, index) not in self._values:
-            val, name, unused = _val(node), node.name, False
+            val, name, unused = graphs.val(node), node.name, False
             if index is not None:
                 val, name = val[index], f"{name}.{index}"
                 unused = all(item.args[1] != index for item in node.users)
@@ -165,11 +129,11 @@ class Views:
     def _stored_value(self, entry: Stored) -> Value:
         data = entry.tensor.detach().contiguous() if self._with_data else None
         fields = {"is_constant": not entry.is_state, "quantization": self._meaning(entry.node)}
-        return describe(entry.name, _val(entry.node), data=data, **fields)
+        return describe(entry.name, graphs.val(entry.node), data=data, **fields)
 
     def _meaning(self, node: fx.Node) -> Quantization | None:
         """Return what integers were quantized with, or else what they are all dequantized with."""
-        val = _val(node)
+        val = graphs.val(node)
         if not isinstance(val, Tensor) or val.is_floating_point():
             return None
         if quantization.is_quantize(node):
@@ -213,18 +177,6 @@ def dim_order(val: Tensor) -> tuple[int, ...]:
     if moving == sorted(moving, reverse=True):
         return tuple(range(val.dim()))
     return tuple(sorted(range(val.dim()), key=lambda dim: -strides[dim]))
-
-
-def _results(node: fx.Node) -> list[Any]:
-    val = node.meta.get("val")
-    return list(val) if isinstance(val, list | tuple) else [val]
-
-
-def _val(node: fx.Node) -> Any:
-    """Return what a node holds, or a fake of it. A pass may leave an attribute undescribed."""
-    if node.op == "get_attr" and node.meta.get("val") is None:
-        return graphs.attribute(node)
-    return node.meta.get("val")
 
 
 def _is_tensor_operator(node: fx.Node) -> bool:

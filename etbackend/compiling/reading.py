@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.graph import Graph, Node, members
-from etbackend.backend.layout import Layout
-from etbackend.backend.rules import absorbers_first
-from etbackend.backend.units import Units
 from etbackend.backend.views import Views, in_order
 from etbackend.errors import EtBackendError
+from etbackend.forms import forms_of
+from etbackend.forms.units import Units
+from etbackend.matching import Matcher
 from etbackend.passes import runner
 from etbackend.passes.author_passes import author_passes
 
@@ -45,7 +45,7 @@ def read_graph(
     chains: dict[meta.Unit, list[fx.Node]] = defaultdict(list)
     for node in operators:
         chains[node.meta.get(meta.UNIT, meta.Unit(""))].append(node)
-    units = Units(views, Layout.of(backend))
+    units = Units(views, forms_of(backend))
     if planned and all(len(chain) == unit.size for unit, chain in chains.items()):
         in_place = sorted(chains, key=lambda unit: (unit.partitioner, unit.position))
         nodes = [_as_planned(unit, chains[unit], units) for unit in in_place]
@@ -58,21 +58,21 @@ def read_graph(
 
 def _as_planned(unit: meta.Unit, nodes: Sequence[fx.Node], units: Units) -> Node:
     chain = [node for node in nodes if not node.meta.get(meta.ABSORBED)]
-    return units.forms(chain, unit.emitter, unit.scheme)[0]
+    return units.offers(chain, unit.emitter, unit.scheme)[0]
 
 
 def _matched_again(backend: Backend, operators: Sequence[fx.Node], units: Units) -> list[Node]:
-    declared, found = rules(backend), dict[fx.Node, Node]()
-    for _, answer in declared.matches(backend, operators, units, lambda part: None):
+    declared, matcher, found = rules(backend), Matcher(backend, units), dict[fx.Node, Node]()
+    for _, answer in matcher.patterns(operators):
         if isinstance(answer, Node):
             found |= dict.fromkeys(members(answer), answer)
-    for node in absorbers_first(operators):
+    for node in matcher.absorbers_first(operators):
         if node in found:
             continue
         op, unit = graphs.op_name(node), units.views.node(node)
-        is_spatial = units.layout and units.layout.is_spatial(op) and op in declared.singles
-        if is_spatial or declared.takes_integers(op):
-            answer = declared.single(backend, node, units, lambda part: None)
+        needs_a_form = op in declared.singles and any(form.requires(op) for form in units.forms)
+        if needs_a_form or declared.takes_integers(op):
+            answer = matcher.single(node)
             if not isinstance(answer, Node):
                 raise EtBackendError(
                     f"{backend.id} no longer takes {op} at {graphs.source_line(node)}: {answer}. "

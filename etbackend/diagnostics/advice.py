@@ -21,7 +21,7 @@ def advise(
     taken = {s for s in steps if s.delegate is not None and backends[s.delegate] == main}
     willing, wanted = set(), defaultdict[str, dict[Step, object]](dict)
     for step in steps:
-        if step.why and meta.Kind.COMPANY in step.why.kinds:
+        if step.why and meta.Kind.NEIGHBOURS in step.why.kinds:
             willing.add(step)
         elif step.why and meta.Kind.HOST_ONLY not in step.why.kinds and not step.is_conversion:
             wanted[step.why.operator][step] = step.why.call

@@ -10,9 +10,8 @@ from torch.export import ExportedProgram
 
 from etbackend import _files, _text
 from etbackend._compat import exir
-from etbackend._ir import graphs, host, meta, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend.backend.graph import Value
-from etbackend.backend.layout import Layout
 from etbackend.backend.views import describe
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import page
@@ -37,6 +36,8 @@ from etbackend.diagnostics.reasons import why_on_host
 from etbackend.diagnostics.report import Report
 from etbackend.diagnostics.steps import is_integer
 from etbackend.errors import EtBackendError
+from etbackend.forms.layout import Layout
+from etbackend.host.kernels import without_kernel
 from etbackend.validation import Lowered, methods_of
 
 
@@ -85,7 +86,7 @@ def _method(name: str, program: ExportedProgram) -> Method:
     stored = programs.stored(program)
     flows = [Flow(body, numbers, stored) for body in graphs.bodies(program.graph_module)]
     blocks, cuts = _blocks(flows)
-    missing = host.without_kernel(program)
+    missing = without_kernel(program)
     urgent = {why_on_host(node).operator for nodes in missing.values() for node in nodes}
     advice = advise(flows, [delegate.backend_id for delegate in delegates.values()], urgent)
     steps = [step for flow in flows for step in flow.steps if not step.is_absorbed]
@@ -104,7 +105,7 @@ def _method(name: str, program: ExportedProgram) -> Method:
         refusals=tuple(sorted(_refusals(flows), key=lambda each: urgent.isdisjoint(each.ops))),
         advice=advice,
         unrunnable=tuple(_unrunnable(str(op), nodes) for op, nodes in missing.items()),
-        rewrites=_rewrites(flows),
+        rewrites=_rewrites(program),
         with_legalize=forecast(program),
         transposes=transposes if has_layout else None,
         conversions=sum(step.is_conversion for step in steps),
@@ -217,9 +218,9 @@ def _refusals(flows: Sequence[Flow]) -> tuple[Refusal, ...]:
     return tuple(sorted(refusals, key=lambda refusal: -refusal.count))
 
 
-def _rewrites(flows: Sequence[Flow]) -> tuple[Rewrite, ...]:
+def _rewrites(program: ExportedProgram) -> tuple[Rewrite, ...]:
     by_operator = defaultdict(list)
-    for records in meta.rewrites(step.node for flow in flows for step in flow.steps).values():
+    for records in meta.rewrites(program.graph_module).values():
         for record in records:
             by_operator[record.operator].append(record)
     rewrites = []

@@ -1,16 +1,15 @@
 """What `legalize` would gain a backend that has it off, from trying it on a copy of the program."""
 
 import warnings
-from dataclasses import replace
 
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import legalization
 from etbackend._ir import feedback, graphs, meta, programs
+from etbackend._ir.editing import sweep
+from etbackend._ir.meta import is_rewritable
 from etbackend.diagnostics.placements import Forecast
-from etbackend.legalization.editing import sweep
-from etbackend.legalization.target import is_open
+from etbackend.legalization.driver import fit
 from etbackend.lowering import tracing
 
 
@@ -20,7 +19,7 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     on_host = graphs.operators(lowered.graph_module)
     hopeful = (node for node in on_host if not feedback.was_refused(node))
     refusals = (refusal for node in hopeful for refusal in meta.refusals(node))
-    if not target or target.is_on or not any(map(is_open, refusals)):
+    if not target or target.rewriting.is_enabled or not any(map(is_rewritable, refusals)):
         return None
     program = programs.copy_program(lowered)
     feedback.make_final(program.graph_module)
@@ -33,8 +32,10 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     programs.restore_invariants(program)
     try:
         with warnings.catch_warnings(action="ignore"):
-            (program,) = legalization.legalize([program], [replace(target, is_on=True)])
-            partitions, refused = target.plan(program)
+            target = target.with_rewriting()
+            partitions, refused, _ = target.plan(
+                program := fit([program], [target], wraps=False)[0]
+            )
     except Exception:  # The author's hooks were not written for this, and the rest is worth having.
         return None
     then = Forecast(len(partitions) + len(graphs.delegates(program.graph_module)), len(refused))

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import graphs, meta, quantization
-from etbackend.backend.wiring import only_reader
+from etbackend._ir import graphs, meta, quantization, traits
 from etbackend.diagnostics.placements import short_name
-from etbackend.legalization.integers import is_movement
 
 Call = tuple[str, str]
 """An operator of the model, and the name of its node."""
@@ -48,7 +46,7 @@ def taps(quantized: ExportedProgram, in_float: ExportedProgram) -> list[Tap]:
         chain = _fused(node) if node else []
         if not chain or (end := _end(chain)) is None:
             continue
-        norm = only_reader(original)
+        norm = graphs.only_reader(original)
         is_norm = norm is not None and "batch_norm" in graphs.family(norm)
         if norm and is_norm and (graphs.op_name(norm), norm.name) not in parts:
             original = norm  # It was folded in.
@@ -62,7 +60,9 @@ def taps(quantized: ExportedProgram, in_float: ExportedProgram) -> list[Tap]:
 def _last_to_compute(parts: Sequence[fx.Node]) -> fx.Node | None:
     """Return None if there is none, or if it is unknown how its result is then reordered."""
     for index, node in reversed(list(enumerate(parts))):
-        if not is_movement(node) and not getattr(node.target, "is_view", False):
+        if not traits.has(node, traits.Trait.MOVEMENT) and not getattr(
+            node.target, "is_view", False
+        ):
             is_reordered = any(graphs.family(later) == "permute_copy" for later in parts[index:])
             return None if is_reordered and not meta.arrangement(node) else node
     return None
@@ -85,7 +85,7 @@ def _fused(last: fx.Node) -> list[fx.Node]:
 
 def _end(chain: Sequence[fx.Node]) -> fx.Node | None:
     end = (graphs.tensor_results(chain[-1]) or [chain[-1]])[0]
-    reader = only_reader(end)
+    reader = graphs.only_reader(end)
     if reader and quantization.is_quantize(reader) and len(reader.all_input_nodes) == 1:
         return reader
     # Its result is in float if only its weight is quantized, or its operand is on each call.

@@ -6,7 +6,7 @@ from torch import fx
 
 from etbackend._ir import graphs, meta
 from etbackend._ir.meta import Kind, Refusal
-from etbackend.backend.views import obstacle
+from etbackend._ir.traits import obstacle
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def why_on_host(node: fx.Node) -> Why:
         who = f"{refusal.partitioner}: " if several else ""
         form = "" if refusal.operator == subject.operator else f"as {refusal.operator}, "
         texts.append(who + form + refusal.reason)
-    if blocked := meta.blocked(node):
+    if left := meta.why_left_out(node, meta.REWRITE):
+        blocked = left.text
         for refusal in refusals:
             blocked = blocked.replace(f", since {refusal.reason}", " for the same reason")
         texts.append(blocked)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from etbackend._ir.ahead import SMALL
+from etbackend._ir.prelude import SMALL
 from etbackend.legalization.tracing import Body
 from etbackend.rewrites import tools
 from etbackend.rewrites.rule import Rule

@@ -8,14 +8,13 @@ from torch import fx
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta
+from etbackend._ir.meta import Refusals
 from etbackend._ir.programs import Stored
-from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, summary
-from etbackend.legalization import conversions
-from etbackend.legalization.target import Refusals, Target
 from etbackend.legalization.tracing import Body
 from etbackend.rewrites.rule import FLOATS
+from etbackend.target import Target
 
 
 class Asker:
@@ -48,7 +47,7 @@ class Asker:
         if (dtype, rank) not in self._ranks:
             graph = fx.Graph()
             x = graph.placeholder("x")
-            view = graph.call_function(conversions.VIEW, (x, [1] * rank))
+            view = graph.call_function(graphs.VIEW, (x, [1] * rank))
             graph.output(view)
             like = torch.empty([1] * rank, dtype=dtype)
             x.meta["val"] = view.meta["val"] = exir.fake_empty(self._mode, like)
@@ -71,12 +70,12 @@ class Asker:
         constants = (node for node, fact in body.facts.items() if fact.is_constant)
         views = Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
         try:
-            verdicts = self._target.check(body.graph, views, Assume.EITHER)
+            verdicts = self._target.judge(body.graph, views)
         except EtBackendError:
             raise
         except Exception as error:  # A check need not foresee a node that no model has.
             reason, first = f"its check failed ({summary(error)})", operators[0]
             refusal = meta.Refusal("", meta.Kind.HOST_ONLY, reason, graphs.op_name(first), "")
             return {first: refusal}
-        refused = ((node, verdicts[node]) for node in operators)
+        refused = ((node, verdicts.get(node)) for node in operators)
         return {node: verdict for node, verdict in refused if isinstance(verdict, meta.Refusal)}

@@ -10,13 +10,12 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, tensors
-from etbackend.backend.operators import bind_node
+from etbackend._ir import binding, graphs, tensors
 
 
 class Role(Enum):
     DATA = auto()
-    AHEAD = auto()  # The host can compute it before the first delegate. See `_ir.ahead`.
+    PRELUDE = auto()  # The host can compute it before the first delegate. See `_ir.prelude`.
     SHARED = auto()  # A constant that has to stay as it is.
     RESHAPABLE = auto()  # The same, but its bytes may be given another shape.
     INTEGERS = auto()  # A dequantized weight. It may be given another shape or order.
@@ -31,11 +30,11 @@ class Fact:
 
     @property
     def is_constant(self) -> bool:
-        return self.role not in (Role.DATA, Role.AHEAD)
+        return self.role not in (Role.DATA, Role.PRELUDE)
 
     @property
-    def is_ahead(self) -> bool:
-        return self.role is Role.AHEAD or self.value is not None
+    def is_prelude(self) -> bool:
+        return self.role is Role.PRELUDE or self.value is not None
 
     @functools.cached_property
     def digest(self) -> object:
@@ -61,7 +60,7 @@ class Call:
     ) -> "Call":
         """Return what `node` calls, or the idiom with these arguments that ends in it."""
         op = None if idiom else exir.unwrap(node.target)
-        arguments = idiom or bind_node(node)
+        arguments = idiom or binding.arguments(node)
         nodes: list[fx.Node] = []
         map_arg(arguments, nodes.append)
         operands = {each: facts.get(each, Fact()) for each in nodes}

@@ -9,13 +9,13 @@ from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend._compat import exir
-from etbackend._ir import ahead, graphs
-from etbackend.legalization import matching, ranges
+from etbackend._ir import graphs, prelude, traits
+from etbackend._ir.meta import Refusals, is_rewritable
+from etbackend.legalization import idiom_matching, ranges
 from etbackend.legalization.answers import Blocked, Solution
+from etbackend.legalization.budget import Budget
 from etbackend.legalization.calls import Call, Fact, Role
-from etbackend.legalization.constants import Constants
 from etbackend.legalization.searches import Searches
-from etbackend.legalization.target import Refusals, is_open
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms
 
@@ -30,14 +30,14 @@ class Choice:
 
 class Chooser:
     def __init__(
-        self, program: ExportedProgram, refusals: Refusals, searches: Searches, constants: Constants
+        self, program: ExportedProgram, refusals: Refusals, searches: Searches, budget: Budget
     ) -> None:
         self._nodes = list(graphs.host_nodes(program.graph_module))
-        self._refusals, self._searches, self._constants = refusals, searches, constants
+        self._refusals, self._searches, self._budget = refusals, searches, budget
         self._narrow = ranges.fitting_int32(program)
-        self._ahead = ahead.nodes(program)
-        if self._ahead.issuperset(graphs.operators(program.graph_module)):
-            self._ahead = set()  # There is no other work for them to be ahead of.
+        self._prelude = prelude.nodes(program)
+        if self._prelude.issuperset(graphs.operators(program.graph_module)):
+            self._prelude = set()  # There is no other work for them to come before.
         self._quantized = searches.beyond_help(refusals)
 
     def choose(
@@ -49,7 +49,7 @@ class Chooser:
         staying: set[fx.Node] = set()
         inside_idioms: set[fx.Node] = set()
         for node in reversed(self._nodes):
-            if node in self._ahead and not staying.isdisjoint(node.users):
+            if node in self._prelude and not staying.isdisjoint(node.users):
                 staying.add(node)  # A part of a mask would only be a delegate of its own.
                 continue
             if node in inside_idioms and inside_idioms.issuperset(node.users):
@@ -69,10 +69,10 @@ class Chooser:
     def _answer(
         self, node: fx.Node, facts: Mapping[fx.Node, Fact]
     ) -> tuple[Choice | str | None, list[fx.Node]]:
-        for match in matching.matches(node, idioms.RECOVERED):
+        for match in idiom_matching.matches(node, idioms.RECOVERED):
             refused = [self._refusals[each] for each in match.nodes if each in self._refusals]
             is_free = self._quantized.keys().isdisjoint(match.nodes)
-            if refused and all(map(is_open, refused)) and is_free:
+            if refused and all(map(is_rewritable, refused)) and is_free:
                 call = Call.of(node, facts, match.arguments)
                 if isinstance(answer := self._solve(call, node, match.idiom), Choice):
                     return answer, match.nodes
@@ -81,14 +81,14 @@ class Chooser:
             call = replace(Call.of(node, facts, arguments), op=exir.unwrap(node.target))
             if isinstance(answer := self._solve(call, node), Choice):
                 return answer, [node, *expands]
-        if not is_open(self._refusals.get(node)):
+        if not is_rewritable(self._refusals.get(node)):
             return None, []
         return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
 
     def _needless_expands(self, node: fx.Node) -> dict[fx.Node, fx.Node]:
         """Map each refused expansion that an elementwise `node` would do itself to its source."""
-        refusal, op = self._refusals.get(node), exir.unwrap(node.target)
-        if torch.Tag.pointwise not in getattr(op, "tags", ()) or (refusal and not is_open(refusal)):
+        refusal = self._refusals.get(node)
+        if not traits.has(node, traits.Trait.POINTWISE) or (refusal and not is_rewritable(refusal)):
             return {}
         expands = [a for a in node.all_input_nodes if graphs.family(a) == "expand_copy"]
         others = [a.meta["val"] for a in node.all_input_nodes if a not in expands]
@@ -96,7 +96,7 @@ class Chooser:
         found = {}
         for expand in expands:
             val = expand.meta["val"]
-            if is_open(self._refusals.get(expand)) and (str(val.shape), val.dtype) in kinds:
+            if is_rewritable(self._refusals.get(expand)) and (str(val.shape), val.dtype) in kinds:
                 found[expand] = expand.all_input_nodes[0]
         return found
 
@@ -111,4 +111,4 @@ class Chooser:
             answer = search.solve(call := replace(call, operands=operands), node, rule)
         if isinstance(answer, Blocked):
             return str(answer)
-        return Choice(call, answer) if self._constants.afford(answer.constants) else GROWS
+        return Choice(call, answer) if self._budget.afford(answer.constants) else GROWS

@@ -9,19 +9,27 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir, pytree
-from etbackend._ir import graphs, meta, programs
-from etbackend.backend.operators import bind_node
-from etbackend.legalization import conversions
+from etbackend._ir import binding, graphs, meta, programs, traits
+from etbackend._ir.traits import Trait
+from etbackend.forms.width import changes_width
 
 Range = tuple[float, float]
 _CLAMP = exir.edge_ops.aten.clamp.default
 _ANY: Range = (-math.inf, math.inf)
 _MOST = 2**30  # With room for a rule to negate a value.
-_KEEPING_ALL = """view_copy unsqueeze_copy squeeze_copy permute_copy expand_copy repeat cat flip
-    alias_copy _clone_dim_order""".split()  # noqa: SIM905
-_CHOOSING = """slice_copy select_copy split_with_sizes_copy index_select index gather embedding
-    where maximum minimum amax amin constant_pad_nd full scalar_tensor arange relu
-    _to_dim_order_copy""".split()  # noqa: SIM905
+_KEEPING_ALL = (Trait.MOVEMENT & ~Trait.SLICE) | Trait.JOIN | Trait.COPY
+_PICKING = Trait.SLICE | Trait.LOOKUP | Trait.PAD | Trait.CAST
+_CHOOSING = (
+    "where",
+    "maximum",
+    "minimum",
+    "amax",
+    "amin",
+    "full",
+    "scalar_tensor",
+    "arange",
+    "relu",
+)
 _NOT_VALUES = {"index", "indices", "condition", "size", "dim", "dims", "pad", "repeats", "step"}
 _PLACES = {"argmax": 0, "argmin": 0, "max": 1, "min": 1, "topk": 1, "sort": 1, "nonzero": 0}
 _LOOKUPS = {"embedding": "indices", "index_select": "index", "gather": "index"}
@@ -35,7 +43,12 @@ def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
     ranges, found = _ranges(program, _as_indices(nodes)), set()
     for node in nodes:
         family = graphs.family(node)
-        if family in (*_KEEPING_ALL, *_CHOOSING, *_COMPARISONS, *_ARITHMETIC, "argmax", "argmin"):
+        if _gives_its_arguments(node) or family in (
+            *_COMPARISONS,
+            *_ARITHMETIC,
+            "argmax",
+            "argmin",
+        ):
             wide = [ranges[each] for each in (node, *node.all_input_nodes) if each in ranges]
             operands = node.args[1:] if family in (*_COMPARISONS, *_ARITHMETIC) else ()
             numbers = [(n, n) for n in operands if isinstance(n, int)]
@@ -49,7 +62,7 @@ def saturate_narrowings(program: ExportedProgram) -> None:
 
     One that is out of range then stays so, as an error for the lookup, and does not wrap round.
     """
-    casts = filter(conversions.changes_width, graphs.operators(program.graph_module))
+    casts = filter(changes_width, graphs.operators(program.graph_module))
     narrowing = [n for n in casts if meta.is_rewritten(n) and n.meta["val"].dtype == torch.int32]
     ranges = _ranges(program, {}) if narrowing else {}
     for cast in narrowing:
@@ -80,9 +93,9 @@ def _as_indices(nodes: list[fx.Node]) -> dict[fx.Node, int]:
     for node in reversed(nodes):
         family = graphs.family(node)
         if family in _LOOKUPS:
-            table, index = node.args[0], bind_node(node)[_LOOKUPS[family]]
+            table, index = node.args[0], binding.arguments(node)[_LOOKUPS[family]]
             bounds[index] = max(exir.largest_shape(table.meta["val"]), default=1)  # type: ignore[union-attr]
-        elif node in bounds and family in _KEEPING_ALL:
+        elif node in bounds and traits.has(node, _KEEPING_ALL):
             bounds |= dict.fromkeys(node.all_input_nodes, bounds[node])
     return {node: bound for node, bound in bounds.items() if _is_long(node)}
 
@@ -96,18 +109,23 @@ def _range(node: fx.Node, ranges: Mapping[fx.Node, Range]) -> Range:
     producer = graphs.producer(node)
     if not isinstance(exir.unwrap(producer.target), OpOverload):
         return _ANY
-    family, args = graphs.family(producer), bind_node(producer)
+    family, args = graphs.family(producer), binding.arguments(producer)
     if _PLACES.get(family) == (node.args[1] if graphs.is_getitem(node) else 0):
         return 0, _count(args["self"])
     if graphs.is_getitem(node):
         return ranges.get(producer, _ANY)
-    if family in _KEEPING_ALL or family in _CHOOSING:
+    if _gives_its_arguments(producer):
         given = [value for name, value in args.items() if name not in _NOT_VALUES]
         values = [x for x in pytree.tree_leaves(given) if isinstance(x, fx.Node | int | float)]
         # A slice's ends are no values, but a range's are.
         values = values[:1] if family in ("slice_copy", "embedding") else values
         return _hull([0, *(end for value in values for end in of(value))])
     return _of_arithmetic(family, args, of) if family in _ARITHMETIC else _ANY
+
+
+def _gives_its_arguments(node: fx.Node) -> bool:
+    """Whether each element of its result is 0, or lies among the values that it was given."""
+    return traits.has(node, _KEEPING_ALL | _PICKING) or graphs.family(node) in _CHOOSING
 
 
 def _of_arithmetic(family: str, args: Mapping[str, Any], of: Any) -> Range:

@@ -10,15 +10,17 @@ from typing import Any
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta
+from etbackend._ir.meta import is_rewritable
 from etbackend.errors import EtBackendError, summary
-from etbackend.legalization import checking, conversions, costs
+from etbackend.forms.width import changes_width
+from etbackend.legalization import checking
 from etbackend.legalization.answers import Answer, Blocked, Solution
 from etbackend.legalization.asking import Asker
 from etbackend.legalization.calls import Call, Role
-from etbackend.legalization.target import Target, is_open
 from etbackend.legalization.tracing import Body, trace
 from etbackend.rewrites import forms, rules_for
 from etbackend.rewrites.rule import Declined, Rule
+from etbackend.target import Target
 
 _log = logging.getLogger("etbackend.legalization")
 _DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
@@ -40,7 +42,7 @@ class Search:
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
         self._roots: dict[object, Answer] = {}
-        self._price = functools.cache(_price)
+        self._price = functools.cache(functools.partial(_price, target))
         self._asker = Asker(target, mode, in_integers)
 
     def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
@@ -61,7 +63,11 @@ class Search:
         """Only an operator of the model's may get a lossy rule, so that no loss is magnified."""
         authors, ours, lossy = self._rules(call)
         below_a_step = self._in_integers and not is_faint
-        allowed = [r for r in lossy if r in self._target.lossy or (r.in_integers and below_a_step)]
+        allowed = [
+            r
+            for r in lossy
+            if r in self._target.rewriting.lossy or (r.in_integers and below_a_step)
+        ]
         answer = self._deepening(call, [authors, [*ours, *allowed]])
         if isinstance(answer, Blocked):
             found = self._deepening(call, [[rule for rule in lossy if rule not in allowed]])
@@ -74,7 +80,9 @@ class Search:
     def body(self, call: Call, rule: Rule) -> Body | Blocked:
         if (key := (call.key, rule)) not in self._bodies:
             try:
-                self._bodies[key] = trace(rule, call, self._target, self._mode, self._allowance)
+                self._bodies[key] = trace(
+                    rule, call, self._target.rewriting, self._mode, self._allowance
+                )
                 if rule.is_authors:
                     checking.check(rule, call, self._in_integers)
             except Declined as declined:
@@ -91,9 +99,9 @@ class Search:
     def _rules(self, call: Call) -> list[list[Rule]]:
         """Return the author's rules, those of ours that are right here, and the lossy ones."""
         assert call.op is not None
-        ours = [*rules_for(call.op), *[forms.in_int32] * call.fits_int32]
+        ours = [*rules_for(call.op), forms.in_int32] if call.fits_int32 else [*rules_for(call.op)]
         ours = [rule for rule in ours if not rule.adapts or self._target.declares(str(call.op))]
-        authors = [rule for rule in self._target.rules if str(call.op) in rule.operators]
+        authors = [rule for rule in self._target.rewriting.rules if str(call.op) in rule.operators]
         right = list(filter(self._is_right, ours))
         return [authors, right, [rule for rule in ours if rule.limit and rule not in right]]
 
@@ -159,9 +167,9 @@ class Search:
                 on_host.add(node)
                 cost += _ON_THE_HOST
                 continue
-            cost -= costs.price(node)
+            cost -= self._target.cost(node)
             dtype = next(result for result in inner.results if result is not None).dtype
-            has_hope = is_open(refusal) and not self._asker.lacks(dtype)
+            has_hope = is_rewritable(refusal) and not self._asker.lacks(dtype)
             answer = self._solve(inner, depth - 1, limit - cost) if has_hope else Blocked()
             if isinstance(answer, Blocked):
                 return _because(refusal, call, body) | replace(answer, missing=())
@@ -172,25 +180,27 @@ class Search:
 
     def _may_stay(self, node: fx.Node, call: Call, candidate: Solution) -> bool:
         """Whether a refused part can be left to the host without cutting the delegate in two."""
-        if conversions.changes_width(node):
+        if changes_width(node):
             return not candidate.rule.is_authors
         val = node.meta["val"]
-        if conversions.is_view(node) and self._asker.has_views(val.dtype):
+        if node.target is graphs.VIEW and self._asker.has_views(val.dtype):
             ranks = val.dim(), node.all_input_nodes[0].meta["val"].dim()
             if not all(self._asker.holds(val.dtype, rank) for rank in ranks):
                 return True
         is_index = isinstance(val, Tensor) and not val.is_floating_point()
-        is_ahead = candidate.body.facts[node].role is Role.AHEAD and not candidate.rule.is_authors
-        return is_index and is_ahead and not all(f.is_ahead for f in call.operands.values())
+        is_prelude = (
+            candidate.body.facts[node].role is Role.PRELUDE and not candidate.rule.is_authors
+        )
+        return is_index and is_prelude and not all(f.is_prelude for f in call.operands.values())
 
 
-def _price(body: Body) -> float:
+def _price(target: Target, body: Body) -> float:
     """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
     made = (
         fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users
     )
     tables = sum(value is not None and value.numel() > 1 for value in made)
-    return tables + sum(map(costs.price, filter(graphs.is_operator, body.graph.nodes)))
+    return tables + sum(map(target.cost, filter(graphs.is_operator, body.graph.nodes)))
 
 
 def _because(refusal: meta.Refusal, call: Call, body: Body) -> Blocked:

@@ -5,17 +5,18 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
-from etbackend.legalization import integers
+from etbackend._ir.meta import Refusals
+from etbackend.forms import propagation
 from etbackend.legalization.calls import Fact, Role
 from etbackend.legalization.search import Search
-from etbackend.legalization.target import Refusals, Target
+from etbackend.target import Target, integer_rules
 
 _UNDOING = "a rewrite would undo its quantization"
 
 
 class Searches:
     def __init__(self, program: ExportedProgram, target: Target, allowance: int) -> None:
-        self._program, self._target = program, target
+        self._program, self._integers = program, integer_rules(target)
         mode = exir.fake_mode(program.graph)
         self._in_float = Search(target, mode, allowance)
         self._in_integers = Search(target, mode, allowance, in_integers=True)
@@ -28,9 +29,9 @@ class Searches:
     def beyond_help(self, refusals: Refusals) -> dict[fx.Node, str]:
         """Return the nodes to leave alone, each with the reason if its refusal does not give it."""
         module = self._program.graph_module
-        if not self._target.has_integers:
+        if not (declared := self._integers):
             return dict.fromkeys(_reading_refused_integers(module, refusals), _UNDOING)
-        reading = integers.reading_integers(module)
+        reading = propagation.reading_integers(module)
         self._quantized = {node for node in reading if not meta.why_in_float(node)}
 
         def is_hopeless(node: fx.Node, refusal: meta.Refusal) -> bool:
@@ -38,13 +39,13 @@ class Searches:
                 return True
             if node in self._quantized:
                 return refusal.kind == meta.Kind.FORM  # No rewrite changes a scale.
-            return not meta.is_to_be_quantized(node) and not self._target.has_floats
+            return not meta.is_to_be_quantized(node) and not declared.has_floats
 
         return {node: "" for node, refusal in refusals.items() if is_hopeless(node, refusal)}
 
     def integer_weights(self) -> dict[fx.Node, Fact]:
         """Return the dequantized weights, for a backend to which those are constants."""
-        stored = programs.stored(self._program) if self._target.has_integers else {}
+        stored = programs.stored(self._program) if self._integers else {}
         return {
             user: Fact(Role.INTEGERS)
             for node, entry in stored.items()

@@ -12,14 +12,16 @@ from torch.fx.node import map_arg
 
 from etbackend import _compat, _text
 from etbackend._compat import OpOverload, exir, pytree
-from etbackend._ir.ahead import SMALL
+from etbackend._ir import constants
+from etbackend._ir.binding import bind
+from etbackend._ir.prelude import SMALL
+from etbackend._ir.traits import is_idle_call
 from etbackend.backend.declarations import Unsupported
-from etbackend.backend.operators import bind, overload, spellings
+from etbackend.backend.operators import overload, spellings
 from etbackend.legalization.calls import Call, Fact, Role
-from etbackend.legalization.editing import is_idle
-from etbackend.legalization.target import Target
 from etbackend.rewrites import BUILT_IN, tools
 from etbackend.rewrites.rule import Declined, Rule, require
+from etbackend.target import Rewriting
 
 aten = torch.ops.aten
 GROWS = "a rewrite would grow the weights"
@@ -46,14 +48,14 @@ class Body:
         return functools.cache(functools.partial(Call.of, facts=self.facts))
 
 
-def trace(rule: Rule, call: Call, target: Target, mode: Any, allowance: int) -> Body:
+def trace(rule: Rule, call: Call, rewriting: Rewriting, mode: Any, allowance: int) -> Body:
     """Raise `Declined` if the rule does not apply.
 
     Args:
         mode: The fake mode of the graph that has the call.
         allowance: The most bytes that a constant made from nothing may have.
     """
-    recorder = _Recorder(target, mode, allowance)
+    recorder = _Recorder(rewriting, mode, allowance)
     given = {node: recorder.add_input(node.meta["val"], f) for node, f in call.operands.items()}
     inputs = tuple(recorder.graph.nodes)
     arguments = {
@@ -94,10 +96,10 @@ def _kind(value: Any) -> str:
 class _Recorder(_compat.TorchDispatchMode):
     """Constants that a rule may read are real tensors, and all else is fake."""
 
-    def __init__(self, target: Target, mode: Any, allowance: int) -> None:
+    def __init__(self, rewriting: Rewriting, mode: Any, allowance: int) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self._target, self._mode, self._allowance = target, mode, allowance
+        self._rewriting, self._mode, self._allowance = rewriting, mode, allowance
         self._nodes: dict[int, tuple[fx.Node, object]] = {}  # By id, so it holds the value too.
         self._facts: dict[fx.Node, Fact] = {}
         self._recipes: dict[fx.Node, tuple[OpOverload, Any, Any]] = {}
@@ -106,7 +108,7 @@ class _Recorder(_compat.TorchDispatchMode):
 
     def add_input(self, val: Any, fact: Fact) -> Any:
         if not isinstance(val, Tensor):
-            self._add(self.graph.placeholder("size"), val, Fact(Role.AHEAD))
+            self._add(self.graph.placeholder("size"), val, Fact(Role.PRELUDE))
             return exir.simplified(val)
         fake = exir.fake_empty(self._mode, val)
         node = self._add(self.graph.placeholder("operand"), fake, fact)
@@ -165,7 +167,7 @@ class _Recorder(_compat.TorchDispatchMode):
         return sum(x.numel() for x in made) <= max(_FEW, *(x.numel() for x in read))
 
     def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        stays = _HAVE_RULES.intersection(spellings(op)) or str(op) in self._target.whole
+        stays = _HAVE_RULES.intersection(spellings(op)) or str(op) in self._rewriting.whole
         if stays or op.namespace != "aten":
             return NotImplemented
         decompose = exir.decompositions().get(op) or (_compat.is_composite(op) and op.decompose)
@@ -190,7 +192,7 @@ class _Recorder(_compat.TorchDispatchMode):
             val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         is_copy = op.namespace == "dim_order_ops"
-        if is_idle(op, bind(op, args, kwargs), val) and (
+        if is_idle_call(op, bind(op, args, kwargs), val) and (
             not is_copy or val.stride() == fake_args[0].stride()
         ):
             return self._value(operands[0])
@@ -200,8 +202,8 @@ class _Recorder(_compat.TorchDispatchMode):
             node = self._add(self.graph.placeholder("folded"), val, Fact(role))
             self._recipes[node] = op, args, kwargs
             return val
-        is_ahead = all(self._facts[operand].is_ahead for operand in operands)
-        fact = Fact(Role.AHEAD if is_ahead else Role.DATA)
+        is_prelude = all(self._facts[operand].is_prelude for operand in operands)
+        fact = Fact(Role.PRELUDE if is_prelude else Role.DATA)
         node = self._add(self.graph.call_function(exir.edge(op), tuple(args), kwargs), val, fact)
         if not isinstance(val, Tensor):
             for index, item in enumerate(val):
@@ -211,7 +213,7 @@ class _Recorder(_compat.TorchDispatchMode):
     def _counting(self, args: list[Any]) -> list[Any]:
         """Have the host count out a long range that only it reads, rather than store it."""
         fakes = [arg for arg in args if _compat.is_fake(arg)]
-        if not fakes or any(self._facts[self._node(x)].role is not Role.AHEAD for x in fakes):
+        if not fakes or any(self._facts[self._node(x)].role is not Role.PRELUDE for x in fakes):
             return args
 
         def counted(_: Tensor, op: OpOverload, ends: Any, options: Any) -> Tensor:
@@ -239,7 +241,7 @@ class _Recorder(_compat.TorchDispatchMode):
     def _transposing(self, node: fx.Node) -> fx.Node:
         """Leave a weight's transpose in the graph, for a backend that counts on finding it."""
         op, args, _ = self._recipes.get(node, (None, (), None))
-        if not self._target.keeps_transposes or op is not aten.permute_copy.default:
+        if not self._rewriting.keeps_transposes or op is not aten.permute_copy.default:
             return node
         moved = self.graph.call_function(exir.edge(op), tuple(args))
         moved.meta["val"], self._facts[moved] = node.meta["val"], Fact()
@@ -253,7 +255,7 @@ class _Recorder(_compat.TorchDispatchMode):
         if isinstance(value, torch.SymInt):
             if isinstance(size := exir.simplified(value), int):
                 return size
-            return self._add(self.graph.placeholder("size"), value, Fact(Role.AHEAD))
+            return self._add(self.graph.placeholder("size"), value, Fact(Role.PRELUDE))
         real = value.detach().contiguous()
         fake = exir.fake_empty(self._mode, real)
         node = self._add(self.graph.placeholder("constant"), fake, Fact(Role.OWN, real))
@@ -277,8 +279,7 @@ class _Recorder(_compat.TorchDispatchMode):
 
 def _may_run_ahead(op: OpOverload) -> bool:
     """Whether it may be folded. What is random may not, and another namespace may dequantize."""
-    is_random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name()
-    return op.namespace in ("aten", "dim_order_ops") and not is_random
+    return constants.is_deterministic(op) and "empty" not in op.name()
 
 
 def _respelled(op: OpOverload, args: Any) -> list[Any]:

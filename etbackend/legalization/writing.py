@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
-from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, meta, programs, tensors
-from etbackend.legalization import conversions
+from etbackend._compat import exir
+from etbackend._ir import graphs, meta, programs
+from etbackend._ir.constants import Constant, Store
+from etbackend._ir.editing import Editor
+from etbackend.forms import rank
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Fact, Role
-from etbackend.legalization.constants import Constant, Constants
-from etbackend.legalization.editing import Editor
 from etbackend.legalization.sizes import Sizes
 
 
@@ -39,8 +38,8 @@ class Written:
 class Writer:
     """Nodes must be replaced in the order of the graph. Call `finish` after the last."""
 
-    def __init__(self, program: ExportedProgram, constants: Constants) -> None:
-        self._constants, self._stored = constants, programs.stored(program)
+    def __init__(self, program: ExportedProgram, store: Store) -> None:
+        self._store, self._stored = store, programs.stored(program)
         self._editor = Editor(program.graph_module)
         self._now: dict[fx.Node, fx.Node] = {}
         self._shared: dict[object, fx.Node] = {}
@@ -66,18 +65,14 @@ class Writer:
         self._editor.finish()
 
     def _note_arrangement(self, result: fx.Node, written: Written) -> None:
-        steps = [step for step in conversions.moves_to(result) if step in written.parts]
+        steps = [step for step in rank.reorderings_to(result) if step in written.parts]
         if steps and (last := graphs.producer(steps[0].all_input_nodes[0])) in written.parts:
-            conversions.note_arrangement(last, steps)
+            rank.note_arrangement(last, steps)
 
     def _operand(self, node: fx.Node, fact: Fact) -> fx.Node | Constant:
         if not fact.is_constant or fact.role is Role.INTEGERS:
             return node
-        entry = self._stored[node]
-        weight = tensors.identity(entry.tensor)
-        sources = frozenset([weight] if fact.role is Role.OWN and fact.value is None else [])
-        name = entry.name.removesuffix("_folded") + "_folded"
-        return Constant(weight, entry.tensor.detach, name, sources, node)
+        return Constant.stored(self._stored[node])
 
     def _inline(
         self, solution: Solution, given: Sequence[Any], origin: fx.Node, written: Written
@@ -93,9 +88,10 @@ class Writer:
                     values[node] = graphs.add_call(origin, exir.edge(op), *map_arg(args, value))
                 elif node in body.recipes:
                     op, args, kwargs = body.recipes[node]
-                    values[node] = _derived(op, *map_arg((args, kwargs), value))
+                    args, kwargs = map_arg((args, kwargs), value)
+                    values[node] = Constant.call(op, *args, **kwargs)
                 elif fact.value is not None:
-                    values[node] = Constant(fact.digest, fact.value.clone)
+                    values[node] = Constant.literal(fact.value)
                 else:
                     expression = node.meta["val"].node.expr
                     values[node] = self._sizes(origin.graph).node(expression, origin)
@@ -118,7 +114,7 @@ class Writer:
         self, like: fx.Node, read: Any, origin: fx.Node, written: Written, on_host: bool
     ) -> fx.Node:
         """Add one part of a rewrite. Equal parts on the host, such as indices, are made once."""
-        is_shared = on_host and not conversions.is_view(like)
+        is_shared = on_host and like.target is not graphs.VIEW
         if is_shared and (key := (origin.graph, like.target, repr(read))) in self._shared:
             return self._shared[key]
         name = f"{written.record.node}_{graphs.family(like).strip('_') or 'result'}"
@@ -129,7 +125,7 @@ class Writer:
         meta.mark_rewritten(node)
         if graphs.is_operator(node):
             written.parts.append(node)
-        if on_host or conversions.is_view(node):
+        if on_host or node.target is graphs.VIEW:
             written.on_host.add(node)
         if is_shared:
             self._shared[key] = node
@@ -142,25 +138,4 @@ class Writer:
         if value.node:
             return value.node
         written.constants.append(value)
-        if (key := (before.graph, value.recipe)) not in self._shared:
-            self._shared[key] = graphs.add_attribute(before, *self._constants.make(value))
-        return self._shared[key]
-
-
-def _derived(op: OpOverload, args: Any, kwargs: Any) -> Constant:
-    def each(change: Any) -> Any:
-        def leaf(x: Any) -> Any:
-            return change(x) if isinstance(x, Constant) else x
-
-        return fx.node.map_aggregate((args, kwargs), leaf)
-
-    def compute() -> Tensor:
-        real_args, real_kwargs = each(lambda constant: constant.compute())
-        is_view = op is torch.ops.aten.view_copy.default  # It need not copy a weight.
-        return (torch.reshape if is_view else op)(*real_args, **real_kwargs)
-
-    read: list[Constant] = []
-    each(read.append)
-    sources = frozenset().union(*(constant.sources for constant in read))
-    name = max(read, key=lambda constant: bool(constant.node or constant.sources)).name
-    return Constant((op, repr(each(lambda constant: constant.recipe))), compute, name, sources)
+        return self._store.hold(value, before, value.name("_folded"))

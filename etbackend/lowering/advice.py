@@ -7,7 +7,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload
-from etbackend._ir import graphs, host
+from etbackend._ir import graphs
+from etbackend.host.kernels import without_kernel
 
 # torch raises most of these as a plain RuntimeError, so only the text tells them apart.
 _BY_TEXT = {
@@ -54,7 +55,7 @@ def on_export(error: Exception, model: nn.Module) -> str:
 def on_missing_kernels(methods: Mapping[str, ExportedProgram]) -> dict[OpOverload, str]:
     texts = {}
     for program in methods.values():
-        for op, (first, *_) in host.without_kernel(program).items():
+        for op, (first, *_) in without_kernel(program).items():
             place = graphs.source_line(first) or first.name
             remedy = "Delegate it, avoid it, or link a kernel for it into the application."
             remedy = _EXPERTS if "grouped_mm" in str(op) or "integrations/moe" in place else remedy

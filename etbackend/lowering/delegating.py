@@ -8,7 +8,7 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
-from etbackend import _progress, legalization
+from etbackend import _progress
 from etbackend._compat import exir
 from etbackend._ir import feedback, meta, programs
 from etbackend.compiling import Compiler, Refused
@@ -17,6 +17,7 @@ from etbackend.partitioning.logged import logged_reasons
 from etbackend.partitioning.plan import untagged
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
+from etbackend.target import edits_graphs
 
 
 def delegate(
@@ -48,8 +49,7 @@ def _until_accepted(
 
 def _to_edit(method: Method) -> Method:
     """Each attempt legalizes a copy, so that an operator that ends on the host is as it was."""
-    target = legalization.target_of(method.partitioners[0]) if method.partitioners else None
-    if target and target.edits_graphs:
+    if any(map(edits_graphs, method.targets[:1])):
         return replace(method, program=programs.copy_program(method.program))
     return method
 
@@ -57,7 +57,7 @@ def _to_edit(method: Method) -> Method:
 def _attempt(
     manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler
 ) -> EdgeProgramManager:
-    run(stages.BEFORE_EACH_PARTITIONER, methods)
+    run(stages.FOR_A_PARTITIONER, methods)
     _progress.report("partitioning")
     manager = exir.with_methods(manager, {method.name: method.program for method in methods})
     taggers = {

@@ -75,7 +75,7 @@ def finished_copy(
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
     run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING, *stages.FOR_THE_HOST], methods)
     if config and config.external_constants:
-        run(stages.FOR_A_DATA_FILE, methods)
+        run(stages.STORE_VIEWS, methods)
     return manager
 
 

@@ -91,7 +91,7 @@ def lower(
         exir.set_etrecord(manager, record)
         manager = delegate(manager, methods, compiler)
         validate(manager)
-        run([*stages.AFTER_LOWERING, *stages.LEAVING_LOWER], methods)
+        run([*stages.AFTER_LOWERING, *stages.KEEP_OLD_VALUES], methods)
         return LoweredProgram.of(manager, assumed)
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import fx
 
-from etbackend._ir import graphs, meta, mutation, quantization
+from etbackend._ir import graphs, meta, mutation
 from etbackend.backend.graph import Node
 
 T = TypeVar("T", bound=Hashable)
@@ -68,25 +68,3 @@ def _successors(order: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
                 if reader < node:
                     successors[reader].append(node)
     return successors
-
-
-def stranded(taken: Mapping[fx.Node, Node]) -> dict[fx.Node, str]:
-    """Return the nodes around integers that go to the host because their neighbour is there."""
-    left: dict[fx.Node, str] = {}
-
-    def on_host(node: fx.Node) -> bool:
-        node = graphs.producer(node)
-        return node.op == "call_function" and (node not in taken or node in left)
-
-    alone = [node for node, unit in taken.items() if not unit.parts and not unit.absorbed]
-    for node in filter(quantization.is_intx_lookup, alone):
-        if on_host(node.all_input_nodes[0]):
-            left[node] = "its table is in integers, and the host dequantizes only the rows it needs"
-    followers = [node for node in alone if meta.FOLLOWS in node.meta]
-    for node in followers:
-        if node.meta[meta.FOLLOWS] == "producer" and on_host(node.all_input_nodes[0]):
-            left[node] = "a quantize stays with its producer, which is not delegated here"
-    for node in reversed(followers):
-        if node.meta[meta.FOLLOWS] == "reader" and all(map(on_host, node.users)):
-            left[node] = "a dequantize stays with its reader, which is not delegated here"
-    return left

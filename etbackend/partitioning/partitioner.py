@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
@@ -11,24 +10,29 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import legalization
-from etbackend._compat import OpOverload
+from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, meta, programs
+from etbackend._ir.meta import is_rewritable
 from etbackend.backend.base import Backend, instance, rules
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
-from etbackend.backend.layout import Layout
 from etbackend.backend.operators import Operator, can_stay_whole, overload, resolve
-from etbackend.backend.units import Assume
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest
-from etbackend.legalization.target import is_open
-from etbackend.partitioning import legalizing, tagging
+from etbackend.forms import forms_of
+from etbackend.forms.units import Units
+from etbackend.legalization.driver import has_authors_rule
+from etbackend.partitioning import tagging, unprepared
 from etbackend.partitioning.adapter import adapter
 from etbackend.partitioning.decomposed import warn_of_decomposed
 from etbackend.partitioning.plan import make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
+from etbackend.partitioning.target import PolicyTarget
+from etbackend.passes import stages
+from etbackend.passes.convert_to_edge import is_converting
+from etbackend.passes.runner import Method, run
 from etbackend.rewrites import authors, named_lossy_rules
+from etbackend.target import Rewriting, Target, edits_graphs
 
 
 class AutoTagPartitioner(Partitioner):
@@ -84,10 +88,17 @@ class AutoTagPartitioner(Partitioner):
         name = type(self).__name__ + label
         if lossy_rules is None:
             lossy_rules = self.backend.lossy_rules if self.backend else ()
-        lossy, layout = named_lossy_rules(lossy_rules), Layout.of(self.backend)
-        self._policy = Policy(
-            name, self.backend, named, excluded, whole, bool(legalize), own, layout, lossy
+        patterns = rules(self.backend).patterns if self.backend else []
+        rewriting = Rewriting(
+            is_enabled=bool(legalize),
+            rules=own,
+            lossy=named_lossy_rules(lossy_rules),
+            whole=frozenset(map(str, whole)),
+            fused=frozenset(op for rule in patterns for op in rule.steps[1]),
+            keeps_transposes=self.backend is None,
         )
+        forms = forms_of(self.backend)
+        self._policy = Policy(name, self.backend, named, excluded, whole, rewriting, forms)
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -101,9 +112,9 @@ class AutoTagPartitioner(Partitioner):
         default = bool(self.backend and self.backend.owns_state)
         self.own_state = default if own_state is None else own_state
 
-    @property
-    def _legalization_target(self) -> legalization.Target:
-        return legalizing.target(self._policy, self)
+    def as_target(self) -> Target:
+        """Return what etbackend asks when it edits a graph for this partitioner."""
+        return PolicyTarget(self._policy, self)
 
     def supports(self, node: Node) -> bool | Unsupported:
         """Say whether to take an operator that `ops`, `exclude` and the backend all admit."""
@@ -117,8 +128,8 @@ class AutoTagPartitioner(Partitioner):
         """Tag the operators and the tensors that each delegate owns."""
         plan = make_plan(tagging.before_planning(exported_program), self._policy, self)
         warn_of_decomposed(self._policy, plan.refusals)
-        target = plan.program.graph_module.meta[meta.TARGET] = self._legalization_target
-        legalizing.warn_if_unprepared(self._policy, target, plan)
+        target = plan.program.graph_module.meta[meta.TARGET] = self.as_target()
+        unprepared.warn_if_unprepared(target, plan)
         return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -134,28 +145,37 @@ class AutoTagPartitioner(Partitioner):
             if name in policy.exclude:
                 refusal = policy.refuse(node, meta.Kind.EXCLUDED, "it is excluded")
                 meta.add_refusal(node, refusal._replace(operator=name))
-        return legalizing.on_aten(program, self) if policy.edits_graphs else program
+        if is_converting() or not edits_graphs(self.as_target()):
+            return program
+        # This hook of `to_edge_transform_and_lower` is the only one that may change a graph.
+        method = Method(program, partitioners=[self], is_traced_again=True)
+        run(
+            [*stages.TO_EDGE, *stages.ON_EDGE, *stages.FOR_A_PARTITIONER, *stages.TO_ATEN], [method]
+        )
+        exir.to_aten(method.program, like=program)
+        return method.program
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[fx.Node], bool] | None]:
         """Return the operators to keep whole, and a test for whether a given call is taken."""
-        names = frozenset(map(str, self._policy.preserved_ops))
+        policy, target = self._policy, self.as_target()
+        names = policy.rewriting.whole
 
         @functools.cache
         def verdicts(graph: fx.Graph) -> Verdicts:
-            policy, views = replace(self._policy, assume=Assume.EITHER), Views(programs.stored(ep))
-            return SupportChecker(policy, self.supports, views).check(graph, names)
+            units = Units(Views(programs.stored(ep)), policy.forms, is_final=False)
+            return SupportChecker(policy, self.supports, units).check(graph, names)
 
-        is_to_come = legalizing.is_to_come(self._policy, ep)
-        has_a_way = legalization.has_authors_rule(ep, self._legalization_target)
+        may_rewrite = unprepared.has_yet_to_rewrite(target, ep)
+        has_a_way = has_authors_rule(ep, target)
 
         def is_taken(node: fx.Node) -> bool:
             if graphs.op_name(node) not in names:
                 return False
             verdict = verdicts(node.graph).get(node)
             if isinstance(verdict, meta.Refusal):
-                if is_to_come and is_open(verdict) and has_a_way(node):
+                if may_rewrite and is_rewritable(verdict) and has_a_way(node):
                     return True
                 meta.add_refusal(node, verdict)  # Its parts will inherit this.
             return isinstance(verdict, Node)

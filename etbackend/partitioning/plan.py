@@ -3,28 +3,39 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import ahead, graphs, meta, programs
+from etbackend._ir import graphs, meta, prelude, programs, traits
 from etbackend._ir.meta import Kind, Owner, Refusal
 from etbackend.backend.base import Backend
-from etbackend.backend.declarations import reason_in
+from etbackend.backend.declarations import Unsupported, reason_in
 from etbackend.backend.graph import Graph, Node, members
-from etbackend.backend.operators import changes_nothing
-from etbackend.backend.units import Assume
 from etbackend.backend.views import Views, in_order
-from etbackend.partitioning import grouping, splitting
+from etbackend.forms.units import Units
+from etbackend.partitioning import conversions, grouping, splitting
 from etbackend.partitioning.ownership import assign_owners
 from etbackend.partitioning.support import Policy, SupportChecker
 
-if TYPE_CHECKING:
-    from etbackend.partitioning.partitioner import AutoTagPartitioner
-
 _FEW_WEIGHTS = 0.03  # Of a program's, as in a table of biases by position.
+
+
+class Options(Protocol):
+    """What a plan asks of an `AutoTagPartitioner`, beside its policy."""
+
+    backend_id: str
+    compile_specs: tuple[CompileSpec, ...]
+    min_nodes: int
+    keep_shared_on_host: bool
+    own_state: bool
+
+    def supports(self, node: Node) -> bool | Unsupported: ...
+
+    def keep(self, partition: Graph) -> bool | Unsupported: ...
 
 
 @dataclass(frozen=True)
@@ -56,14 +67,18 @@ class Plan:
     """For each operator that stays on the host, the kind of refusal and its reason."""
 
 
-def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner") -> Plan:
+def make_plan(
+    program: ExportedProgram, policy: Policy, options: Options, is_final: bool = True
+) -> Plan:
     stored = programs.stored(program)
     # A check may count on a constant that the grouping then leaves with the host. Such a tensor
     # becomes an ordinary input, and everything is decided again.
     passed_in: dict[fx.Node, Owner] = {}
     while True:
         views = Views({node: entry for node, entry in stored.items() if node not in passed_in})
-        candidates, refusals = _fitted(program, policy, options, views)
+        candidates, refusals = _fitted(
+            program, policy, options, Units(views, policy.forms, is_final)
+        )
         owners = _owners(program, options, candidates) | passed_in
         kept_back = {n: o for n, o in owners.items() if o.reason and not stored[n].is_state}
         if kept_back.keys() == passed_in.keys():
@@ -71,13 +86,13 @@ def make_plan(program: ExportedProgram, policy: Policy, options: "AutoTagPartiti
         passed_in = kept_back
 
     state = _owned_state(program, owners)
-    preludes = _preludes(program, candidates) if policy.legalize else {}
+    preludes = _preludes(program, candidates) if policy.rewriting.is_enabled else {}
     partitions = []
     for candidate in candidates:
         graph = _graph(candidate, views, state)
         if reason := preludes.get(candidate.tag) or _objection(graph, policy, options):
             operators = filter(graphs.is_operator, candidate.nodes)
-            refusals |= {node: policy.refuse(node, Kind.COMPANY, reason) for node in operators}
+            refusals |= {node: policy.refuse(node, Kind.NEIGHBOURS, reason) for node in operators}
         else:
             partitions.append(candidate)
     owners = _owners(program, options, partitions) | passed_in
@@ -125,17 +140,17 @@ def untagged(node: fx.Node, partitioner: str, reason: str | None) -> Refusal:
 
 
 def _fitted(
-    program: ExportedProgram, policy: Policy, options: "AutoTagPartitioner", views: Views
+    program: ExportedProgram, policy: Policy, options: Options, units: Units
 ) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
     """Return the candidates, split until they fit. What cannot fit alone is left out of them."""
     too_large: dict[fx.Node, Refusal] = {}
     while True:
-        candidates, refusals = _candidates(program, policy, options, views, too_large)
+        candidates, refusals = _candidates(program, policy, options, units, too_large)
         state = _owned_state(program, _owners(program, options, candidates))
         fitted, found = [], {}
         for candidate in candidates:
-            graph = _graph(candidate, views, state)
-            if not policy.backend or not _is_final(graph, policy):
+            graph = _graph(candidate, units.views, state)
+            if not policy.backend or not _is_real(graph):
                 fitted.append(candidate)
                 continue
             for number, piece in enumerate(splitting.split(graph, policy.backend)):
@@ -163,20 +178,20 @@ def _piece(whole: Partition, number: int, piece: splitting.Piece) -> Partition:
 def _candidates(
     program: ExportedProgram,
     policy: Policy,
-    options: "AutoTagPartitioner",
-    views: Views,
+    options: Options,
+    builder: Units,
     ruled_out: Mapping[fx.Node, Refusal],
 ) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
     """Return the partitions that the acceptable operators form, and the other operators."""
-    checker = SupportChecker(policy, options.supports, views, ruled_out)
+    checker = SupportChecker(policy, options.supports, builder, ruled_out)
     partitions: list[Partition] = []
     refusals: dict[fx.Node, Refusal] = {}
     for body in graphs.bodies(program.graph_module):
         verdicts = checker.check(body.graph)
         units = {node: unit for node, unit in verdicts.items() if isinstance(unit, Node)}
         refusals |= {node: no for node, no in verdicts.items() if isinstance(no, Refusal)}
-        for node, reason in grouping.stranded(units).items():
-            refusals[node] = policy.refuse(node, Kind.COMPANY, reason)
+        for node, reason in conversions.stranded(units).items():
+            refusals[node] = policy.refuse(node, Kind.NEIGHBOURS, reason)
         taken = {node: unit for node, unit in units.items() if node not in refusals}
         for nodes in grouping.group_graph(body.graph, taken):
             tag = f"etbackend_{len(partitions)}"
@@ -187,7 +202,7 @@ def _candidates(
 
 def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict[str, str]:
     """Return the partitions that only make masks and tables, unless all of them do."""
-    early, stored = ahead.nodes(program), programs.stored(program)
+    early, stored = prelude.nodes(program), programs.stored(program)
     total = sum(entry.tensor.nbytes for entry in stored.values())
 
     def is_prelude(nodes: Sequence[fx.Node]) -> bool:
@@ -203,7 +218,7 @@ def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict
 
 
 def _owners(
-    program: ExportedProgram, options: "AutoTagPartitioner", partitions: Sequence[Partition]
+    program: ExportedProgram, options: Options, partitions: Sequence[Partition]
 ) -> dict[fx.Node, Owner]:
     return assign_owners(
         program,
@@ -234,18 +249,18 @@ def _graph(partition: Partition, views: Views, owned_state: Mapping[fx.Node, fx.
     return views.graph(partition.units, inputs, outputs, state, specs)
 
 
-def _objection(partition: Graph, policy: Policy, options: "AutoTagPartitioner") -> str | None:
-    if not partition.outputs or all(map(changes_nothing, partition.nodes)):
+def _objection(partition: Graph, policy: Policy, options: Options) -> str | None:
+    is_idle = all(not node.parts and traits.is_idle(node.fx) for node in partition.nodes)
+    if not partition.outputs or is_idle:
         return "its partition would change nothing"
     if sum(len(node.operators) for node in partition.nodes) < options.min_nodes:
         return f"its partition would have fewer than min_nodes={options.min_nodes} operators"
-    if not _is_final(partition, policy):
+    if not _is_real(partition):
         return None
     reason = reason_in(options.keep(partition), f"{policy.name}.keep()")
     return reason and f"its partition was not kept: {reason}"
 
 
-def _is_final(partition: Graph, policy: Policy) -> bool:
-    """Nodes that are shown as they will be once moved or quantized do not yet form a graph."""
-    is_to_be_moved = policy.layout and policy.assume is not Assume.NOTHING
-    return not (is_to_be_moved or any(meta.is_to_be_quantized(n.fx) for n in partition.nodes))
+def _is_real(partition: Graph) -> bool:
+    """Nodes that are shown in forms that they have yet to get do not fit together as a graph."""
+    return not any(node.assumed or meta.is_to_be_quantized(node.fx) for node in partition.nodes)

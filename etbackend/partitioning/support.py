@@ -1,25 +1,24 @@
 """Which operators a partitioner takes, and the reason for each one that it does not."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
 from etbackend._compat import OpOverload
-from etbackend._ir import decomposition, feedback, graphs, meta, quantization
+from etbackend._ir import decomposition, feedback, graphs, meta
 from etbackend._ir.meta import Kind, Refusal
+from etbackend._ir.traits import obstacle
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Check, reason_in
-from etbackend.backend.fitting import Misfit
 from etbackend.backend.graph import Node, members
-from etbackend.backend.layout import Layout
 from etbackend.backend.operators import is_decomposed, overload, spellings
-from etbackend.backend.rules import absorbers_first
-from etbackend.backend.schemes import RESCALE
-from etbackend.backend.units import Assume, Units
-from etbackend.backend.views import Views, obstacle
-from etbackend.rewrites.rule import Rule
+from etbackend.forms.form import Form, Misfit
+from etbackend.forms.units import Units
+from etbackend.matching import Matcher
+from etbackend.partitioning import conversions
+from etbackend.target import Rewriting
 
 
 @dataclass(frozen=True)
@@ -31,20 +30,8 @@ class Policy:
     ops: frozenset[str] | None
     exclude: frozenset[str]
     preserved_ops: tuple[OpOverload, ...]
-    legalize: bool = False
-    rewrites: tuple[Rule, ...] = ()
-    layout: Layout | None = None
-    lossy: frozenset[Rule] = frozenset()
-    assume: Assume = Assume.NOTHING
-
-    @property
-    def has_integers(self) -> bool:
-        return self.backend is not None and bool(rules(self.backend).schemes)
-
-    @property
-    def edits_graphs(self) -> bool:
-        """Whether a program has to be edited for it, which `partition` may not do."""
-        return self.legalize or self.has_integers or self.layout is not None
+    rewriting: Rewriting
+    forms: Sequence[Form]
 
     def names(self, op: str) -> bool:
         """Whether the operator is among those that it was told to take."""
@@ -67,13 +54,12 @@ class SupportChecker:
         self,
         policy: Policy,
         supports: Check,
-        views: Views,
+        units: Units,
         refused: Mapping[fx.Node, Refusal] | None = None,
     ) -> None:
         self._refused = refused or {}
-        self._policy, self._supports, self._views = policy, supports, views
-        self._units = Units(views, policy.layout, policy.assume)
-        self._preserved = set(map(str, policy.preserved_ops))
+        self._policy, self._supports, self._views = policy, supports, units.views
+        self._matcher = Matcher(policy.backend or Backend(), units)
         self._composites = {name for name in policy.exclude if is_decomposed(overload(name))}
         self._parts: dict[str, set[str]] = {}
 
@@ -82,16 +68,12 @@ class SupportChecker:
         policy, operators = self._policy, list(filter(graphs.is_operator, graph.nodes))
         verdicts: Verdicts = {}
         lost_patterns: dict[fx.Node, Misfit] = {}
-        if backend := policy.backend:
-            for chain, answer in rules(backend).matches(
-                backend, operators, self._units, self._veto
-            ):
-                if isinstance(answer, Node):
-                    verdicts |= dict.fromkeys(members(answer), answer)
-                else:
-                    lost_patterns |= dict.fromkeys(chain, answer)
-        absorbs = policy.edits_graphs or (backend and rules(backend).has_integer_nodes)
-        for node in absorbers_first(operators) if absorbs else operators:
+        for chain, answer in self._matcher.patterns(operators, self._veto):
+            if isinstance(answer, Node):
+                verdicts |= dict.fromkeys(members(answer), answer)
+            else:
+                lost_patterns |= dict.fromkeys(chain, answer)
+        for node in self._matcher.absorbers_first(operators):
             if node not in verdicts and (only is None or graphs.op_name(node) in only):
                 verdicts[node] = verdict = self._single(node)
                 if isinstance(verdict, Node):
@@ -109,12 +91,11 @@ class SupportChecker:
         node = self._views.node(fx_node)
         if refusal := self._ruled_out(node):
             return refusal
-        if refusal := self._outside_its_layer(fx_node):
-            return refusal
-        if policy.has_integers and (refusal := self._as_a_conversion(fx_node)):
-            return refusal
+        is_named = policy.names(node.op)
+        if backend and (left := conversions.why_left(fx_node, backend, is_named, self._matcher)):
+            return policy.refuse(fx_node, left.kind, left.text)
         if backend and node.op in rules(backend).singles:
-            answer = rules(backend).single(backend, fx_node, self._units, self._ask_supports)
+            answer = self._matcher.single(fx_node, self._ask_supports)
             if isinstance(answer, Misfit):
                 return policy.refuse(fx_node, answer.kind, str(answer))
             return answer
@@ -124,35 +105,6 @@ class SupportChecker:
             return policy.refuse(fx_node, Kind.UNDECLARED, "the backend does not declare it")
         reason = reason or self._ask_supports(node)
         return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
-
-    def _outside_its_layer(self, node: fx.Node) -> Refusal | None:
-        """Say why a conversion from `quantize_` is left to the host, and is no part of a unit."""
-        policy, backend = self._policy, self._policy.backend
-        if not backend or not quantization.is_intx(node) or policy.names(graphs.op_name(node)):
-            return None
-        layer = node
-        while layer.users and (quantization.is_intx(layer) or graphs.is_getitem(layer)):
-            layer = next(iter(layer.users))
-        reason = "it is no part of a layer that is taken in integers"
-        if not rules(backend).has_integer_nodes:
-            reason += ": declare it with quantized=WEIGHT_INTX or DYNAMIC_INTX"
-        elif misfit := rules(backend).why_not_in_integers(backend, layer, self._units):
-            reason += f": {misfit}"
-        return policy.refuse(node, Kind.BOUNDARY, reason)
-
-    def _as_a_conversion(self, node: fx.Node) -> Refusal | None:
-        """Speak for a quantize or a dequantize that no unit has absorbed."""
-        policy = self._policy
-        assert policy.backend is not None
-        declared = rules(policy.backend).singles.get(graphs.op_name(node), [])
-        if not quantization.is_conversion(node) or any(not rule.scheme for rule in declared):
-            return None
-        source = node.all_input_nodes[0]
-        if graphs.op_name(node) == RESCALE and quantization.is_dequantize(source):
-            reason = "it takes integers to another scale, and the backend does not declare RESCALE"
-            return None if declared else policy.refuse(node, Kind.UNDECLARED, reason)
-        reason = "only integers enter and leave the backend's integer operators"
-        return policy.refuse(node, Kind.BOUNDARY, reason)
 
     def _veto(self, part: Node) -> str | None:
         refusal = self._ruled_out(part)
@@ -173,7 +125,7 @@ class SupportChecker:
             return refuse(Kind.EXCLUDED, f"it is part of {min(whole)}, which is excluded")
         if policy.ops is not None and node.op not in policy.ops:
             return refuse(Kind.UNDECLARED, "it is not among the partitioner's `ops`")
-        if policy.exclude and node.op in self._preserved:
+        if policy.exclude and node.op in policy.rewriting.whole:
             if (key := decomposition.call_key(node.fx)) not in self._parts:
                 parts = decomposition.parts(node.fx)
                 self._parts[key] = {name for part in parts for name in spellings(part)}

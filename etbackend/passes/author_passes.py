@@ -7,8 +7,8 @@ from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
 from etbackend._compat import exir
+from etbackend._ir import watching
 from etbackend.errors import EtBackendError, summary
-from etbackend.passes import watching
 from etbackend.passes.runner import Method, Pass, each_method
 
 
@@ -30,4 +30,4 @@ def author_passes(passes: Sequence[Callable[..., Any]]) -> Pass:
             cause = summary(error.__cause__ or error)
             raise EtBackendError(f"{what} ({cause}). Fix the pass, or leave it out.") from error
 
-    return each_method(your_passes)
+    return each_method(your_passes, calls_author=True)

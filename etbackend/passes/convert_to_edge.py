@@ -4,6 +4,7 @@ from executorch.exir import to_edge
 
 from etbackend import _progress
 from etbackend._compat import exir
+from etbackend._ir import meta
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
 from etbackend.passes.runner import Method
@@ -36,3 +37,5 @@ def convert_to_edge(method: Method) -> None:
             f"ExecuTorch cannot convert the model to its edge dialect ({summary(error)}). {remedy}"
         ) from error
     method.aten, method.program = program, edge.exported_program()
+    if logs := meta.rewrites(program.graph_module):  # From `quantize`.
+        meta.set_rewrites(method.program.graph_module, logs)

@@ -1,11 +1,14 @@
 import torch
-from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, programs
+from etbackend.passes.runner import Method
 
 
-def move_into_branches(program: ExportedProgram) -> None:
+def move_into_branches(method: Method) -> None:
     """Make each weight that a `cond` passes in an attribute of the branches that read it."""
+    if method.is_traced_again:  # Tracing fails on a branch that holds a tensor.
+        return
+    program = method.program
     weights = {node: e for node, e in programs.stored(program).items() if not e.is_state}
     for body in graphs.bodies(program.graph_module):
         for cond in body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):

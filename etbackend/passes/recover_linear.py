@@ -1,11 +1,9 @@
-from typing import Any
-
 from torch import fx
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, quantization
-from etbackend.legalization import editing, target_of
-from etbackend.legalization.conversions import VIEW
+from etbackend._ir import editing, graphs
+from etbackend._ir.graphs import VIEW
+from etbackend.legalization.intx import decomposed_linears
 from etbackend.passes.runner import Method
 
 _LINEAR = exir.edge_ops.aten.linear.default
@@ -17,15 +15,13 @@ def recover_linear(method: Method) -> None:
     A plain `to_edge` makes it a matrix product, with a transpose and views that part it from its
     integers.
     """
-    targets = filter(None, map(target_of, method.partitioners))
     module = method.program.graph_module
-    products = list(filter(quantization.is_decomposed_linear, graphs.operators(module)))
-    if not products or not any(target.wants_whole_linear for target in targets):
+    found = (decomposed_linears(module, target) for target in method.targets if target)
+    if not (layers := next(filter(None, found), [])):
         return
-    for node in products:
-        operands: Any = (None, *node.args)
-        bias, x, transposed = operands[-3:]
-        weight = transposed.args[0]
+    for layer in layers:
+        node, given = layer.nodes[0], layer.arguments
+        x, weight, bias = given["x"], given["weight"], given.get("bias")
         if x.target is VIEW and _shape(x)[-1:] == _shape(x.all_input_nodes[0])[-1:]:
             x = x.all_input_nodes[0]
         result = graphs.add_call(node, _LINEAR, x, weight, bias)

@@ -1,7 +1,7 @@
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, programs
-from etbackend.legalization.conversions import VIEW
+from etbackend._ir.constants import Constant, Store
 
 
 def store_views(program: ExportedProgram) -> None:
@@ -9,13 +9,13 @@ def store_views(program: ExportedProgram) -> None:
 
     The file has equal bytes once.
     """
-    stored = programs.stored(program)
-    constants = {node: (e.name, e.tensor) for node, e in stored.items() if not e.is_state}
-    for node in program.graph.find_nodes(op="call_function", target=VIEW):
-        if node.args[0] in constants and node not in graphs.results(program.graph):
-            name, tensor = constants[node.args[0]]
-            viewed = tensor.reshape([int(size) for size in node.meta["val"].shape])
-            held = graphs.add_attribute(node, f"{name}_viewed", viewed)
-            constants[held] = name, viewed
+    store = Store([program])
+    known = {n: Constant.stored(e) for n, e in programs.stored(program).items() if not e.is_state}
+    for node in program.graph.find_nodes(op="call_function", target=graphs.VIEW):
+        if node.args[0] in known and node not in graphs.results(program.graph):
+            shape = [int(size) for size in node.meta["val"].shape]
+            viewed = Constant.call(graphs.VIEW, known[node.args[0]], shape)
+            held = store.hold(viewed, node, viewed.name("_viewed"))
+            known[held] = viewed
             node.replace_all_uses_with(held)
             program.graph.erase_node(node)

@@ -11,11 +11,11 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as ao
 
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta
-from etbackend.backend import fitting
-from etbackend.backend.roles import Roles
+from etbackend._ir import binding, graphs, meta
 from etbackend.backend.schemes import Integers, Scheme
 from etbackend.backend.views import describe
+from etbackend.forms import fitting, qdq
+from etbackend.forms.form import Encoding
 from etbackend.quantization import observers
 
 _ANNOTATION = "quantization_annotation"
@@ -31,8 +31,8 @@ class Chosen:
     scheme: Scheme
     is_last: bool
     """Whether it ends its unit. Inside a pattern nothing is rounded."""
-    roles: Roles | None
-    """With no name for a weight or a bias that counts as an activation."""
+    encodings: Mapping[str, Encoding]
+    """Of its operands, by argument."""
 
 
 @dataclass(eq=False)
@@ -51,25 +51,29 @@ def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
     layers: list[tuple[Place, Place, fx.Node]] = []  # The weight, the operand and the bias.
     operands: dict[fx.Node, list[Place]] = {}  # Of a unit, up to each of its operators.
     for node, chosen in _chosen(module):
-        scheme, roles, args = chosen.scheme, chosen.roles, graphs.arguments(node)
+        scheme, args = chosen.scheme, binding.arguments(node)
         operands[node] = []
         for name, operand in _operands(node):
-            inner = graphs.producer(operand)
+            inner, encoding, place = (
+                graphs.producer(operand),
+                chosen.encodings.get(name),
+                (operand, node),
+            )
             if inner in operands and not inner.meta[meta.CHOSEN].is_last:
                 operands[node] += operands[inner]
-            elif roles and name == roles.weight:
-                place = operand, node
-                first = weights.setdefault((operand, scheme.weights, roles.axis), place)
+            elif isinstance(encoding, qdq.Weight):
+                first = weights.setdefault((operand, encoding), place)
                 if first == place:
-                    specs[place] = _weight_spec(operand, scheme, roles.axis, biases[place], qat)
+                    specs[place] = _weight_spec(operand, encoding, biases[place], qat)
                 else:
                     specs[place] = ao.SharedQuantizationSpec(first)
-                if scheme.is_static and args.get(roles.bias):
-                    layers.append((first, (args[roles.input], node), args[roles.bias]))
-            elif scheme.dynamic and roles and name == roles.input:
-                specs[operand, node] = _dynamic_spec(scheme, qat)
-            elif scheme.is_static and not (roles and name == roles.bias):
-                operands[node].append((operand, node))
+                for other, each in chosen.encodings.items():
+                    if isinstance(each, qdq.Bias):
+                        layers.append((first, (args[each.operand], node), args[other]))
+            elif isinstance(encoding, qdq.Dynamic):
+                specs[place] = _dynamic_spec(encoding.integers, qat)
+            elif isinstance(encoding, qdq.Activation):
+                operands[node].append(place)
         if chosen.is_last and scheme.is_static:
             groups.add_unit(scheme, list(dict.fromkeys(operands[node])), _results(node))
     made = {group: _observer(observer, qat) for group in groups.of_place.values()}
@@ -150,23 +154,20 @@ def _activation_spec(group: _Group, observer: observers.Made) -> Any:
     return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme)
 
 
-def _dynamic_spec(scheme: Scheme, qat: bool) -> Any:
-    form = scheme.activations
-    assert form is not None
+def _dynamic_spec(form: Integers, qat: bool) -> Any:
     observer = observers.Dynamic.with_args(integers=form, qat=qat)
     return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, _qscheme(form, None))
 
 
 def _weight_spec(
-    node: fx.Node, scheme: Scheme, axis: int, biases: list[observers.Bias], qat: bool
+    node: fx.Node, encoding: qdq.Weight, biases: list[observers.Bias], qat: bool
 ) -> Any:
-    assert scheme.weights is not None
-    weight = graphs.attribute(node)
-    form = fitting.stand_in(describe("", weight), scheme.weights, axis)
+    weight, axis = graphs.attribute(node), encoding.axis
+    form = fitting.stand_in(describe("", weight), encoding.integers, axis)
     kind = observers.Blocks if form.block_size else observers.Weight
     observer = kind.with_args(weight=weight, form=form, biases=biases, qat=qat)
     channels = axis if form.scale.dim() else None
-    qscheme = _qscheme(scheme.weights, channels)
+    qscheme = _qscheme(encoding.integers, channels)
     return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme, channels)
 
 
@@ -181,7 +182,7 @@ def _chosen(module: fx.GraphModule) -> list[tuple[fx.Node, Chosen]]:
 
 
 def _operands(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
-    for name, given in graphs.arguments(node).items():
+    for name, given in binding.arguments(node).items():
         yield from ((name, leaf) for leaf in pytree.tree_leaves(given) if graphs.is_float(leaf))
 
 

@@ -10,20 +10,23 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs, quantization, tensors
+from etbackend._ir import graphs, meta, programs, quantization, tensors, traits
 from etbackend._ir.sources import source_of, standing_for
+from etbackend._ir.traits import Trait
 from etbackend.backend.base import Backend, instance
-from etbackend.backend.graph import Node, Value
-from etbackend.backend.roles import roles
+from etbackend.backend.graph import Node
 from etbackend.backend.schemes import Scheme
-from etbackend.backend.units import Assume
+from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest, warn
-from etbackend.legalization import Target, integers, target_of
+from etbackend.forms import propagation
+from etbackend.forms.integers import encodings
+from etbackend.legalization.driver import until_accepted
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
 from etbackend.quantization import control_flow, masks
 from etbackend.quantization.annotating import Chosen
+from etbackend.target import Outline, Target, integer_rules, target_of
 
 Preference = Scheme | Mapping[str, Scheme] | None
 
@@ -48,7 +51,8 @@ class Request:
         is_given = isinstance(backend, Partitioner)
         partitioner = backend if is_given else AutoTagPartitioner(instance(backend))
         target = target_of(partitioner)
-        if target is None or not target.has_integers:
+        declared = integer_rules(target)
+        if target is None or declared is None:
             raise EtBackendError(
                 f"{type(backend).__name__} declares no integer operator to quantize for. Declare "
                 "some on a Backend with @op(..., quantized=INT8). For a scheme that is `as_given`, "
@@ -60,8 +64,8 @@ class Request:
                 f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
                 "model.named_modules() lists them."
             )
-        preferred = _preferred(prefer, target)
-        schemes = preferred.values() if "" in preferred else target.schemes
+        preferred = _preferred(prefer, target.name, declared.schemes)
+        schemes = preferred.values() if "" in preferred else declared.schemes
         return cls(partitioner, target, names, preferred, any(each.is_static for each in schemes))
 
     def scheme_for(self, node: fx.Node) -> Scheme | None:
@@ -77,10 +81,10 @@ def as_edge(program: ExportedProgram, request: Request) -> Method:
     """Convert a copy of an ATen program, and mark the operators that may be quantized."""
     _check_names(program, "in_float", request.in_float)
     _check_names(program, "prefer", [name for name in request.prefer if name])
-    method = Method(programs.copy_program(program), partitioners=[request.partitioner])
-    run(stages.BEFORE_MEASURING, [method])
+    method = replace(_on_edge(program, request), is_traced_again=True, is_to_be_quantized=True)
+    run(stages.ZERO_UNWRITTEN, [method])
     module = method.program.graph_module
-    done = integers.reading_integers(module)
+    done = propagation.reading_integers(module)
     for node in graphs.operators(module):
         if reason := request.why_in_float(node):
             meta.leave_in_float(node, reason)
@@ -98,7 +102,10 @@ def legalized(method: Method, masked: Collection[fx.Node] | None = None) -> Expo
         masked: The tensors in which calibration has met a mask.
     """
     masks.leave_in_float(method.program, masked)
-    run(stages.BEFORE_QUANTIZING, [method])
+    run(
+        [*stages.ON_EDGE, *stages.FOR_A_PARTITIONER, *stages.ZERO_UNWRITTEN, *stages.TO_ATEN],
+        [method],
+    )
     masks.leave_in_float(method.program)  # A rewrite may bring huge constants of its own.
     return method.program
 
@@ -109,25 +116,29 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
     Args:
         reasons: The operators to leave in float, by name.
     """
-    program = programs.copy_program(edge)
-    for node in program.graph.nodes:
-        if node.name in reasons:
-            meta.leave_in_float(node, reasons[node.name])
-    while True:
-        planned, refusals = target.units(program, Assume.EITHER)
-        units = [unit for unit in planned if unit.scheme and meta.is_to_be_quantized(unit.fx)]
-        if not (idle := _only_moving(units, len(planned) + len(refusals))):
-            break
-        for node in idle:
-            meta.leave_in_float(node, ONLY_MOVES)
-    for node, refusal in refusals.items():
+
+    def attempt(
+        vetoes: Mapping[str, str],
+    ) -> tuple[tuple[ExportedProgram, Outline], dict[str, str]]:
+        program = programs.copy_program(edge)
+        for node in program.graph.nodes:
+            if reason := reasons.get(node.name) or vetoes.get(node.name):
+                meta.leave_in_float(node, reason)
+        outline = target.plan(program)
+        return (program, outline), {node.name: ONLY_MOVES for node in _only_moving(outline)}
+
+    program, outline = until_accepted(attempt)
+    for node, refusal in outline.refusals.items():
         if meta.is_to_be_quantized(node):
             meta.leave_in_float(node, refusal.reason)
     for node in graphs.host_nodes(program.graph_module):
         meta.unmark_to_be_quantized(node)
-    for unit in units:
+    views = Views(programs.stored(program))
+    for unit in _in_integers(outline):
         for part in unit.operators:
-            part.fx.meta[meta.CHOSEN] = _chosen(part, part is unit.operators[-1])
+            assert part.scheme is not None
+            is_last = part is unit.operators[-1]
+            part.fx.meta[meta.CHOSEN] = Chosen(part.scheme, is_last, encodings(part, views))
             meta.mark_quantized(part.fx, part.scheme)
     return program
 
@@ -162,36 +173,35 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
 
 
 def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
-    """Return the operators that the backend turns down now that they have their scales."""
-    method = Method(programs.copy_program(quantized), partitioners=[request.partitioner])
-    exir.with_edge_operators(method.program)
-    run(stages.AFTER_QUANTIZING, [method])
-    units, refusals = request.target.units(method.program, Assume.NOTHING)
-    reasons = {node: refusal.reason for node, refusal in refusals.items()}
-    in_float = (part.fx for unit in units if not unit.scheme for part in unit.operators)
+    """Return the operators that `lower` would find refused, now that they have their scales."""
+    method = _on_edge(quantized, request)
+    run([*stages.ON_EDGE, *stages.FOR_A_PARTITIONER], [method])
+    outline = request.target.plan(method.program, is_final=True)
+    reasons = {node: refusal.reason for node, refusal in outline.refusals.items()}
+    in_float = (part.fx for unit in outline.units if not unit.scheme for part in unit.operators)
     reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")
-    found = {
-        meta.quantized_as(n): why for n, why in reasons.items() if not quantization.is_conversion(n)
-    }
-    return {name: reason for name, reason in found.items() if name}
+    found = {}
+    for node, reason in reasons.items():
+        if (name := meta.quantized_as(node)) and not quantization.is_conversion(node):
+            # If it is a part of an operator that was refused whole, that refusal is the reason.
+            found[name] = next((refusal.reason for refusal in meta.refusals(node)), reason)
+    return found
 
 
-def _chosen(part: Node, is_last: bool) -> Chosen:
-    assert part.scheme is not None
-    found = roles(part) if part.scheme.weights else None
-    if found:
-        weight, bias = (part.args.get(name) for name in (found.weight, found.bias))
-        is_weight = (
-            isinstance(weight, Value) and weight.is_constant and not part.scheme.shares_scale
-        )
-        is_bias = isinstance(bias, Value) and bias.is_constant
-        found = found._replace(weight=found.weight * is_weight, bias=found.bias * is_bias)
-    return Chosen(part.scheme, is_last, found)
+def _on_edge(program: ExportedProgram, request: Request) -> Method:
+    method = Method(programs.copy_program(program), partitioners=[request.partitioner])
+    run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], [method])
+    return method
 
 
-def _only_moving(units: Sequence[Node], total: int) -> list[fx.Node]:
+def _in_integers(outline: Outline) -> list[Node]:
+    return [unit for unit in outline.units if meta.INTEGERS in unit.assumed]
+
+
+def _only_moving(outline: Outline) -> list[fx.Node]:
     """Return the views and the like that touch no other integer operator, and would only round."""
-    if len(units) == total:
+    units = _in_integers(outline)
+    if len(units) == len(outline.units) and not outline.refusals:
         return []
     unit_of = {part.fx: unit for unit in units for part in unit.operators}
     network = networkx.Graph()
@@ -200,9 +210,8 @@ def _only_moving(units: Sequence[Node], total: int) -> list[fx.Node]:
         sources = (unit_of.get(graphs.producer(arg)) for arg in node.all_input_nodes)
         network.add_edges_from((source, unit) for source in sources if source)
     groups = networkx.connected_components(network)
-    idle = (
-        g for g in groups if all(integers.is_movement(unit.fx) and not unit.parts for unit in g)
-    )
+    moves = {unit for unit in units if traits.has(unit.fx, Trait.MOVEMENT) and not unit.parts}
+    idle = filter(moves.issuperset, groups)
     return [unit.fx for group in idle for unit in group]
 
 
@@ -212,11 +221,11 @@ def _modules(node: fx.Node) -> set[str]:
     return {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
 
 
-def _preferred(prefer: Preference, target: Target) -> dict[str, Scheme]:
+def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[str, Scheme]:
     if prefer is None:
         return {}
     preferred = dict(prefer) if isinstance(prefer, Mapping) else {"": prefer}
-    declared = [replace(each, shares_scale=False, fixed_output=None) for each in target.schemes]
+    declared = [replace(each, shares_scale=False, fixed_output=None) for each in schemes]
     for name, scheme in preferred.items():
         if not isinstance(name, str) or not isinstance(scheme, Scheme):
             raise EtBackendError(
@@ -225,7 +234,7 @@ def _preferred(prefer: Preference, target: Target) -> dict[str, Scheme]:
             )
         if scheme not in declared:
             raise EtBackendError(
-                f"{target.name} declares no operator in the scheme that `prefer` gives. "
+                f"{who} declares no operator in the scheme that `prefer` gives. "
                 "Give one that its @op declarations have as `quantized`."
             )
     return preferred

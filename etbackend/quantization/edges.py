@@ -7,8 +7,9 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir, pytree
-from etbackend._ir import graphs, programs, quantization
+from etbackend._ir import graphs, programs, quantization, traits
 from etbackend._ir.integers import Quantization
+from etbackend._ir.traits import Trait
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest, warn
 from etbackend.validation import Lowered, methods_of
@@ -44,7 +45,7 @@ def _meaning(program: ExportedProgram, node: Any) -> Quantization | None:
         if found := views.value(each).quantization:
             return found
         for other in each.users if is_input else [graphs.producer(each)]:
-            if graphs.family(other) in ("permute_copy", "view_copy"):
+            if traits.has(other, Trait.RESHAPE | Trait.TRANSPOSE):
                 waiting.append(other if is_input else other.all_input_nodes[0])
             elif graphs.is_delegate_call(other):
                 inner = graphs.attribute(other.all_input_nodes[0]).original_module

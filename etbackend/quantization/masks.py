@@ -12,8 +12,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta, programs
-from etbackend.legalization import integers
+from etbackend._ir import binding, graphs, meta, programs, traits
 
 _REASON = "one of its tensors may hold a mask, an infinity or NaN, which no scale can span"
 _MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
@@ -76,7 +75,7 @@ def leave_in_float(program: ExportedProgram, seen: Collection[fx.Node] | None = 
 def _passes_on(node: fx.Node, unfit: Collection[fx.Node]) -> bool:
     if not graphs.is_float(node):
         return False
-    if integers.is_movement(node):
+    if traits.has(node, traits.Trait.MOVEMENT):
         return node.all_input_nodes[0] in unfit
     if graphs.family(node) not in _PASSING_ON.split():
         return False
@@ -96,6 +95,9 @@ def _is_unfit(value: Any) -> bool:
 
 def _pads_a_maximum(node: fx.Node) -> bool:
     """Whether it pads a max pool with minus infinity, for which the least integer can stand."""
-    if graphs.family(node) != "constant_pad_nd" or graphs.arguments(node).get("value") != -math.inf:
+    if (
+        graphs.family(node) != "constant_pad_nd"
+        or binding.arguments(node).get("value") != -math.inf
+    ):
         return False
     return all(graphs.family(user).startswith("max_pool") for user in node.users)

@@ -19,6 +19,7 @@ from etbackend.errors import EtBackendError, warn
 from etbackend.fx import share_table_observers
 from etbackend.fx.attributes import fetch
 from etbackend.fx.quantized import LOOKUPS
+from etbackend.legalization.driver import until_accepted
 from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
@@ -78,19 +79,20 @@ def quantize(
         watcher = calibrating.Ranges(method.program)
         in_floats = calibrating.run(watcher, calls, "measuring sample")
         watcher.mark_faint()
-        edge, reasons = choosing.legalized(method, watcher.seen), dict[str, str]()
-        vals = programs.input_vals(aten)
-        while True:  # A check may go by the scales, which are known only at the end.
+        edge, vals = choosing.legalized(method, watcher.seen), programs.input_vals(aten)
+
+        def attempt(reasons: Mapping[str, str]) -> tuple[Any, dict[str, str]]:
+            """A check may go by the scales, which are known only at the end."""
             chosen = choosing.choose(edge, request.target, reasons)
             calibrating.refuse_zeros(calls, chosen)
             module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
             _progress.report("exporting")
             shapes = exporting.dynamic_shapes_like(vals, *example)
             result = capture.capture_one(module, *example, shapes)
-            refused = choosing.not_taken(result, request)
-            if refused.keys() <= reasons.keys():
-                break
-            reasons = refused | reasons
+            return (chosen, result), choosing.not_taken(result, request)
+
+        chosen, result = until_accepted(attempt)
+        meta.set_rewrites(result.graph_module, meta.rewrites(chosen.graph_module))
         choosing.warn_if_empty(chosen)
         sharing.note_constants(result.graph_module, aten)
         fresh = programs.with_own_tensors(result).module(check_guards=False)

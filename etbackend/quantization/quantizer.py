@@ -57,7 +57,7 @@ class Quantizer(ao.Quantizer):
         edge = choosing.legalized(choosing.as_edge(aten, self.request))
         chosen = choosing.choose(edge, self.request.target, {})
         choosing.warn_if_empty(chosen)
-        module = training.trainable(choosing.as_module(chosen, aten), model)
+        module = training.trainable(choosing.as_module(chosen, aten), chosen, model)
         sharing.note_constants(module, aten)
         return module
 

@@ -1,13 +1,12 @@
 """Training mode: refusing it, or going from it to a program for inference and back."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._ir import decomposition, graphs, meta
+from etbackend._ir import binding, decomposition, graphs, programs
 from etbackend.errors import EtBackendError, warn
 from etbackend.fx.attributes import share_copy
 from etbackend.lowering import capture, exporting
@@ -35,16 +34,20 @@ def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
     return capture.capture_one(module, args, kwargs, shapes)
 
 
-def trainable(module: fx.GraphModule, original: fx.GraphModule) -> fx.GraphModule:
-    """Make parameters of the weights that were computed from some, and let the batch size vary."""
+def trainable(
+    module: fx.GraphModule, edge: ExportedProgram, original: fx.GraphModule
+) -> fx.GraphModule:
+    """Make parameters of the weights that were computed from some, and let the batch size vary.
+
+    Args:
+        edge: The program that `module` was made of.
+    """
     trained = {
         name for name, p in original.named_parameters(remove_duplicate=False) if p.requires_grad
     }
-    of_layers = set(_weights_and_biases(module))
+    computed = {e.name for e in programs.stored(edge).values() if e.origins & trained}
     for node, tensor in graphs.tensor_attributes(module).items():
-        source, is_folded, _ = str(node.target).partition("_folded")
-        was_trained = source in trained or (trained and is_folded and node in of_layers)
-        if was_trained and tensor.is_floating_point() and not tensor.requires_grad:
+        if node.target in computed and tensor.is_floating_point() and not tensor.requires_grad:
             path, _, name = str(node.target).rpartition(".")
             delattr(module.get_submodule(path), name)
             module.get_submodule(path).register_parameter(name, nn.Parameter(tensor))
@@ -63,20 +66,20 @@ def refuse_training(program: ExportedProgram) -> None:
 def _is_training(node: fx.Node) -> bool:
     """Whether it is a dropout, or a batch norm with running statistics, in training mode."""
     if "dropout" in graphs.family(node):
-        return bool(graphs.arguments(node).get("train") and graphs.arguments(node).get("p"))
+        return bool(binding.arguments(node).get("train") and binding.arguments(node).get("p"))
     is_norm = (
         "batch_norm" in graphs.family(node)
-        and graphs.arguments(node).get("running_mean") is not None
+        and binding.arguments(node).get("running_mean") is not None
     )
-    return is_norm and bool(graphs.arguments(node).get("training"))
+    return is_norm and bool(binding.arguments(node).get("training"))
 
 
 def _leave_training(module: fx.GraphModule) -> bool:
     """Return whether anything was in training mode."""
     found = list(filter(_is_training, module.graph.nodes))
     for node in found:
-        graphs.set_argument(
-            node, "train" if "train" in graphs.arguments(node) else "training", False
+        binding.set_argument(
+            node, "train" if "train" in binding.arguments(node) else "training", False
         )
     for counter in module.graph.find_nodes(op="get_attr"):
         if str(counter.target).endswith("num_batches_tracked"):
@@ -89,9 +92,3 @@ def _leave_training(module: fx.GraphModule) -> bool:
 def _example(val: Any) -> Any:
     example = decomposition.example(val)
     return example.zero_() if isinstance(example, Tensor) else example
-
-
-def _weights_and_biases(module: fx.GraphModule) -> Iterator[fx.Node]:
-    for node in module.graph.nodes:
-        if (chosen := node.meta.get(meta.CHOSEN)) and chosen.roles:
-            yield from map(graphs.arguments(node).get, (chosen.roles.weight, chosen.roles.bias))

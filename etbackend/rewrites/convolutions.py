@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etbackend._ir.workarounds.sums import per_channel
 from etbackend.rewrites.rule import WIDE, require, rule
 from etbackend.rewrites.tools import (
     MOST_PIECES,
@@ -15,6 +14,7 @@ from etbackend.rewrites.tools import (
     aten,
     pad_axis,
     part,
+    per_channel,
     resized,
     static,
     windows,

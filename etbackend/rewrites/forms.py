@@ -1,6 +1,6 @@
 """Rules that give an operator its values in another form: another rank, or another width.
 
-Each wraps the operator in conversions, which `legalization.conversions` then cancels against
+Each wraps the operator in conversions, which `forms.rank` and `forms.width` cancel against
 those of its neighbours.
 """
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload, pytree
+from etbackend._ir import traits
 from etbackend.rewrites.reductions import REDUCTIONS, Reduction
 from etbackend.rewrites.rule import ANY, Arguments, general, require
 from etbackend.rewrites.tools import around, axis, resized, with_rank
@@ -23,14 +24,13 @@ _RESHAPED = (*_ALONG_AN_AXIS, *REDUCTIONS, "permute_copy.default", "expand_copy.
 _ACCUMULATING = """native_layer_norm.default native_group_norm.default sum.dim_IntList mean.dim
     _native_batch_norm_legit.no_stats var.correction var.dim _softmax.default _log_softmax.default
     _safe_softmax.default gelu.default erf.default tanh.default div.Tensor"""
-_CAST = "dim_order_ops._to_dim_order_copy.default"
 
 Fit = Callable[[Sequence[int]], list[int]]
 """Gives a shape the rank that is wanted, by adding axes of size 1 in front."""
 
 
 def is_elementwise(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags or str(op) in (_CAST, "aten._prelu_kernel.default")
+    return traits.has(op, traits.Trait.POINTWISE) and op.namespace != "quantized_decomposed"
 
 
 @general(*_RESHAPED, "native_layer_norm.default", dtypes=ANY, adapts=True)

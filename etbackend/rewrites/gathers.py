@@ -10,7 +10,7 @@ from torch import Tensor
 
 from etbackend import _compat
 from etbackend._compat import exir
-from etbackend.backend.layout import inverse
+from etbackend._ir.tensors import inverse
 from etbackend.rewrites.rule import ANY, require, rule
 from etbackend.rewrites.tools import (
     MOST_PIECES,

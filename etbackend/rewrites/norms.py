@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload
-from etbackend._ir.workarounds import sums
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import aten, axes, axis, pad_axis, part, static
+from etbackend.rewrites.tools import aten, axes, axis, pad_axis, part, per_channel, static
 
 Weight = Tensor | None
 _NO_BFLOAT = (*WIDE, torch.float16)  # In bfloat16, the difference from the maximum is too coarse.
@@ -21,7 +20,7 @@ def layer_norm_by_definition(
     x: Tensor, shape: list[int], weight: Weight, bias: Weight, eps: float
 ) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
-    normal, mean, scale = sums.normalize(x, list(range(-len(shape), 0)), eps)
+    normal, mean, scale = _normalize(x, list(range(-len(shape), 0)), eps)
     return _affine(normal, weight, bias), mean, scale
 
 
@@ -61,9 +60,14 @@ def layer_norm_with_both(
 
 
 @rule("native_group_norm.default", dtypes=WIDE)
-def group_norm_by_definition(*args: Any) -> tuple[Tensor, ...]:
+def group_norm_by_definition(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Two means and an `rsqrt`."""
-    return sums.group_norm(*args)
+    grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+    normal, mean, scale = _normalize(grouped, [2], eps)
+    result = per_channel(normal.reshape(x.shape), weight, bias)
+    return result.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
 
 
 @rule("native_group_norm.default")
@@ -73,14 +77,22 @@ def group_norm_as_layer_norm(x: Tensor, weight: Weight, bias: Weight, *args: Any
     rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     static(rows.shape[2])
     normal = aten.native_layer_norm(rows, rows.shape[2:], None, None, eps)[0]
-    return sums.per_channel(normal.reshape(x.shape), weight, bias)
+    return per_channel(normal.reshape(x.shape), weight, bias)
 
 
 @rule("_native_batch_norm_legit.no_stats", dtypes=WIDE)
 def instance_norm_by_definition(*args: Any) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
     require(args[3])  # `training`
-    return sums.batch_norm(*args)
+    return with_batch_statistics(*args)
+
+
+def with_batch_statistics(
+    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    normal, mean, scale = _normalize(x, [0, *range(2, x.dim())], eps)
+    result = per_channel(normal, weight, bias)
+    return result.to(x.dtype), mean.flatten().to(x.dtype), scale.flatten().to(x.dtype)
 
 
 @rule("_native_batch_norm_legit_no_training.default")
@@ -90,9 +102,9 @@ def batch_norm_as_scale_and_shift(
     """A multiplication and an addition."""
     scale, shift = scale_and_shift(weight, bias, mean, variance, eps)
     if x.dtype in WIDE:
-        return sums.per_channel(x, scale, shift)
-    centred = sums.per_channel(x, None, -mean)  # In 16 bits, the shift would cancel.
-    return sums.per_channel(centred, scale.to(x.dtype), bias)
+        return per_channel(x, scale, shift)
+    centred = per_channel(x, None, -mean)  # In 16 bits, the shift would cancel.
+    return per_channel(centred, scale.to(x.dtype), bias)
 
 
 def scale_and_shift(
@@ -201,3 +213,11 @@ def _affine(x: Tensor, weight: Weight, bias: Weight) -> Tensor:
 def safe_softmax_of_integers(x: Tensor, dim: int) -> Tensor:
     """A plain softmax, if it is to be quantized. Integers hold no mask."""
     return aten._softmax(x, dim, False)
+
+
+def _normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    scale = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    return centred * scale, mean, scale

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload
-from etbackend._ir.workarounds.sums import MOST_TERMS_IN_FLOAT32
 from etbackend.rewrites.rule import ANY, LONG_RANGE, WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import aten, axes, axis, number, part, static
+from etbackend.rewrites.tools import MOST_TERMS_IN_FLOAT32, aten, axes, axis, number, part, static
 
 REDUCTIONS = ("sum.dim_IntList", "mean.dim", "amax.default", "amin.default")
 _OVER_AXES = {

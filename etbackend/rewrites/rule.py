@@ -10,7 +10,8 @@ from torch import Tensor
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, pytree
-from etbackend.backend.operators import bind, resolve
+from etbackend._ir.binding import bind
+from etbackend.backend.operators import resolve
 
 Arguments = dict[str, Any]
 """Every argument of an operator's schema, by name and in order."""

@@ -13,6 +13,7 @@ from etbackend.rewrites.rule import require
 aten = torch.ops.aten
 DYNAMIC = "a rewrite would need a size that is dynamic"
 CONSTANT = "etbackend_is_constant"  # An attribute of the tensors that stand for weights.
+MOST_TERMS_IN_FLOAT32 = 4096  # That can be added one by one before the rounding shows.
 MOST_PIECES = 128  # Of a tensor that a rule takes apart.
 
 
@@ -103,3 +104,9 @@ def windows(
         ends = [(start, start - starts[-1] or None) for start in starts]
         found = [part(y, dim - len(kernel), *each, step) for y in found for each in ends]
     return found
+
+
+def per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    shape = (x.shape[1], *[1] * (x.dim() - 2))
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)

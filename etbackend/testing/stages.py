@@ -18,11 +18,11 @@ from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, UnavailableError, summary
-from etbackend.legalization import target_of
 from etbackend.lowering import lower, prepare
 from etbackend.numerics import difference
 from etbackend.quantization.choosing import ONLY_MOVES
 from etbackend.runtime import bridge
+from etbackend.target import edits_graphs, integer_rules, target_of
 from etbackend.targets import Target
 from etbackend.testing import integers, ownership, suites
 from etbackend.testing.case import Builder, Case
@@ -47,8 +47,7 @@ class Compiler:
 
     def __init__(self, target: Target, route: str, quantize: bool = True) -> None:
         self._target, self._route = target, route
-        found = target_of(target.partitioner())
-        self._quantizes = quantize and found is not None and found.has_integers
+        self._quantizes = quantize and bool(integer_rules(target_of(target.partitioner())))
 
     def names(self, suite: str, only: Any) -> list[str]:
         return suites.names(suite, only, self._target)
@@ -142,7 +141,7 @@ class Compiler:
             whole = filter(can_stay_whole, partitioner.ops_to_not_decompose(program)[0])
             config = exir.unchecked(whole)
         edge = to_edge(program, compile_config=config)
-        edge = prepare(edge, partitioner) if target and target.edits_graphs else edge
+        edge = prepare(edge, partitioner) if edits_graphs(target) else edge
         return edge.to_backend(partitioner) if partitioner else edge
 
     def _faults(

@@ -6,7 +6,8 @@ import pytest
 import torch
 from legalization.rule_samples import aten, awkward, calls
 
-from etbackend.backend.operators import bind, overload
+from etbackend._ir.binding import bind
+from etbackend.backend.operators import overload
 from etbackend.numerics import difference
 from etbackend.rewrites import BUILT_IN, forms
 from etbackend.rewrites.rule import FLOATS, Declined, Rule

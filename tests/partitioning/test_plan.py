@@ -93,7 +93,7 @@ def test_planning_changes_nothing_and_a_plan_cannot_be_changed():
     ("options", "kinds"),
     [
         ({"exclude": ["sin"]}, {Kind.EXCLUDED}),
-        ({"min_nodes": 2}, {Kind.UNDECLARED, Kind.COMPANY}),
+        ({"min_nodes": 2}, {Kind.UNDECLARED, Kind.NEIGHBOURS}),
         ({"keep_shared_on_host": True}, {Kind.UNDECLARED, Kind.AUTHOR}),
     ],
 )

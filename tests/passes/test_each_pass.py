@@ -22,8 +22,8 @@ pytestmark = pytest.mark.unit
 X = torch.randn(4)
 LINEAR = torch.ops.aten.linear.default
 Q, GRID = torch.ops.quantized_decomposed, (0.05, 0, -128, 127, torch.int8)
-ENTRIES = [e for name, stage in vars(stages).items() if name.isupper() for e in stage]
-PASSES = {p.name: p for e in ENTRIES for p in (e if isinstance(e, tuple) else [e])}
+STAGES = [stage for stage in vars(stages).values() if isinstance(stage, list)]
+PASSES = {each.name: each for each in reversed(pytree.tree_leaves(STAGES))}
 
 
 @pytest.fixture
@@ -65,19 +65,28 @@ def branch(m, x):
 
 
 def test_every_pass_has_a_file_and_a_test():
-    machinery = {"__init__", "author_passes", "origins", "runner", "stages", "watching"}
-    assert {path.stem for path in ROOT.glob("etbackend/passes/*.py")} - machinery == set(PASSES)
+    machinery = {"__init__", "author_passes", "origins", "runner", "stages"}
+    files = {path.stem for path in ROOT.glob("etbackend/passes/*.py")} - machinery
+    assert files == PASSES.keys() - {path.stem for path in ROOT.glob("etbackend/host/*.py")}
     assert not [name for name in PASSES if f"test_{name}" not in globals()]
 
 
-def test_legalize(apply):
+def test_fit_to_target(apply):
     partitioner = SamplePartitioner(ops=["maximum", "mul.Tensor"], legalize=True)
     program = apply(on_edge(lambda m, x: -x.relu()), partitioners=[partitioner])
     assert short(program) == ["maximum", "mul"]
     assert short(apply(on_edge(lambda m, x: -x), partitioners=[SamplePartitioner()])) == ["neg"]
 
+    def forward(m, x):
+        return m.conv(x.view(1, 2, 2)).relu()
 
-def test_attach_integers(apply):
+    program = on_edge(forward, conv=nn.Conv1d(2, 2, 1))
+    program = apply(program, partitioners=[AutoTagPartitioner(npu(None))])
+    assert short(program).count("permute_copy") == 5  # Three belong to the convolution.
+    assert tensors(program) == ["conv.bias", "conv.weight_nhwc"]
+
+
+def test_propagate_qdq(apply):
     def forward(m, x):
         x = Q.dequantize_per_tensor(Q.quantize_per_tensor(x, *GRID), *GRID)
         return x.view(2, 2).sin()
@@ -86,16 +95,6 @@ def test_attach_integers(apply):
     round_trip = ["quantize_per_tensor", "dequantize_per_tensor"]
     assert short(program) == [*round_trip, "view_copy", *round_trip, "sin"]
     assert len(short(apply(on_edge(forward), partitioners=[SamplePartitioner()]))) == 4
-
-
-def test_move_channels_last(apply):
-    def forward(m, x):
-        return m.conv(x.view(1, 2, 2)).relu()
-
-    program = on_edge(forward, conv=nn.Conv1d(2, 2, 1))
-    program = apply(program, partitioners=[AutoTagPartitioner(npu(None))])
-    assert short(program).count("permute_copy") == 5  # Three belong to the convolution.
-    assert tensors(program) == ["conv.bias", "conv.weight_nhwc"]
 
 
 def test_name_ties(apply):
@@ -219,7 +218,7 @@ def snapped(m, x):
     return value.sin(), value.cos()
 
 
-def test_attach_quantization(apply):
+def test_mark_followers(apply):
     nodes = graphs.operators(apply(on_edge(snapped)).graph_module)
     follows = [node.meta.get(meta.FOLLOWS) for node in nodes]
     assert follows == ["producer", "reader", None, "reader", None]
@@ -335,7 +334,7 @@ def test_keep_old_values(apply):
 
 def test_refuse_changed_weights(apply):
     program = on_edge(lambda m, x: x * m.w, w=(large := weight(200_000, 4)))
-    runner.run_on(program, stages.LEAVING_LOWER)
+    runner.run_on(program, stages.KEEP_OLD_VALUES)
     apply(program)
     large.data[-1] = 0
     with pytest.raises(EtBackendError, match="'w' has changed"):

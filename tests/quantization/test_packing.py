@@ -5,7 +5,7 @@ import torch
 from torchao.quantization import quant_primitives  # noqa: F401  # Registers torch.ops.torchao.
 
 from etbackend import EtBackendError
-from etbackend._ir import intx
+from etbackend.host import intx
 from etbackend.quantization import Quantization, pack, unpack
 
 AO = torch.ops.torchao

@@ -1,0 +1,38 @@
+"""A model's prelude: what it computes from its masks, positions and sizes alone."""
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from etbackend._ir import graphs, meta, programs
+
+INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
+SMALL = 1024  # Bytes of a constant that is too small to count as a weight.
+
+
+def nodes(program: ExportedProgram) -> set[fx.Node]:
+    """Return the nodes that depend on no weight, no state and no input of floats."""
+    specs, stored = programs.inputs(program), programs.stored(program)
+    found = set()
+    for node in graphs.host_nodes(program.graph_module):
+        if entry := stored.get(node):
+            is_parameter = node in specs and specs[node].kind == InputKind.PARAMETER
+            is_prelude = not is_parameter and _is_table(entry)
+        elif node in specs:
+            is_prelude = getattr(node.meta.get("val"), "dtype", torch.int64) in INDEX_DTYPES
+        elif graphs.op_name(node) == "aten.sym_size.int":
+            is_prelude = node.all_input_nodes[0] in specs or node.all_input_nodes[0] in found
+        else:
+            computes = graphs.is_operator(node) or graphs.is_getitem(node)
+            is_prelude = computes and all(arg in found for arg in node.all_input_nodes)
+        if is_prelude:
+            found.add(node)
+    return found
+
+
+def _is_table(entry: programs.Stored) -> bool:
+    tensor = entry.tensor
+    is_small = tensor.is_floating_point() and tensor.nbytes <= SMALL
+    is_table = tensor.dtype in INDEX_DTYPES or is_small or meta.TABLE in entry.node.meta
+    return is_table and not entry.is_state

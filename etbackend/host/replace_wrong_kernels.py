@@ -1,0 +1,49 @@
+from typing import Any
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir
+from etbackend._ir import binding, decomposition, graphs, meta
+from etbackend.host import complex_numbers, padding, resizing, rounding, special_values, sums
+from etbackend.host.correction import Case, Correction
+
+CORRECTIONS = [
+    value
+    for family in (padding, complex_numbers, resizing, sums, rounding, special_values)
+    for value in vars(family).values()
+    if isinstance(value, Correction)
+]
+
+
+def replace_wrong_kernels(program: ExportedProgram) -> None:
+    """Compute from other operators what the host's kernel would get wrong."""
+    replaced = []
+    for node in graphs.operators(program.graph_module):
+        if meta.CORRECTED not in node.meta and (correction := correction_for(node)):
+            _call_instead(node, correction)
+            replaced.append(node)
+    decomposition.decompose(replaced)
+
+
+def correction_for(node: fx.Node) -> Correction | None:
+    name = graphs.op_name(node)
+    candidates = [each for each in CORRECTIONS if name in each.rule.operators]
+    if not candidates or not isinstance(graphs.result_vals(node)[0], Tensor):
+        return None
+    return next((each for each in candidates if each.when(_case(node))), None)
+
+
+def _case(node: fx.Node) -> Case:
+    named: Any = fx.node.map_arg(binding.arguments(node), graphs.val)
+    return Case(named, graphs.result_vals(node)[0])
+
+
+def _call_instead(node: fx.Node, correction: Correction) -> None:
+    op, rule = exir.unwrap(node.target), correction.for_case(_case(node))
+
+    def corrected(*args: Any, **kwargs: Any) -> Any:
+        return rule.apply(op, binding.bind(op, args, kwargs))
+
+    corrected.__name__ = f"corrected_{graphs.op_name(node).replace('.', '_')}"
+    node.target, node.meta[meta.CORRECTED] = corrected, True

@@ -1,0 +1,48 @@
+"""An `AutoTagPartitioner` as a target."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from etbackend.backend.views import Views
+from etbackend.forms.form import Form
+from etbackend.forms.units import Units
+from etbackend.partitioning.plan import Options, make_plan
+from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
+from etbackend.target import Outline, Target
+
+
+class PolicyTarget(Target):
+    def __init__(self, policy: Policy, options: Options) -> None:
+        self._policy, self._options = policy, options
+        self.name, self.rewriting, self.forms = policy.name, policy.rewriting, policy.forms
+
+    def judge(self, graph: fx.Graph, views: Views, preferred: Form | None = None) -> Verdicts:
+        units = Units(views, self.forms, is_final=False, preferred=preferred)
+        return SupportChecker(self._policy, self._options.supports, units).check(graph)
+
+    def plan(self, program: ExportedProgram, is_final: bool = False) -> Outline:
+        plan = make_plan(program, self._policy, self._options, is_final)
+        unsplit: dict[str, list[fx.Node]] = defaultdict(list)
+        for partition in plan.partitions:
+            unsplit[partition.whole or partition.tag] += partition.nodes
+        units = [unit for partition in plan.partitions for unit in partition.units]
+        return Outline(list(unsplit.values()), plan.refusals, units)
+
+    def declares(self, op: str) -> bool:
+        return self._policy.names(op)
+
+    def with_rewriting(self) -> Self:
+        rewriting = replace(self.rewriting, is_enabled=True)
+        return type(self)(replace(self._policy, rewriting=rewriting), self._options)
+
+    # On ExecuTorch's routes, only a graph's metadata can bring it to `explain`. There it is shared
+    # by copies, and never saved.
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return bool, ()

@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+
+from etbackend.legalization.driver import fit
+from etbackend.passes.runner import Method
+from etbackend.target import edits_graphs
+
+
+def fit_to_target(methods: Sequence[Method]) -> None:
+    """Give each method's next partitioner the operators and the forms that it asks for."""
+    found = [next(iter(method.targets), None) for method in methods]
+    targets = [target if edits_graphs(target) else None for target in found]
+    if any(targets):
+        folds_weights = all(method.fold_constants for method in methods)
+        wraps = not any(method.is_to_be_quantized for method in methods)
+        results = fit([method.program for method in methods], targets, folds_weights, wraps)
+        for method, program in zip(methods, results, strict=True):
+            method.program = program
