@@ -74,7 +74,7 @@ class Matcher:
 
     def _yields_to_integers(self, rule: Declaration, chain: Sequence[fx.Node]) -> bool:
         """A float pattern does not keep its operators from being quantized one by one."""
-        waiting = map(graphs.op_name, filter(meta.is_to_be_quantized, chain))
+        waiting = map(graphs.op_name, filter(meta.TO_QUANTIZE.is_on, chain))
         alone = (other for op in waiting for other in self._rules.singles.get(op, ()))
         return not rule.scheme and any(other.scheme in self._rules.schemes for other in alone)
 
@@ -104,7 +104,7 @@ class Matcher:
 
 def _preferred_first(declared: Sequence[Declaration], node: fx.Node) -> Sequence[Declaration]:
     """Integers can fit several schemes, as four bits fit in eight. Their own comes first."""
-    if preferred := meta.preferred_scheme(node):
+    if preferred := meta.TO_QUANTIZE.of(node):
 
         def is_another(scheme: Scheme | None) -> bool:
             return not scheme or replace(scheme, shares_scale=False, fixed_output=None) != preferred
@@ -116,7 +116,7 @@ def _preferred_first(declared: Sequence[Declaration], node: fx.Node) -> Sequence
     def rank(rule: Declaration) -> tuple[bool, int, int, bool]:
         weights = rule.scheme and rule.scheme.weights
         is_wider = bool(weights and weights.bits > min(widths))
-        is_chosen = meta.was_quantized_in(node, rule.scheme)
+        is_chosen = meta.SCHEME.of(node) == repr(rule.scheme)
         return not is_chosen, -len(rule.steps), most_integers_first(rule), is_wider
 
     return sorted(declared, key=rank)

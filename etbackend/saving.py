@@ -69,11 +69,7 @@ def save(
                 keep_zero_state=keep_zero_state,
                 shared_arenas=shared_arenas,
             )
-        elif (
-            config
-            or keep_zero_state
-            or (data_path is not None and len(exir.external_files(final)) != 1)
-        ):
+        elif config or keep_zero_state or (data_path and len(exir.external_files(final)) != 1):
             raise EtBackendError("Pass save() the program from before to_executorch().")
         external = list(exir.external_files(final).values())
         if external and data_path is None:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _compat, _text
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs, state, tensors
+from etbackend._ir import graphs, meta, mutation, programs, tensors
 from etbackend._ir.programs import Stored
 from etbackend.errors import EtBackendError, Fault, OwnershipError
 
@@ -155,7 +155,7 @@ class _Audit:
 
     def lost_updates(self) -> Iterator[Fault]:
         specs = self.program.graph_signature.output_specs
-        for index, source in state.unsafe_results(self.program):
+        for index, source in mutation.unsafe_results(self.program):
             name = self.stored[source].name if source in self.stored else source.name
             target = specs[index].target
             what = f"{target!r} takes" if target else f"output {index} is"
@@ -191,7 +191,7 @@ def _split_between(methods: Mapping[str, ExportedProgram]) -> Iterator[Fault]:
         entries = [*owned[method], *programs.stored(program).values()]
         used[method] = {entry.name for entry in entries}
         changed[method] = {entry.name for entry in entries if entry.mutated}
-    return split_state(owned, state.shared_state(used, changed))
+    return split_state(owned, mutation.shared_state(used, changed))
 
 
 def split_state(owned: Mapping[str, list[Stored]], shared: Mapping[str, str]) -> Iterator[Fault]:

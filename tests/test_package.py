@@ -18,7 +18,7 @@ LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
 LAYERS += [
     "quantization",
     "runtime",
-    "targets",
+    "named_backend",
     "sample",
     "diagnostics",
     "testing",

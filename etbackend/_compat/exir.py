@@ -355,11 +355,8 @@ def forbidding_guards(mode: Any) -> Iterator[None]:
 
 def simplified(size: Any) -> Any:
     """Return a symbolic size that can have only one value as that value."""
-    return (
-        int(size.node.expr)
-        if isinstance(size, torch.SymInt) and size.node.expr.is_Integer
-        else size
-    )
+    is_fixed = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
+    return int(size.node.expr) if is_fixed else size
 
 
 def bounds(size: torch.SymInt) -> tuple[float, float]:

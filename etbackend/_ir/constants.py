@@ -14,7 +14,6 @@ from torch.fx.node import map_aggregate
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, meta, programs, quantization, tensors, traits
-from etbackend._ir.programs import Stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,13 +25,13 @@ class Constant:
     function: Callable[..., Any]
     arguments: tuple[Any, Any] = ((), {})
     """By position and by name, with constants for tensors."""
-    sources: Mapping[Hashable, Stored] = field(default_factory=dict)
+    sources: Mapping[Hashable, programs.Stored] = field(default_factory=dict)
     """The stored tensors that it is made from, by their identity."""
     node: fx.Node | None = None
     """Where a graph holds it already."""
 
     @classmethod
-    def stored(cls, entry: Stored) -> "Constant":
+    def stored(cls, entry: programs.Stored) -> "Constant":
         key = tensors.identity(entry.tensor)
         return cls(repr(key), entry.tensor.detach, sources={key: entry}, node=entry.node)
 
@@ -103,7 +102,7 @@ def of_node(node: fx.Node, known: Mapping[fx.Node, Constant]) -> Constant | None
     return Constant.call(node.target, *args, **kwargs)
 
 
-def given_as_constants(arguments: Any, known: Mapping[fx.Node, Constant]) -> Any:
+def given_as_constants(arguments: Any, known: Mapping[fx.Node, Any]) -> Any:
     return map_aggregate(arguments, lambda x: known[x] if isinstance(x, fx.Node) else x)
 
 
@@ -122,7 +121,7 @@ class Store:
     """Adds constants to the methods of one file. Each is computed once, and has its own name."""
 
     def __init__(self, methods: Iterable[ExportedProgram]) -> None:
-        self._names = {entry.name for each in methods for entry in programs.with_delegated(each)}
+        self._names = {entry.name for entry in programs.with_delegated(*methods)}
         self._made: dict[str, tuple[str, Tensor]] = {}
         self._held: dict[tuple[fx.Graph, str], fx.Node] = {}
 

@@ -49,13 +49,7 @@ def decompose(nodes: Iterable[fx.Node]) -> None:
     for node in nodes:
         if (key := call_key(node)) not in exported:
             exported[key] = _export(node)
-        results = _inline(node, exported[key])
-        if isinstance(node.meta["val"], Tensor):
-            node.replace_all_uses_with(results[0])
-        for item in list(node.users):
-            item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
-            node.graph.erase_node(item)
-        node.graph.erase_node(node)
+        graphs.replace_results(node, _inline(node, exported[key]))
 
 
 def _inline(node: fx.Node, parts: ExportedProgram) -> list[fx.Node]:

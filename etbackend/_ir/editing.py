@@ -5,8 +5,7 @@ from torch import Tensor, fx
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, quantization
-from etbackend._ir.traits import obstacle
+from etbackend._ir import graphs, quantization, traits
 
 
 def can_bypass(old: fx.Node, new: fx.Node) -> bool:
@@ -80,7 +79,7 @@ def _is_dead(node: fx.Node) -> bool:
         return False
     if isinstance(node.meta.get("val"), torch.SymInt):
         return "unbacked_bindings" not in node.meta
-    return graphs.is_getitem(node) or (graphs.is_operator(node) and not obstacle(node))
+    return graphs.is_getitem(node) or (graphs.is_operator(node) and not traits.obstacle(node))
 
 
 def _takes_any_layout(node: fx.Node) -> bool:
@@ -89,7 +88,7 @@ def _takes_any_layout(node: fx.Node) -> bool:
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")
     if quantization.is_per_tensor(node):
         return True
-    return is_aten and "as_strided" not in str(op) and not obstacle(node)
+    return is_aten and "as_strided" not in str(op) and not traits.obstacle(node)
 
 
 def _layout(node: fx.Node) -> tuple[int, ...]:

@@ -186,6 +186,16 @@ def pass_through(node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.No
     return added
 
 
+def replace_results(node: fx.Node, results: list[Any]) -> None:
+    """Erase a call, and give the readers of each of its results another node."""
+    if isinstance(node.meta.get("val"), Tensor):
+        node.replace_all_uses_with(results[0])
+    for item in list(node.users):
+        item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
+
+
 def place_after(node: fx.Node) -> fx.Node:
     """Return the node before which a reader of `node` can first go."""
     return first_step(node.graph) if node.op == "placeholder" else node.next

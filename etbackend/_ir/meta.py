@@ -6,6 +6,27 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+
+class Mark(NamedTuple):
+    """A key inside a node's "custom" dict, which alone survives a decomposition and an export."""
+
+    key: str
+
+    def is_on(self, node: fx.Node) -> bool:
+        return self.key in node.meta.get("custom", {})
+
+    def of(self, node: fx.Node | fx.GraphModule, default: Any = None) -> Any:
+        return node.meta.get("custom", {}).get(self.key, default)
+
+    def put(self, node: fx.Node | fx.GraphModule, value: object = True) -> None:
+        """Copies of a node share its dict, so this replaces the dict."""
+        node.meta["custom"] = {**node.meta.get("custom", {}), self.key: value}
+
+    def remove(self, node: fx.Node) -> None:
+        if self.is_on(node):
+            node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != self.key}
+
+
 # ExecuTorch's keys.
 TAG = "delegation_tag"
 KEEP_INITIAL_VALUE = "et_init_buffer"
@@ -28,18 +49,18 @@ ORIGINS = "etbackend_origins"  # On a computed constant: see `Stored.origins`.
 # Written by legalization.
 TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
 _MERGED = "etbackend_merged"  # The handles of the other operators that a node has taken in.
-_REWRITTEN = "etbackend_rewritten"  # Inside "custom", on the parts of a rewrite.
-_LEFT_OUT = "etbackend_left_out"  # Inside "custom": a `Reason` for each step that passed it over.
+REWRITTEN = Mark("etbackend_rewritten")  # On the parts of a rewrite.
+_LEFT_OUT = Mark("etbackend_left_out")  # A `Reason` for each step that passed a node over.
 REWRITE, INTEGERS = "rewrite", "integers"  # Two such steps. The others are named after their forms.
-_ARRANGEMENT = "etbackend_arrangement"  # Inside "custom": from a part's result to the model's.
-_REWRITES = "etbackend_rewrites"  # Inside "custom": the log of a graph's rewrites.
+ARRANGEMENT = Mark("etbackend_arrangement")  # The moves from a part's result to the model's.
+_REWRITES = Mark("etbackend_rewrites")  # The log of a graph's rewrites.
 
-# Written by quantization, inside "custom".
-_TO_QUANTIZE = "etbackend_to_quantize"  # On a float operator that checks are to see in integers.
-_FAINT = "etbackend_faint"  # On an operator whose results span little in the calibration data.
-_QUANTIZED = "etbackend_quantized"  # On an operator that was quantized: its name at the time.
-_SCHEME = "etbackend_scheme"  # On the same: its scheme, as a text that a .pt2 file can hold.
-CHOSEN = "etbackend_chosen"  # Outside "custom": how an operator is to be annotated.
+# Written by quantization.
+TO_QUANTIZE = Mark("etbackend_to_quantize")  # Checks see it in integers. Any preferred scheme.
+FAINT = Mark("etbackend_faint")  # On an operator whose results span little in calibration.
+QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: its name at the time.
+SCHEME = Mark("etbackend_scheme")  # On the same: its scheme's repr, which a .pt2 file can hold.
+CHOSEN = "etbackend_chosen"  # How an operator is to be annotated.
 BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 
 # Written from a plan.
@@ -49,7 +70,7 @@ JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who comp
 TARGET = "etbackend_target"  # On the graph module: who planned last, for `explain` to try more.
 ARTIFACTS = "etbackend_artifacts"  # On a delegate's graph module: what its compiler also wrote.
 OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
-_REFUSALS = "etbackend_refusals"  # Inside "custom", which alone survives a decomposition.
+_REFUSALS = Mark("etbackend_refusals")
 
 
 class Unit(NamedTuple):
@@ -136,55 +157,21 @@ def merge_handles(node: fx.Node, others: Iterable[fx.Node]) -> None:
 
 
 def refusals(node: fx.Node) -> list[Refusal]:
-    return [Refusal(*fields) for fields in node.meta.get("custom", {}).get(_REFUSALS, ())]
+    return [Refusal(*fields) for fields in _REFUSALS.of(node, ())]
 
 
 def add_refusal(node: fx.Node, refusal: Refusal) -> None:
-    _set_custom(node, _REFUSALS, tuple(dict.fromkeys([*refusals(node), refusal])))
-
-
-def is_rewritten(node: fx.Node) -> bool:
-    return _REWRITTEN in node.meta.get("custom", {})
-
-
-def mark_rewritten(node: fx.Node) -> None:
-    _set_custom(node, _REWRITTEN, True)
+    _REFUSALS.put(node, tuple(dict.fromkeys([*refusals(node), refusal])))
 
 
 def why_left_out(node: fx.Node, step: str) -> Reason | None:
     """Return why a node was not rewritten, or not given the form of this name."""
-    found = node.meta.get("custom", {}).get(_LEFT_OUT, {}).get(step)
+    found = _LEFT_OUT.of(node, {}).get(step)
     return found and Reason(found[0], Kind(found[1]))
 
 
 def leave_out(node: fx.Node, step: str, reason: Reason) -> None:
-    earlier = node.meta.get("custom", {}).get(_LEFT_OUT, {})
-    _set_custom(node, _LEFT_OUT, {**earlier, step: tuple(reason)})
-
-
-def is_to_be_quantized(node: fx.Node) -> bool:
-    return _TO_QUANTIZE in node.meta.get("custom", {})
-
-
-def preferred_scheme(node: fx.Node) -> Any:
-    return node.meta.get("custom", {}).get(_TO_QUANTIZE)
-
-
-def mark_to_be_quantized(node: fx.Node, preferred_scheme: Any = None) -> None:
-    _set_custom(node, _TO_QUANTIZE, preferred_scheme)
-
-
-def unmark_to_be_quantized(node: fx.Node) -> None:
-    if is_to_be_quantized(node):
-        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _TO_QUANTIZE}
-
-
-def is_faint(node: fx.Node) -> bool:
-    return _FAINT in node.meta.get("custom", {})
-
-
-def mark_faint(node: fx.Node) -> None:
-    _set_custom(node, _FAINT, True)
+    _LEFT_OUT.put(node, {**_LEFT_OUT.of(node, {}), step: tuple(reason)})
 
 
 def why_in_float(node: fx.Node) -> str | None:
@@ -193,43 +180,17 @@ def why_in_float(node: fx.Node) -> str | None:
 
 
 def leave_in_float(node: fx.Node, reason: str) -> None:
-    unmark_to_be_quantized(node)
+    TO_QUANTIZE.remove(node)
     leave_out(node, INTEGERS, Reason(reason))
-
-
-def quantized_as(node: fx.Node) -> str | None:
-    return node.meta.get("custom", {}).get(_QUANTIZED)
-
-
-def was_quantized_in(node: fx.Node, scheme: object) -> bool:
-    return node.meta.get("custom", {}).get(_SCHEME) == repr(scheme)
-
-
-def mark_quantized(node: fx.Node, scheme: object) -> None:
-    _set_custom(node, _QUANTIZED, node.name)
-    _set_custom(node, _SCHEME, repr(scheme))
-
-
-def arrangement(node: fx.Node) -> list[tuple[str, list[int]]]:
-    return node.meta.get("custom", {}).get(_ARRANGEMENT, [])
-
-
-def set_arrangement(node: fx.Node, steps: list[tuple[str, list[int]]]) -> None:
-    _set_custom(node, _ARRANGEMENT, steps)
 
 
 def rewrites(module: fx.GraphModule) -> dict[str, list[Rewrite]]:
     """Return the log of each partitioner that has legalized a graph."""
-    custom = module.meta.get("custom", {}) | module.graph.output_node().meta.get("custom", {})
-    return {name: [Rewrite(*row) for row in log] for name, log in custom.get(_REWRITES, {}).items()}
+    logs = _REWRITES.of(module.graph.output_node(), _REWRITES.of(module, {}))
+    return {name: [Rewrite(*row) for row in log] for name, log in logs.items()}
 
 
 def set_rewrites(module: fx.GraphModule, logs: dict[str, list[Rewrite]]) -> None:
     """Export keeps only the module's metadata, and `to_edge` only that of the output node."""
-    _set_custom(module, _REWRITES, logs)
-    _set_custom(module.graph.output_node(), _REWRITES, logs)
-
-
-def _set_custom(node: fx.Node | fx.GraphModule, key: str, value: object) -> None:
-    """Copies of a node share its "custom" dict, so this replaces the dict."""
-    node.meta["custom"] = {**node.meta.get("custom", {}), key: value}
+    _REWRITES.put(module, logs)
+    _REWRITES.put(module.graph.output_node(), logs)

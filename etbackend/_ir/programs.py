@@ -9,13 +9,7 @@ from typing import Any
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import (
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-)
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 
 from etbackend import _compat
 from etbackend._compat import exir
@@ -78,7 +72,7 @@ def in_its_order(program: ExportedProgram, kwargs: Mapping[str, Any] | None) -> 
     return {name: given[name] for name in names if name in given} | given
 
 
-def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, fx.Node]]:
+def outputs(program: ExportedProgram) -> list[tuple[Any, fx.Node]]:
     specs = program.graph_signature.output_specs
     return list(zip(specs, graphs.results(program.graph), strict=True))
 
@@ -108,10 +102,10 @@ def stored(program: ExportedProgram) -> dict[fx.Node, Stored]:
     return found
 
 
-def with_delegated(program: ExportedProgram) -> list[Stored]:
-    """Return the stored tensors, with those that the program's delegates own."""
-    inner = [each.original_module for each in graphs.delegates(program.graph_module).values()]
-    return [entry for each in (program, *inner) for entry in stored(each).values()]
+def with_delegated(*methods: ExportedProgram) -> list[Stored]:
+    """Return the stored tensors of some programs, with those that their delegates own."""
+    inner = [d.original_module for m in methods for d in graphs.delegates(m.graph_module).values()]
+    return [entry for each in (*methods, *inner) for entry in stored(each).values()]
 
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
@@ -217,8 +211,8 @@ def why_uncopyable(node: fx.Node, names: Collection[str]) -> str | None:
     return None
 
 
-def drop_unread(program: ExportedProgram) -> None:
-    """Remove the read-only tensors that nothing reads."""
+def drop_unread_tensors(program: ExportedProgram) -> None:
+    """Remove the read-only tensors that nothing reads, so that they never reach the file."""
     specs = inputs(program)
     for node, entry in stored(program).items():
         if not entry.is_used:

@@ -92,10 +92,8 @@ def read(node: fx.Node, constant: Callable[[fx.Node], Tensor | None]) -> Quantiz
         return None
     given, integers = arguments(node), integers_of(node)
     scale, zero_point = (
-        constant(each)
-        if isinstance(each, fx.Node)
-        else torch.tensor(each or 0, dtype=torch.float64)
-        for each in (given["scale"], given.get("zero_point"))
+        constant(x) if isinstance(x, fx.Node) else torch.tensor(x or 0, dtype=torch.float64)
+        for x in (given["scale"], given.get("zero_point"))
     )
     if scale is None or zero_point is None or integers.is_floating_point():
         return None

@@ -13,11 +13,8 @@ from etbackend import _compat
 
 def has_memory(value: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor with a storage, which a sparse or an uninitialized one lacks."""
-    return (
-        isinstance(value, Tensor)
-        and value.layout == torch.strided
-        and not nn.parameter.is_lazy(value)
-    )
+    is_made = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return is_made and getattr(value, "layout", None) == torch.strided
 
 
 def is_dense(tensor: Tensor) -> bool:

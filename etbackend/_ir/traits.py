@@ -96,9 +96,8 @@ def _traits(target: Any) -> Trait:
 
 def is_idle(node: fx.Node) -> bool:
     """Whether it gives its first operand as it is, memory format aside."""
-    return has(node, _MAY_BE_IDLE) and is_idle_call(
-        node.target, binding.arguments(node), node.meta["val"]
-    )
+    may_be = has(node, _MAY_BE_IDLE)
+    return may_be and is_idle_call(node.target, binding.arguments(node), node.meta["val"])
 
 
 _MAY_BE_IDLE = Trait.COPY | Trait.CAST | Trait.JOIN | Trait.PAD | Trait.MOVEMENT & ~Trait.FLIP

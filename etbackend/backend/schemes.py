@@ -42,11 +42,11 @@ class Integers:
 
     @property
     def min(self) -> int:
-        return (-(2 ** (self.bits - 1)) if self.signed else 0) + self.narrow
+        return (-(2 ** (self.bits - 1)) if self.signed else 0) + (1 if self.narrow else 0)
 
     @property
     def max(self) -> int:
-        return 2 ** (self.bits - self.signed) - 1
+        return 2 ** (self.bits - 1 if self.signed else self.bits) - 1
 
     @property
     def middle(self) -> int:
@@ -100,9 +100,8 @@ class Scheme:
             raise EtBackendError("A result's scale is either shared or fixed. Choose one.")
         if self.fixed_output and activations:
             scale, zero_point = self.fixed_output
-            if not 0 < scale < math.inf or zero_point not in range(
-                activations.min, activations.max + 1
-            ):
+            integers = range(activations.min, activations.max + 1)
+            if not 0 < scale < math.inf or zero_point not in integers:
                 raise EtBackendError(
                     f"A fixed scale must be above 0, and its zero point a whole number from "
                     f"{activations.min} to {activations.max}. These are {scale} and {zero_point}."

@@ -55,16 +55,13 @@ class Views:
             indices = range(len(val)) if isinstance(val, list | tuple) else [None]
             self._nodes[node] = Node(
                 op=graphs.op_name(node),
-                args=self.values(binding.arguments(node)),
+                args={name: self._argument(x) for name, x in binding.arguments(node).items()},
                 outputs=tuple(self._result(node, index) for index in indices),
                 name=node.name,
                 module=graphs.module_path(node),
                 fx=node,
             )
         return self._nodes[node]
-
-    def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self._argument(given) for name, given in args.items()}
 
     def constant(self, node: fx.Node) -> Tensor | None:
         """Return what a constant holds, also while ExecuTorch hands out a fake in its place."""

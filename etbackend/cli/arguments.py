@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -67,9 +68,7 @@ def parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
     lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
-    lower.add_argument(
-        "--shared-arenas", action="store_true", help="the application's methods share their memory"
-    )
+    lower.add_argument("--shared-arenas", action="store_true", help="the methods share one memory")
     lower.add_argument("--artifacts", metavar="FOLDER", help="write the compiler's other files")
 
     explain = _lowering(command(commands.explain), measures=True)
@@ -79,9 +78,7 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--calls", type=int, default=2, metavar="N", help="(default: 2)")
     compare.add_argument("--method", default="forward", help="(default: forward)")
     compare.add_argument("--repro", metavar="FOLDER", help="on a mismatch, write a small program")
-    compare.add_argument(
-        "--steps", type=int, default=1, help="for an integer operator (default: 1)"
-    )
+    compare.add_argument("--steps", type=int, default=1, help="for integer operators (default: 1)")
     _running(compare)
 
     inspect = command(commands.inspect)
@@ -111,33 +108,17 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
     command.add_argument(
         "-b", "--backend", action="append", required=True, help=f"{_BACKEND}; repeat for several"
     )
-    command.add_argument(
-        "--exclude",
-        action="extend",
-        type=lambda text: [name.strip() for name in text.split(",")],
-        default=[],
-        metavar="OPS",
-        help="operators to leave on the host, separated by commas",
-    )
-    command.add_argument(
-        "--calibration",
-        metavar="DATA",
-        help="quantize on these inputs: a .pt, .npy or .npz file, or a function as for the model",
-    )
-    command.add_argument(
-        "--in-float",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a submodule to leave unquantized; repeat for several",
-    )
-    command.add_argument(
-        "--prefer",
-        action="append",
-        default=[],
-        metavar="[MODULE=]SCHEME",
-        help="a named scheme, such as INT16, for the model or a submodule; repeat for several",
-    )
+
+    def repeated(flag: str, metavar: str, text: str, **options: Any) -> None:
+        options = {"action": "append", "default": [], **options}
+        command.add_argument(flag, metavar=metavar, help=f"{text}; repeat for several", **options)
+
+    on_host = "operators to leave on the host, separated by commas"
+    repeated("--exclude", "OPS", on_host, action="extend", type=re.compile(r"[^,\s]+").findall)
+    data = "quantize on these inputs: a .pt, .npy or .npz file, or a function as for the model"
+    command.add_argument("--calibration", metavar="DATA", help=data)
+    repeated("--in-float", "MODULE", "a submodule to leave unquantized")
+    repeated("--prefer", "[MODULE=]SCHEME", "a scheme, such as INT16, for the model or a submodule")
     command.add_argument("--observer", choices=("minmax", "histogram"), help="(default: minmax)")
     command.add_argument("--integer-io", action="store_true", help="take and return the integers")
     return command

@@ -33,7 +33,11 @@ def new(options: Namespace) -> Answer:
         raise EtBackendError(
             "--int8 comes with a simulator in Python, and --native with C++ for floats. Choose one."
         )
-    layers = ["common", "int8" if options.int8 else "float", *["native"] * options.native]
+    layers = [
+        "common",
+        "int8" if options.int8 else "float",
+        *(["native"] if options.native else []),
+    ]
     names, files = project.create(Path(options.path), options.name, layers)
     folder = os.path.abspath(options.path)
     steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]
@@ -45,10 +49,9 @@ def new(options: Namespace) -> Answer:
 
 def check(options: Namespace) -> Answer:
     """Run conformance cases against a backend, in ExecuTorch's runtime."""
-    settings = {key: vars(options)[key] for key in ("route", "native", "timeout", "tolerance")}
-    with testing.Conformance(
-        options.backend, **settings, quantize=not options.no_quantize
-    ) as conformance:
+    settings = _among(options, "route", "native", "timeout", "tolerance")
+    settings["quantize"] = not options.no_quantize
+    with testing.Conformance(options.backend, **settings) as conformance:
         if options.list:
             names = conformance.names(options.suite, options.only)
             return Answer("\n".join(names), json.dumps(names, indent=2))
@@ -87,14 +90,8 @@ def lower(options: Namespace) -> Answer:
     paths = [path for path in (options.output, options.data_path) if path is not None]
     _check_outputs(options, *paths)
     request, lowered, _ = _lower(options)
-    etbackend.save(
-        lowered,
-        options.output,
-        data_path=options.data_path,
-        keep_zero_state=options.keep_zero_state,
-        artifacts=options.artifacts,
-        shared_arenas=options.shared_arenas,
-    )
+    settings = _among(options, "data_path", "keep_zero_state", "artifacts", "shared_arenas")
+    etbackend.save(lowered, options.output, **settings)
     modules = [lowered.exported_program(name).graph_module for name in lowered.methods]
     delegates = sum(len(graphs.delegates(module)) for module in modules)
     on_host = sum(len(graphs.operators(module)) for module in modules)
@@ -133,17 +130,8 @@ def compare(options: Namespace) -> Answer:
             f"Give one of {sorted(lowered.methods)} as --method."
         )
     model, args, kwargs = models.example(request, method)
-    calls, tolerance = [args] * options.calls, options.tolerance
-    comparison = etbackend.compare(
-        model,
-        lowered,
-        calls,
-        kwargs=kwargs,
-        method=method,
-        tolerance=tolerance,
-        native=options.native,
-        steps=options.steps,
-    )
+    settings = _among(options, "method", "tolerance", "native", "steps") | {"kwargs": kwargs}
+    comparison = etbackend.compare(model, lowered, [args] * options.calls, **settings)
     script, hint = None, "--repro FOLDER writes a small program that shows it."
     if options.repro is not None and comparison.culprit and comparison.culprit.program:
         script = str(comparison.save_repro(options.repro))
@@ -157,6 +145,10 @@ def inspect(options: Namespace) -> Answer:
     models.require_file(options.pte)
     contents = etbackend.diagnostics.inspect(options.pte, data_path=options.data_path)
     return Answer(str(contents), contents.to_json())
+
+
+def _among(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names}
 
 
 def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], Any, Any]:
@@ -173,17 +165,16 @@ def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any],
         request = {key: value for key, value in request.items() if key != "calibration"}
         if options.no_fold:
             request["fold_constants"] = False
-        given = {"cache": options.cache, "jobs": options.jobs}
-        request |= {key: value for key, value in given.items() if value is not None}
+        request |= {k: v for k, v in _among(options, "cache", "jobs").items() if v is not None}
         return request, etbackend.lower(**request, partitioner=partitioners), noise
 
 
 def _request(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any], list[Any]]:
     """Return what the user named as the model, and the partitioners."""
     models.check_name(options.model)
-    from etbackend.targets import Target
+    from etbackend.named_backend import NamedBackend
 
-    targets = [Target(name) for name in options.backend]
+    targets = [NamedBackend(name) for name in options.backend]
     partitioners = [target.partitioner(options.exclude) for target in targets]
     for target in targets:
         target.backend(native)  # Fails before the work if there is no C++ to run.

@@ -42,11 +42,9 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
             "each, and give lower() a dict of the results."
         )
     model, args, kwargs = models.example(request, "forward")
-    given = (
-        request.get("calibration", ())
-        if options.calibration is None
-        else _load(options.calibration, len(args) + len(kwargs or ()))
-    )
+    given = request.get("calibration", ())
+    if options.calibration is not None:
+        given = _load(options.calibration, len(args) + len(kwargs or ()))
     samples = list(given) if isinstance(given, Iterator) else given  # They are read twice.
     program = etbackend.quantize(
         model,
@@ -66,9 +64,8 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
         calls = [example] if has_none else calls_in(samples, example, program)
         positional = [call[0] for call in calls[:_MEASURED]]
         noise = diagnostics.signal_to_noise(model, program, positional, kwargs=kwargs)
-    return Quantized(
-        quantization.with_integer_io(program) if options.integer_io else program, noise
-    )
+    program = quantization.with_integer_io(program) if options.integer_io else program
+    return Quantized(program, noise)
 
 
 def edges(program: Any) -> dict[str, list[Any]]:

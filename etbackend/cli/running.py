@@ -43,11 +43,8 @@ def _message(error: Exception) -> str:
     if isinstance(error, EtBackendError):
         return f"{error} --verbose shows the traceback." if error.__cause__ else str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    sentences = (
-        f"{summary(error)}, at {frame.filename}:{frame.lineno}.",
-        *getattr(error, "__notes__", ()),
-    )
-    return f"{' '.join(sentences)} --verbose shows the traceback."
+    where = f"{summary(error)}, at {frame.filename}:{frame.lineno}."
+    return " ".join([where, *getattr(error, "__notes__", ()), "--verbose shows the traceback."])
 
 
 @contextlib.contextmanager

@@ -45,5 +45,7 @@ def _gives_the_models_result(nodes: Sequence[Node], uses: Counter[int]) -> bool:
     own = Counter(handle for node in nodes for handle in meta.handles(node.fx))
     has_every_part = all(uses[handle] == count for handle, count in own.items())
     last = nodes[-1]
-    is_in_another_form = last.scheme or meta.is_rewritten(last.fx) or meta.arrangement(last.fx)
+    is_in_another_form = (
+        last.scheme or meta.REWRITTEN.is_on(last.fx) or meta.ARRANGEMENT.of(last.fx)
+    )
     return has_every_part and not is_in_another_form

@@ -16,14 +16,13 @@ from etbackend import _files, _text, numerics
 from etbackend._compat import exir, pytree
 from etbackend._ir import tensors
 from etbackend._ir.attributes import restoring, restoring_arrays, substitute
+from etbackend._ir.reference import Reference, as_calls
 from etbackend.diagnostics import narrowing
 from etbackend.diagnostics import steps as stepwise
-from etbackend.diagnostics.reference import Reference, as_calls
 from etbackend.diagnostics.report import Report
 from etbackend.diagnostics.steps import Judged
 from etbackend.errors import EtBackendError
 from etbackend.lowering import tracing
-from etbackend.numerics import difference
 from etbackend.validation import Lowered, methods_of
 
 _LEANING = 0.3  # Steps, on average. Such errors add up from layer to layer.
@@ -166,9 +165,8 @@ def compare(
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())
     running = narrowing.load(lowered, native)[method]
-    stepwise.check_edges(
-        model, lowered.exported_program(method), running.flatten(sequence[0], kwargs or {})
-    )
+    options, program = {"tolerance": tolerance, "native": native}, lowered.exported_program(method)
+    stepwise.check_edges(model, program, running.flatten(sequence[0], kwargs or {}))
     ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
     # The runtime goes first, since it says best what is wrong with an input.
     results = [pytree.tree_leaves(running(*own[0], **own[1])) for own in ours]
@@ -184,17 +182,14 @@ def compare(
         own, other = (running.flatten(*each[number]) for each in (ours, theirs))
         both = zip(got + own, want + other, strict=True)
         pairs |= {(number, index): pair for index, pair in enumerate(both)}
-    found = {place: difference(*pair, tolerance) for place, pair in pairs.items()}
+    found = {place: numerics.difference(*pair, tolerance) for place, pair in pairs.items()}
     error = max((each.error for each in found.values()), default=0.0)
     mismatches = [Mismatch(*place, each.problem) for place, each in found.items() if each.problem]
     flat = [running.flatten(*_copy((args, kwargs or {}))) for args in sequence]
-    options, program = {"tolerance": tolerance, "native": native}, lowered.exported_program(method)
     if stepwise.has_integers(program):
-        operators, culprit = stepwise.judge(
-            lowered, method, flat, options | {"steps": steps}, narrow
-        )
+        judged, culprit = stepwise.judge(lowered, method, flat, options | {"steps": steps}, narrow)
         plain = Comparison(False, len(sequence), error, tuple(mismatches), culprit)
-        return _of_integers(replace(plain, operators=tuple(operators)), pairs, model)
+        return _of_integers(replace(plain, operators=tuple(judged)), pairs, model)
     culprit = note = None
     if mismatches and narrow:
         flat = flat[: mismatches[0].call + 1]
@@ -254,7 +249,7 @@ def _no_culprit(
     reference = Reference(program)
     for inputs, want in zip(calls, expected, strict=False):
         pairs = zip(reference(inputs), want, strict=True)
-        if any(difference(*pair, tolerance).problem for pair in pairs):
+        if any(numerics.difference(*pair, tolerance).problem for pair in pairs):
             return (
                 "No backend is at fault: the lowered graph is wrong in PyTorch too. Check your "
                 "passes, that the model is in eval mode, and that it has not changed since."

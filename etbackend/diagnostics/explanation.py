@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend import _files, _text
+from etbackend import _text
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.graph import Value
@@ -33,7 +33,6 @@ from etbackend.diagnostics.placements import (
     shared_start,
 )
 from etbackend.diagnostics.reasons import why_on_host
-from etbackend.diagnostics.report import Report
 from etbackend.diagnostics.steps import is_integer
 from etbackend.errors import EtBackendError
 from etbackend.forms.layout import Layout
@@ -42,7 +41,7 @@ from etbackend.validation import Lowered, methods_of
 
 
 @dataclass(frozen=True)
-class Explanation(Report):
+class Explanation(page.Paged):
     """The result of `explain`. Print it, or show it in a notebook."""
 
     methods: tuple[Method, ...]
@@ -55,17 +54,6 @@ class Explanation(Report):
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if value or key != "layers"}
-
-    def to_html(self) -> str:
-        """Return one page that needs no other file and no network."""
-        return page.render(self.methods, self.layers)
-
-    def save(self, path: _files.StrPath) -> None:
-        """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
-        page.save(self, path)
-
-    def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
 
 
 def explain(lowered: Lowered, *, noise: Noise | None = None) -> Explanation:
@@ -95,10 +83,7 @@ def _method(name: str, program: ExportedProgram) -> Method:
     weights = list(map(_weights, delegates.values()))
     return Method(
         name=name,
-        delegates=tuple(
-            _delegate(number, call, delegates[call], weights[number])
-            for call, number in numbers.items()
-        ),
+        delegates=tuple(map(_delegate, numbers.values(), delegates, delegates.values(), weights)),
         blocks=blocks,
         cuts=cuts,
         tensors=_tensors(program, weights, numbers),
@@ -188,9 +173,8 @@ def _tensors(
         reason = "the host reads it" if node.users else "nothing reads it"
         if any(user in numbers for user in node.users):
             reason = "it was not tagged, so it is passed to a delegate at run time"
-        why_host[entry.name] = meta.owner(node).reason or (
-            "it is state" if entry.is_state else reason
-        )
+        reason = "it is state" if entry.is_state else reason
+        why_host[entry.name] = meta.owner(node).reason or reason
     tensors = []
     for name, value in entries.items():
         own = "only delegates read it" if value.is_constant else "the backend keeps this state"
@@ -240,5 +224,5 @@ def _modules(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
     depth, shares = len(shared_start(paths)), defaultdict(list)
     for path in [path for path in paths if len(path) > depth] or paths:
         is_list = [name.isdigit() for name in path[depth : depth + 2]] == [False, True]
-        shares[tuple(path[: depth + 1 + is_list])].append(path)
+        shares[tuple(path[: depth + (2 if is_list else 1)])].append(path)
     return tuple(".".join(shared_start(share)) for share in shares.values())

@@ -5,9 +5,7 @@ import warnings
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import feedback, graphs, meta, programs
-from etbackend._ir.editing import sweep
-from etbackend._ir.meta import is_rewritable
+from etbackend._ir import editing, feedback, graphs, meta, programs
 from etbackend.diagnostics.placements import Forecast
 from etbackend.legalization.driver import fit
 from etbackend.lowering import tracing
@@ -19,7 +17,7 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
     on_host = graphs.operators(lowered.graph_module)
     hopeful = (node for node in on_host if not feedback.was_refused(node))
     refusals = (refusal for node in hopeful for refusal in meta.refusals(node))
-    if not target or target.rewriting.is_enabled or not any(map(is_rewritable, refusals)):
+    if not target or target.rewriting.is_enabled or not any(map(meta.is_rewritable, refusals)):
         return None
     program = programs.copy_program(lowered)
     feedback.make_final(program.graph_module)
@@ -28,14 +26,13 @@ def forecast(lowered: ExportedProgram) -> Forecast | None:
         units = {node.meta.get(meta.UNIT, meta.Unit("")) for node in inner.graph.nodes}
         if target.name in {unit.partitioner for unit in units} and not programs.updates(inner):
             _inline(call, inner)
-    sweep(program.graph_module)
+    editing.sweep(program.graph_module)
     programs.restore_invariants(program)
     try:
         with warnings.catch_warnings(action="ignore"):
             target = target.with_rewriting()
-            partitions, refused, _ = target.plan(
-                program := fit([program], [target], wraps=False)[0]
-            )
+            (program,) = fit([program], [target], wraps=False)
+            partitions, refused, _ = target.plan(program)
     except Exception:  # The author's hooks were not written for this, and the rest is worth having.
         return None
     then = Forecast(len(partitions) + len(graphs.delegates(program.graph_module)), len(refused))
@@ -52,8 +49,4 @@ def _inline(call: fx.Node, inner: ExportedProgram) -> None:
         for node in inner.graph.nodes:
             if node.op == "call_function":
                 copies[node] = call.graph.node_copy(node, copies.__getitem__)
-    results = programs.user_outputs(inner)
-    for item in list(call.users):
-        item.replace_all_uses_with(copies[results[item.args[1]]])  # type: ignore[index,arg-type]
-        call.graph.erase_node(item)
-    call.graph.erase_node(call)
+    graphs.replace_results(call, [copies[result] for result in programs.user_outputs(inner)])

@@ -52,7 +52,7 @@ def taps(quantized: ExportedProgram, in_float: ExportedProgram) -> list[Tap]:
             original = norm  # It was folded in.
         names = (short_name(graphs.users_call(each)[0]).rstrip("_") for each in chain)
         place = graphs.module_path(chain[0]), " + ".join(dict.fromkeys(names))
-        arrangement = meta.arrangement(chain[-1])
+        arrangement = meta.ARRANGEMENT.of(chain[-1], [])
         found.append(Tap(end, original.name, arrangement, *place, graphs.source_line(chain[0])))
     return sorted(found, key=lambda tap: tap.node)
 
@@ -60,11 +60,10 @@ def taps(quantized: ExportedProgram, in_float: ExportedProgram) -> list[Tap]:
 def _last_to_compute(parts: Sequence[fx.Node]) -> fx.Node | None:
     """Return None if there is none, or if it is unknown how its result is then reordered."""
     for index, node in reversed(list(enumerate(parts))):
-        if not traits.has(node, traits.Trait.MOVEMENT) and not getattr(
-            node.target, "is_view", False
-        ):
+        is_view = getattr(node.target, "is_view", False)
+        if not is_view and not traits.has(node, traits.Trait.MOVEMENT):
             is_reordered = any(graphs.family(later) == "permute_copy" for later in parts[index:])
-            return None if is_reordered and not meta.arrangement(node) else node
+            return None if is_reordered and not meta.ARRANGEMENT.of(node) else node
     return None
 
 
@@ -89,6 +88,6 @@ def _end(chain: Sequence[fx.Node]) -> fx.Node | None:
     if reader and quantization.is_quantize(reader) and len(reader.all_input_nodes) == 1:
         return reader
     # Its result is in float if only its weight is quantized, or its operand is on each call.
-    operand = chain[0].all_input_nodes[graphs.family(chain[0]) == "addmm"]
+    operand = chain[0].all_input_nodes[1 if graphs.family(chain[0]) == "addmm" else 0]
     is_static = quantization.is_per_tensor(operand) and not quantization.dynamic_steps(operand)
     return end if len(chain) == 1 and not is_static else None

@@ -7,13 +7,11 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from etbackend._loading import ENTRY_POINTS
-from etbackend.backend import Backend, Graph, device
-from etbackend.backend.base import instance
+from etbackend.backend import Backend, Graph, base, device
 from etbackend.errors import EtBackendError, summary
-from etbackend.runtime import bridge
-from etbackend.runtime.native import fallback_kernels
+from etbackend.named_backend import NamedBackend
+from etbackend.runtime import bridge, native
 from etbackend.sample import SampleBackend
-from etbackend.targets import Target
 
 
 class Lookups:
@@ -22,7 +20,7 @@ class Lookups:
     def __init__(self, backends: Backend | Iterable[Backend]) -> None:
         given = backends if isinstance(backends, Iterable) else [backends]
         registered = [runtime.backend for runtime in bridge.registered.values()]
-        known = (SampleBackend(), *registered, *map(instance, given))
+        known = (SampleBackend(), *registered, *map(base.instance, given))
         self._known = {backend.id: backend for backend in known}
 
     @functools.cached_property
@@ -34,7 +32,7 @@ class Lookups:
         backend = self._known.get(backend_id) or self._installed.get(backend_id)
         methods = device.marked(backend, device.kernel_lookup) if backend else []
         if not methods:
-            return None if graph is None else tuple(sorted(fallback_kernels(graph.nodes)))
+            return None if graph is None else tuple(sorted(native.fallback_kernels(graph.nodes)))
         answers = []
         for method in methods:
             try:
@@ -63,5 +61,5 @@ def _names(answer: object, backend_id: str) -> list[str]:
 def _installed_backends() -> Iterator[Backend]:
     for entry in entry_points(group=ENTRY_POINTS):
         with contextlib.suppress(EtBackendError):  # One that is broken may not even be in the file.
-            if backend := Target(entry.name).backend(native=False):
+            if backend := NamedBackend(entry.name).backend(native=False):
                 yield backend

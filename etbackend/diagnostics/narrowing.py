@@ -12,11 +12,11 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from etbackend import constraints, runtime
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
+from etbackend._ir.reference import Reference
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import members
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import repro
-from etbackend.diagnostics.reference import Reference
 from etbackend.lowering.manager import copy_manager
 from etbackend.numerics import difference
 from etbackend.runtime import registry
@@ -131,7 +131,7 @@ def blame(
 
 def suspect(node: fx.Node) -> Suspect:
     op, place = graphs.op_name(node), (graphs.module_path(node), graphs.source_line(node))
-    if meta.is_rewritten(node):
+    if meta.REWRITTEN.is_on(node):
         return Suspect(graphs.users_call(node)[0], *place, part=op)
     return Suspect(op, *place)
 

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from etbackend import _files, _text, numerics
+from etbackend import _text, numerics
 from etbackend._compat import pytree
 from etbackend._ir import programs, quantization
+from etbackend._ir.reference import Reference, as_calls
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
 from etbackend.diagnostics.placements import OUTPUT, Layer, noise_lines
-from etbackend.diagnostics.reference import Reference, as_calls
-from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
 
@@ -27,7 +26,7 @@ _MAGNIFIED = 3  # Decibels below the last layer, from which an output has a row 
 
 
 @dataclass(frozen=True)
-class Noise(Report):
+class Noise(page.Paged):
     """The result of `signal_to_noise`. Print it, show it in a notebook, or give it to `explain`."""
 
     layers: tuple[Layer, ...]
@@ -40,17 +39,6 @@ class Noise(Report):
 
     def __str__(self) -> str:
         return "\n".join(noise_lines(self.layers))
-
-    def to_html(self) -> str:
-        """Return one page with the plot and the table."""
-        return page.render((), self.layers)
-
-    def save(self, path: _files.StrPath) -> None:
-        """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
-        page.save(self, path)
-
-    def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
 
 
 @tracing.exclusively()
@@ -84,11 +72,8 @@ def signal_to_noise(
             program = capture.capture_one(model, args, kwargs)
             exported[shapes] = Reference(programs.with_own_tensors(program))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
-        outputs = _run(
-            exported[shapes],
-            _inputs(args, kwargs, exported[shapes].program),
-            _recorder({tap.reference for tap in taps}, wanted),
-        )
+        record = _recorder({tap.reference for tap in taps}, wanted)
+        outputs = _run(exported[shapes], _inputs(args, kwargs, exported[shapes].program), record)
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
             results = _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
             for index, (got, want) in enumerate(zip(results, outputs, strict=False)):

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from etbackend import _files, _text
 from etbackend.diagnostics import plot
@@ -22,6 +21,7 @@ from etbackend.diagnostics.placements import (
     shared_start,
     short_name,
 )
+from etbackend.diagnostics.report import Report
 
 _HEIGHT, _GAP = 44, 26  # Of a block, and between two of them.
 _SOURCES, _LETTERS = 2, 28  # Source lines in a row of a table, and letters of a module's name.
@@ -37,17 +37,24 @@ def render(methods: Sequence[Method], layers: Sequence[Layer] = ()) -> str:
     return template.replace("<!-- methods -->", "\n".join(parts or _noise(layers)))
 
 
-def save(report: Any, path: _files.StrPath) -> None:
-    formats = {".html": report.to_html, ".htm": report.to_html, ".json": report.to_json}
-    _files.write_texts({path: formats.get(Path(path).suffix.lower(), report.__str__)() + "\n"})
+class Paged(Report):
+    """A report that has a page too."""
 
+    def to_html(self) -> str:
+        """Return one page that needs no other file and no network."""
+        return render(getattr(self, "methods", ()), getattr(self, "layers", ()))
 
-def framed(page: str) -> str:
-    """Return a page in a form that a notebook can show without mixing it with its own."""
-    return (
-        '<iframe title="Partitions" sandbox="allow-scripts" style="width: 100%; height: 640px; '
-        f'border: 0" srcdoc="{escape(page)}"></iframe>'
-    )
+    def save(self, path: _files.StrPath) -> None:
+        """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
+        formats = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
+        _files.write_texts({path: formats.get(Path(path).suffix.lower(), self.__str__)() + "\n"})
+
+    def _repr_html_(self) -> str:
+        """A frame keeps a notebook from mixing the page with its own."""
+        return (
+            '<iframe title="Partitions" sandbox="allow-scripts" style="width: 100%; height: 640px; '
+            f'border: 0" srcdoc="{escape(self.to_html())}"></iframe>'
+        )
 
 
 def _noise(layers: Sequence[Layer]) -> Iterator[str]:

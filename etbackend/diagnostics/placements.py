@@ -80,7 +80,7 @@ class StoredTensor:
 
     def row(self) -> list[object]:
         numbers = ", ".join(map(str, self.delegates))
-        owners = ["host"] * self.on_host + [f"delegate {numbers}"] * bool(numbers)
+        owners = filter(None, ["host" if self.on_host else "", numbers and f"delegate {numbers}"])
         return [self.name, self.type, _text.size(self.nbytes), " and ".join(owners), self.reason]
 
 
@@ -236,7 +236,7 @@ class Method:
             if delegate.split:
                 numbers[delegate.split].append(str(delegate.number))
         return [
-            f"Split into delegate{'s' * (len(found) > 1)} {', '.join(found)}, because {reason}."
+            f"Split into delegate{'s' if found[1:] else ''} {', '.join(found)}, because {reason}."
             for reason, found in numbers.items()
         ]
 
@@ -252,9 +252,9 @@ class Method:
         return (
             f"{taken:,} of {_text.count(total, 'operator')} in "
             f"{_text.count(len(self.delegates), 'delegate')}, "
-            f"which own{'s' * (len(self.delegates) == 1)} {owned:,} of "
+            f"which own{'s' if len(self.delegates) == 1 else ''} {owned:,} of "
             f"{_text.count(len(self.tensors), 'tensor')}"
-            f"{'; ' * bool(extras)}{' and '.join(extras)}"
+            f"{'; ' if extras else ''}{' and '.join(extras)}"
         )
 
     def __str__(self) -> str:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, traits
 from etbackend._ir.meta import Kind, Refusal
-from etbackend._ir.traits import obstacle
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Why:
 def why_on_host(node: fx.Node) -> Why:
     name = graphs.op_name(node)
     refusals = _telling(meta.refusals(node), name)
-    if reason := obstacle(node):
+    if reason := traits.obstacle(node):
         refusals = [Refusal("", Kind.HOST_ONLY, reason, name, node.name)]
     elif not refusals:
         refusals = [Refusal("", Kind.UNTAGGED, "no partitioner took it", name, node.name)]

@@ -45,9 +45,8 @@ class Repro:
     def save(self, folder: _files.StrPath) -> Path:
         script = _files.make_folder(folder) / "repro.py"
         torch.save(self.data, data := io.BytesIO())
-        _files.write_bytes(
-            {script: self.source.encode(), script.with_suffix(".pt"): data.getvalue()}
-        )
+        files: Any = {script: self.source.encode(), script.with_suffix(".pt"): data.getvalue()}
+        _files.write_bytes(files)
         return script
 
 
@@ -86,10 +85,7 @@ class _Piece:
 
     def __init__(self, program: ExportedProgram, nodes: Sequence[fx.Node], values: Values) -> None:
         self.values, self.stored = values, programs.stored(program)
-        members = {
-            *nodes,
-            *(item for node in nodes for item in node.users if graphs.is_getitem(item)),
-        }
+        members = {*nodes, *(x for node in nodes for x in node.users if graphs.is_getitem(x))}
         self.state = {k: new for k, new in programs.updates(program).items() if new in members}
         self.names: dict[fx.Node, str] = {}
         self.inputs: list[fx.Node] = []

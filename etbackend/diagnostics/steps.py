@@ -17,12 +17,12 @@ from torch.export.graph_signature import TensorArgument
 from etbackend import _text, numerics
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
+from etbackend._ir.reference import Reference
 from etbackend.backend.device import INPUT_COUNT
 from etbackend.backend.graph import Node, members
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import narrowing, repro
 from etbackend.diagnostics.narrowing import Culprit
-from etbackend.diagnostics.reference import Reference
 from etbackend.errors import EtBackendError, summary
 from etbackend.lowering.manager import copy_manager
 from etbackend.partitioning import AutoTagPartitioner

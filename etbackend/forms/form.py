@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, Self
 from torch import fx
 
 from etbackend._ir import graphs, meta
-from etbackend._ir.meta import Kind
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import Node, Value
 from etbackend.backend.schemes import Scheme
@@ -29,7 +28,7 @@ PREPARE = "use etbackend.lower(), or call etbackend.prepare() first"
 class Misfit(Exception):
     """An operator does not have the form that a declaration asks for. The message says why."""
 
-    def __init__(self, reason: str, kind: Kind = Kind.FORM) -> None:
+    def __init__(self, reason: str, kind: meta.Kind = meta.Kind.FORM) -> None:
         super().__init__(reason)
         self.kind = kind
 
@@ -73,10 +72,8 @@ class Conversion(NamedTuple):
         """It also tells a view in an ATen graph, which `to_edge` will make this copy."""
         if node is None or node.args[1:] != self.args:
             return False
-        return self.op.__name__.split(".")[1] in (
-            graphs.family(node),
-            f"{graphs.family(node)}_copy",
-        )
+        family = graphs.family(node)
+        return self.op.__name__.split(".")[1] in (family, f"{family}_copy")
 
 
 class Exact(Encoding):
@@ -99,13 +96,13 @@ class Exact(Encoding):
 
     def find_operand(self, node: fx.Node, views: Views) -> Found:
         if not self.decoder().is_called_by(node):
-            raise Misfit(f"{self.missing}: {PREPARE}", Kind.UNPREPARED)
+            raise Misfit(f"{self.missing}: {PREPARE}", meta.Kind.UNPREPARED)
         return Found(node.all_input_nodes[0], views.value(node.all_input_nodes[0]), [node])
 
     def find_result(self, node: fx.Node, views: Views) -> Found:
         reader = graphs.only_reader(node)
         if reader is None or not self.encoder().is_called_by(reader):
-            raise Misfit(f"{self.missing}: {PREPARE}", Kind.UNPREPARED)
+            raise Misfit(f"{self.missing}: {PREPARE}", meta.Kind.UNPREPARED)
         return Found(reader, views.value(reader), [reader])
 
 
@@ -199,14 +196,14 @@ class Form(ABC):
         """Whether it treats each element alike, so that other forms can cancel across it."""
         return False
 
-    def fold(self, conversion: fx.Node, work: Worklist) -> None:
+    def fold(self, conversion: fx.Node, work: Worklist, /) -> None:
         """Compute it ahead of time, if it reads a constant."""
         source, *args = conversion.args
         if conversion in work.made and source in work.constants:
             work.replace(conversion, work.hold(conversion, conversion.target, source, *args))
 
     @abstractmethod
-    def merge(self, conversion: fx.Node, work: Worklist) -> None:
+    def merge(self, conversion: fx.Node, work: Worklist, /) -> None:
         """Have it do the work of the one before it too. If it is then idle, it is dropped."""
 
     def move_past(self, conversion: fx.Node, work: Worklist) -> None:  # noqa: B027

@@ -8,7 +8,6 @@ from torch import fx
 
 from etbackend._ir import binding, graphs, meta, quantization, traits
 from etbackend._ir.integers import Quantization
-from etbackend._ir.traits import Trait
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.graph import Node, values_in
 from etbackend.backend.rules import Rules
@@ -67,9 +66,7 @@ class IntegerForm(Form):
         return [replace(part, least_scale=least_scale) for part in parts] if choose else parts
 
     def is_pending(self, chain: Sequence[fx.Node], scheme: Scheme | None) -> bool:
-        return (
-            scheme is not None and not scheme.as_given and all(map(meta.is_to_be_quantized, chain))
-        )
+        return bool(scheme and not scheme.as_given) and all(map(meta.TO_QUANTIZE.is_on, chain))
 
     def why_missing(self, chain: Sequence[fx.Node], misfit: Misfit) -> Misfit:
         if misfit.kind != meta.Kind.FORM:
@@ -83,14 +80,9 @@ class IntegerForm(Form):
     def converts(self, node: fx.Node) -> bool:
         return quantization.is_conversion(node)
 
-    def commutes(self, conversion: fx.Node) -> bool:
-        return propagation.commutes(conversion)
-
-    def fold(self, conversion: fx.Node, work: Worklist) -> None:
-        propagation.fold_into_weight(conversion, work)
-
-    def merge(self, conversion: fx.Node, work: Worklist) -> None:
-        propagation.cancel_round_trip(conversion, work)
+    commutes = staticmethod(propagation.commutes)
+    fold = staticmethod(propagation.fold_into_weight)
+    merge = staticmethod(propagation.cancel_round_trip)
 
     def move_past(self, conversion: fx.Node, work: Worklist) -> None:
         propagation.propagate(conversion, self.declared, work)
@@ -154,7 +146,7 @@ def _operand(node: Node, name: str, axis: int = 0) -> tuple[fx.Node, int]:
     """Return an operand beyond the conversions of inner forms, and where an axis is there."""
     operand = binding.arguments(node.fx)[name]
     while operand in node.absorbed and not quantization.is_conversion(operand):
-        if traits.has(operand, Trait.TRANSPOSE):
+        if traits.has(operand, traits.Trait.TRANSPOSE):
             axis = graphs.order_of(operand)[axis]
         operand = operand.all_input_nodes[0]
     return operand, axis

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from torch import fx
 
-from etbackend._ir import graphs, integers, traits
-from etbackend._ir.tensors import inverse
+from etbackend._ir import graphs, integers, tensors, traits
 from etbackend._ir.traits import Trait
 from etbackend.backend.graph import Node, Value, values_in
 from etbackend.backend.operators import resolve
@@ -17,7 +16,6 @@ from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError
 from etbackend.forms import minimum_cut, transposes
 from etbackend.forms.form import Choices, Conversion, Exact, Form, Misfit, Wrapping, require
-from etbackend.forms.transposes import channels_last
 from etbackend.forms.worklist import Worklist
 
 _NEEDS_CHANNELS_FIRST = "not all of it can have its channels last"
@@ -34,7 +32,7 @@ class Permuted(Exact):
         return Conversion(graphs.PERMUTE, (list(self.order),))
 
     def decoder(self) -> Conversion:
-        return Conversion(graphs.PERMUTE, (list(inverse(self.order)),))
+        return Conversion(graphs.PERMUTE, (list(tensors.inverse(self.order)),))
 
     def encode(self, node: fx.Node, before: fx.Node, work: Worklist) -> fx.Node:
         if node.meta["val"].dim() < len(self.order):
@@ -120,7 +118,7 @@ class Layout(Form):
 
 def _with_channels_last(value: Value) -> Permuted:
     require(len(value.shape) >= 3, _NEEDS_CHANNELS_FIRST)
-    return Permuted(channels_last(len(value.shape)))
+    return Permuted(transposes.channels_last(len(value.shape)))
 
 
 def _pointwise(node: Node) -> Wrapping:

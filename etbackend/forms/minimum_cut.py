@@ -12,7 +12,6 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._ir import costs, graphs, quantization, tensors, traits
-from etbackend._ir.graphs import PERMUTE, VIEW
 from etbackend.backend.graph import Node, members
 from etbackend.backend.views import describe
 from etbackend.forms import transposes
@@ -67,13 +66,13 @@ def _pools(mean: Node) -> bool:
 
 def _side_of_move(move: fx.Node, is_reader: bool, work: Worklist) -> Sequence[str]:
     """A permute takes in any transpose beside it, also beyond views, and two kinds may cancel."""
-    if move.target is VIEW:
+    if move.target is graphs.VIEW:
         if is_reader and transposes.layer_after(move, work):
             return []  # The layer's weight takes it in.
         node: fx.Node | None = move
-        while node and node.target is VIEW:
+        while node and node.target is graphs.VIEW:
             node = work.only_reader(node) if is_reader else work.previous(node)
-        return [] if node and node.target is PERMUTE else [_FIRST]
+        return [] if node and node.target is graphs.PERMUTE else [_FIRST]
     order = graphs.order_of(move)
     last = transposes.channels_last(len(order))
     if order == last:

@@ -99,9 +99,8 @@ def finish(declared: Rules, work: Worklist) -> None:
     module = work.program.graph_module
     _separate(module)
     operators = graphs.operators(module)
-    clamps = [
-        n for n in operators if _is_fused_clamp(n) and _is_taken_in_integers(n, declared, work)
-    ]
+    fused = filter(_is_fused_clamp, operators)
+    clamps = [node for node in fused if _is_taken_in_integers(node, declared, work)]
     moves = [node for node in operators if node in work.disposable and _is_wrapped_move(node)]
     refusals = work.target.refusals(work.program) if clamps or moves else {}
     for clamp in filter(refusals.__contains__, clamps):

@@ -74,9 +74,8 @@ class Weight(Encoding):
             fitting.check_given_weight(found.value, self.integers)
             return found
         wanted = fitting.weight(found.value, self.axis, self.integers, views.constant(found.node))
-        return found._replace(
-            value=views.as_integers(views.value(found.node), wanted, found.value.data)
-        )
+        value = views.as_integers(views.value(found.node), wanted, found.value.data)
+        return found._replace(value=value)
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,8 @@ class Dynamic(Encoding):
         is_same = found == wanted and quantization.limits(node) == (wanted.min, wanted.max)
         require(is_same, f"its operand becomes {found}, and on the chip {wanted}")
         eps = quantization.least_scale(choose)
-        require(
-            eps <= _LARGEST_EPS,
-            f"its operand's scale has an eps of {eps:.3g}, which is over 2**-12",
-        )
+        too_coarse = f"its operand's scale has an eps of {eps:.3g}, which is over 2**-12"
+        require(eps <= _LARGEST_EPS, too_coarse)
         source = quantize.all_input_nodes[0]
         return Found(source, views.value(source), steps)
 

@@ -3,7 +3,6 @@
 from torch import fx
 
 from etbackend._ir import graphs, meta
-from etbackend._ir.graphs import PERMUTE, VIEW
 from etbackend.forms.form import Form
 from etbackend.forms.worklist import Worklist
 
@@ -18,7 +17,7 @@ class Rank(Form):
         first = work.previous(conversion)
         if first.target is not conversion.target or not work.may_merge(first, conversion):
             return
-        if conversion.target is VIEW:
+        if conversion.target is graphs.VIEW:
             work.skip_previous(conversion, conversion.args[1])
         else:
             inner, outer = graphs.order_of(first), graphs.order_of(conversion)
@@ -26,7 +25,7 @@ class Rank(Form):
 
 
 def only_reorders(node: fx.Node) -> bool:
-    return node.target is VIEW or node.target is PERMUTE
+    return node.target is graphs.VIEW or node.target is graphs.PERMUTE
 
 
 def reorderings_to(last: fx.Node) -> list[fx.Node]:
@@ -42,8 +41,8 @@ def note_arrangement(node: fx.Node, steps: list[fx.Node]) -> None:
     """Record how to bring a result into the form that the model has it in. The steps may cancel."""
     found = []
     for step in steps:
-        if step.target is VIEW:
+        if step.target is graphs.VIEW:
             found.append(("view", [n if type(n) is int else -1 for n in step.meta["val"].shape]))
         else:
             found.append(("permute", list(graphs.order_of(step))))
-    meta.set_arrangement(node, found)
+    meta.ARRANGEMENT.put(node, found)

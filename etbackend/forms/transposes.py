@@ -9,7 +9,6 @@ from torch import fx
 from etbackend._ir import binding, graphs, traits
 from etbackend._ir.constants import Constant
 from etbackend._ir.graphs import PERMUTE, VIEW
-from etbackend._ir.traits import Roles, Trait
 from etbackend.forms import chains, weights
 from etbackend.forms.rank import only_reorders
 from etbackend.forms.worklist import Worklist
@@ -70,7 +69,7 @@ def _replace_chain(
 
 class Layer(NamedTuple):
     product: fx.Node
-    roles: Roles
+    roles: traits.Roles
     weight: fx.Node
 
 
@@ -83,7 +82,7 @@ def layer_after(flatten: fx.Node, work: Worklist) -> Layer | None:
     if not is_static or flatten.meta["val"].shape[1:] != (math.prod(sizes),):
         return None
     product = work.only_reader(flatten)
-    roles = traits.roles(product) if product and traits.has(product, Trait.PRODUCT) else None
+    roles = traits.roles(product) if product and traits.has(product, traits.Trait.PRODUCT) else None
     if not product or not roles:
         return None
     args = binding.arguments(product)

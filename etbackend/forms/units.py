@@ -29,18 +29,14 @@ class Units:
 
     Args:
         is_final: Whether the graph stays as it is, so that nothing may be predicted.
-        preferred: A form to offer first, where an operator can also do without it.
+        first: A form to offer first, where an operator can also do without it.
     """
 
     def __init__(
-        self,
-        views: Views,
-        forms: Sequence[Form],
-        is_final: bool = True,
-        preferred: Form | None = None,
+        self, views: Views, forms: Sequence[Form], is_final: bool = True, first: Form | None = None
     ) -> None:
         self.views, self.forms = views, forms
-        self._is_final, self._preferred = is_final, preferred
+        self._is_final, self._preferred = is_final, first
         self._exact = [form for form in forms if form.is_exact]
         self._owners: dict[fx.Graph, dict[fx.Node, fx.Node]] = {}
 
@@ -101,12 +97,7 @@ class Units:
 
     def _recognized(self, parts: Sequence[Part], form: Form) -> list[Part]:
         inner = _left_as_they_are([part.node for part in parts], form)
-        parts = [
-            self._found(part, form, inner)
-            if form.requires(part.node.op, part.node.scheme)
-            else part
-            for part in parts
-        ]
+        parts = [self._found(part, form, inner) for part in parts]
         inside = {each for part in parts for each in (part.node.fx, *part.node.absorbed)}
         for node in (part.node for part in parts):
             for decoder in (each for each in node.absorbed if each < node.fx):
@@ -118,6 +109,8 @@ class Units:
         return [part._replace(node=node) for part, node in zip(parts, nodes, strict=True)]
 
     def _found(self, part: Part, form: Form, inner: set[Value]) -> Part:
+        if not form.requires(part.node.op, part.node.scheme):
+            return part
         wrapping = form.wrapping(part.node, self.views)
         args, operands = dict(part.node.args), dict(part.operands)
         absorbed = list(part.node.absorbed)
@@ -161,9 +154,8 @@ class Units:
                     args[name] = encoded(encoding, args[name])
             outputs = tuple(encoded(wrapping.results, value) for value in node.outputs)
             fields = {"assumed": (*node.assumed, form.name), **wrapping.fields}
-            predicted.append(
-                replace(node, args={**args, **wrapping.arguments}, outputs=outputs, **fields)
-            )
+            args |= wrapping.arguments
+            predicted.append(replace(node, args=args, outputs=outputs, **fields))
         if len(_joined(predicted).inputs) != len(_joined(nodes).inputs):
             raise Misfit(f"two of its steps want the value between them in another {form.name}")
         return form.complete(predicted, self.views)

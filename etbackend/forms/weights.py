@@ -7,7 +7,6 @@ from torch import fx
 
 from etbackend._ir import binding, graphs, quantization
 from etbackend._ir.constants import Constant
-from etbackend._ir.graphs import PERMUTE, VIEW
 from etbackend.forms.worklist import Worklist
 
 
@@ -31,9 +30,9 @@ def fold(weight: fx.Node, before: fx.Node, work: Worklist, op: Any, *args: Any) 
     if weight in work.constants:
         return work.hold(before, op, weight, *args)
     changes: dict[str, Any] | None = {}
-    if op is VIEW and not quantization.is_per_tensor(weight):
+    if op is graphs.VIEW and not quantization.is_per_tensor(weight):
         changes = _after_view(weight, args[0])
-    elif op is PERMUTE and not quantization.is_per_tensor(weight):
+    elif op is graphs.PERMUTE and not quantization.is_per_tensor(weight):
         changes = _after_permute(weight, args[0], before, work)
     if changes is None:
         return None
@@ -68,6 +67,6 @@ def _after_permute(
     changes: dict[str, Any] = {"block_size": [block[dim] for dim in order]}
     for name in ("scale", "zero_point"):
         if given[name] is not None:
-            by_block = Constant.call(VIEW, work.constants[given[name]], counts)
-            changes[name] = work.hold(before, PERMUTE, by_block, order)
+            by_block = Constant.call(graphs.VIEW, work.constants[given[name]], counts)
+            changes[name] = work.hold(before, graphs.PERMUTE, by_block, order)
     return changes

@@ -23,11 +23,7 @@ class Worklist:
     """Each edit notes the nodes around it in `changed`, for `cancel` to look at again."""
 
     def __init__(
-        self,
-        program: ExportedProgram,
-        target: Judge,
-        store: Store,
-        commutes: Callable[[fx.Node], bool],
+        self, program: ExportedProgram, target: Judge, store: Store, commutes: Callable[..., bool]
     ) -> None:
         self.program, self.target, self.commutes = program, target, commutes
         self.editor, self._store = editing.Editor(program.graph_module), store

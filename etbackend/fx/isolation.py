@@ -9,18 +9,7 @@ from torch.nn import functional as F
 
 from etbackend._ir.attributes import named_tensors
 from etbackend._ir.quantization import operator_name
-from etbackend.fx.attributes import (
-    add_tensor,
-    ancestors,
-    fetch,
-    free_name,
-    install,
-    read_before,
-    require_graph_module,
-    retarget,
-    share_copy,
-    tensor_reads,
-)
+from etbackend.fx import attributes
 
 # What PT2E folds: these batch norms, into these operators.
 _ATEN_NORMS = {"aten::batch_norm", "aten::_native_batch_norm_legit_no_training"}
@@ -42,8 +31,8 @@ def isolate_attribute_reads(graph_module: GraphModule) -> GraphModule:
     Fusion replaces whatever is stored under a name, so this only adds names. No tensor is copied:
     ties hold, and training updates all readers together.
     """
-    require_graph_module(graph_module, "isolate_attribute_reads")
-    result = share_copy(graph_module)
+    attributes.require_graph_module(graph_module, "isolate_attribute_reads")
+    result = attributes.share_copy(graph_module)
     _separate_module_calls(result)
     _move_reads_out_of_layers(result)
     _separate_folded_operands(result)
@@ -54,7 +43,7 @@ def isolate_attribute_reads(graph_module: GraphModule) -> GraphModule:
 def _separate_module_calls(module: GraphModule) -> None:
     """Give a layer a module object of its own for each way in which it will be fused."""
     calls = [node for node in module.graph.nodes if node.op == "call_module"]
-    called = {node.target: fetch(module, node.target) for node in calls}
+    called = {node.target: attributes.fetch(module, node.target) for node in calls}
     # A layer inside another called module also runs there, unfused.
     inner = {id(child) for parent in called.values() for child in list(parent.modules())[1:]}
     variants: dict[int, dict[Hashable, str]] = {}
@@ -66,8 +55,8 @@ def _separate_module_calls(module: GraphModule) -> None:
         fusion = _followers(module, node)
         if fusion not in targets:
             if targets or id(layer) in inner:
-                name = free_name(module, f"{node.target}_call".replace(".", "_"))
-                install(module, name, share_copy(layer))
+                name = attributes.free_name(module, f"{node.target}_call".replace(".", "_"))
+                attributes.install(module, name, attributes.share_copy(layer))
                 node.target = name
             targets[fusion] = node.target
         node.target = targets[fusion]
@@ -78,7 +67,7 @@ def _followers(module: GraphModule, node: Node) -> tuple[Hashable, ...]:
     chain: list[Hashable] = []
     while len(node.users) == 1:
         (node,) = node.users
-        follower = fetch(module, str(node.target)) if node.op == "call_module" else None
+        follower = attributes.fetch(module, str(node.target)) if node.op == "call_module" else None
         if isinstance(follower, _FOLLOWERS):
             chain.append(nn.ReLU if type(follower) is nn.ReLU else id(follower))
         elif node.op == "call_function" and node.target in (F.relu, torch.relu):
@@ -94,19 +83,23 @@ def _move_reads_out_of_layers(module: GraphModule) -> None:
     It has to be the root. `prepare_fx` traces again and names each tensor by the first place
     where it finds it, and it looks there first.
     """
-    called = [fetch(module, n.target) for n in module.graph.nodes if n.op == "call_module"]
+    called = [
+        attributes.fetch(module, n.target) for n in module.graph.nodes if n.op == "call_module"
+    ]
     in_layers = {id(t) for layer in called for t in named_tensors(layer).values()}
     persistent = module.state_dict(keep_vars=True)
     aliases: dict[int, str] = {}
-    for target, nodes in tensor_reads(module).items():
-        tensor = fetch(module, target)
-        if id(tensor) not in in_layers or not ancestors(target):
+    for target, nodes in attributes.tensor_reads(module).items():
+        tensor = attributes.fetch(module, target)
+        if id(tensor) not in in_layers or not attributes.ancestors(target):
             continue
         if id(tensor) not in aliases:
             name = target.replace(".", "_")
-            aliases[id(tensor)] = add_tensor(module, name, tensor, persistent=target in persistent)
+            aliases[id(tensor)] = attributes.add_tensor(
+                module, name, tensor, persistent=target in persistent
+            )
         for node in nodes:
-            retarget(node, aliases[id(tensor)])
+            attributes.retarget(node, aliases[id(tensor)])
 
 
 def _separate_folded_operands(module: GraphModule) -> None:
@@ -122,7 +115,7 @@ def _separate_folded_operands(module: GraphModule) -> None:
             layers.append(layer)
             _shield_next_norms(norm)
 
-    reads = tensor_reads(module)
+    reads = attributes.tensor_reads(module)
     persistent = module.state_dict(keep_vars=True)
     # Backwards, so that of several folded layers the first keeps the name.
     for layer in reversed(layers):
@@ -136,11 +129,11 @@ def _separate_folded_operands(module: GraphModule) -> None:
             # Folding into a layer without a bias stores the new one as "<weight>_bias".
             overwrites = len(operands) == 1 and f"{target}_bias" in reads
             if shared or overwrites:
-                tensor: Tensor = fetch(module, target)
-                name = add_tensor(
+                tensor: Tensor = attributes.fetch(module, target)
+                name = attributes.add_tensor(
                     module, f"{target}_fused", tensor, persistent=target in persistent
                 )
-                layer.update_arg(index, read_before(layer, name, like=operand))
+                layer.update_arg(index, attributes.read_before(layer, name, like=operand))
 
 
 def _shield_next_norms(norm: Node) -> None:

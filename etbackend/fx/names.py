@@ -8,17 +8,7 @@ from torch.fx import GraphModule, Node
 from etbackend._ir.attributes import named_tensors
 from etbackend._ir.quantization import is_dequantize, is_quantize, operator_name
 from etbackend.errors import EtBackendError
-from etbackend.fx.attributes import (
-    add_tensor,
-    drop_unread,
-    fetch,
-    install,
-    require_graph_module,
-    retarget,
-    share_copy,
-    tensor_reads,
-)
-from etbackend.fx.matching import same_values
+from etbackend.fx import attributes, matching
 from etbackend.fx.quantized import SLICES, stored
 from etbackend.fx.sources import COPY, GENERATED, Source, SourceFinder
 
@@ -33,13 +23,13 @@ def restore_names(graph_module: GraphModule, model: nn.Module) -> GraphModule:
     "fc.weight_folded". One whose source is uncertain keeps its name. Values never change, and
     tensors that the graph does not mention are left out.
     """
-    require_graph_module(graph_module, "restore_names")
+    attributes.require_graph_module(graph_module, "restore_names")
     if not isinstance(model, nn.Module):
         raise EtBackendError(
             f"restore_names() takes its names from an nn.Module, not {type(model).__name__}. "
             "Pass the model that the graph module was traced from."
         )
-    result = share_copy(graph_module)
+    result = attributes.share_copy(graph_module)
     rename(result, plan_names(graph_module, model), model)
     result.recompile()
     return result
@@ -48,7 +38,7 @@ def restore_names(graph_module: GraphModule, model: nn.Module) -> GraphModule:
 def plan_names(module: GraphModule, model: nn.Module | None = None) -> dict[str, Source]:
     """Return the source of each target that should be renamed."""
     finder = SourceFinder(module, model)
-    reads, own = tensor_reads(module), named_tensors(module)
+    reads, own = attributes.tensor_reads(module), named_tensors(module)
     grids = _grids(module)
     plan = {}
     for target in reads:
@@ -81,37 +71,37 @@ def _grids(module: GraphModule) -> dict[str, tuple[str, str]]:
 
 def rename(module: GraphModule, plan: dict[str, Source], model: nn.Module | None = None) -> None:
     """Carry out a plan, in place, and drop the tensors that are then unread."""
-    reads = tensor_reads(module)
+    reads = attributes.tensor_reads(module)
     persistent = module.state_dict(keep_vars=True)
     persistent_in_model = persistent if model is None else model.state_dict(keep_vars=True)
     user_names = named_tensors(module if model is None else model)
-    drop_unread(module)
+    attributes.drop_unread(module)
     # Real copies come last, so that they can join their originals.
     for target, source in sorted(plan.items(), key=lambda item: bool(COPY.search(item[0]))):
-        tensor, name = fetch(module, target), source.name + source.suffix
+        tensor, name = attributes.fetch(module, target), source.name + source.suffix
         saved = target in persistent if source.suffix else name in persistent_in_model
         holder = _tensor_at(module, name)
         is_tied = not source.suffix and target in user_names and not GENERATED.match(target)
         may_join = holder is tensor or is_tied or COPY.search(target)
-        if holder is not None and may_join and same_values(holder, tensor):
+        if holder is not None and may_join and matching.same_values(holder, tensor):
             pass  # It is there already.
         elif name in reads and not any(node.users for node in reads[name]):
             # Export leaves an unread node for each further name of a tied tensor.
             path, _, field = name.rpartition(".")
-            delattr(fetch(module, path), field)
-            install(module, name, tensor, persistent=saved)
+            delattr(attributes.fetch(module, path), field)
+            attributes.install(module, name, tensor, persistent=saved)
         elif is_tied and holder is not None:
             continue  # A pass has broken the tie.
         else:
-            name = add_tensor(module, name, tensor, persistent=saved)
-        moved = [retarget(node, name) for node in reads.pop(target)]
+            name = attributes.add_tensor(module, name, tensor, persistent=saved)
+        moved = [attributes.retarget(node, name) for node in reads.pop(target)]
         reads.setdefault(name, []).extend(moved)
-    drop_unread(module)
+    attributes.drop_unread(module)
 
 
 def _tensor_at(module: GraphModule, name: str) -> Tensor | None:
     try:
-        value = fetch(module, name)
+        value = attributes.fetch(module, name)
     except AttributeError:
         return None
     return value if isinstance(value, Tensor) else None

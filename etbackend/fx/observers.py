@@ -42,9 +42,8 @@ def share_table_observers(prepared: GraphModule) -> GraphModule:
 
 
 def _is_observer(module: GraphModule, node: Node) -> bool:
-    return node.op == "call_module" and hasattr(
-        fetch(module, str(node.target)), "calculate_qparams"
-    )
+    called = fetch(module, str(node.target)) if node.op == "call_module" else None
+    return hasattr(called, "calculate_qparams")
 
 
 def _share(module: GraphModule, target: str, reads: list[Node]) -> None:

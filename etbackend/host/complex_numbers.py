@@ -26,9 +26,6 @@ def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.stack([real.flatten().to(dtype), turned, values[kind]]).sum(0).view(real.shape)
 
 
-join = _on_complex("complex")(from_parts)
-
-
 @_on_complex("view_as_complex")
 def from_pairs(pairs: Tensor) -> Tensor:
     return from_parts(*pairs.unbind(-1))
@@ -36,9 +33,6 @@ def from_pairs(pairs: Tensor) -> Tensor:
 
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
     return from_parts(size * angle.cos(), size * angle.sin())
-
-
-polar = _on_complex("polar")(_polar)
 
 
 @_on_complex("exp")
@@ -74,9 +68,6 @@ def _product(z: Any, other: Any) -> Tensor:
     return from_parts(a * c - b * d, a * d + b * c)
 
 
-mul = _on_complex("mul")(_product)
-
-
 @_on_complex("div.Tensor", "div.Scalar")
 def div(z: Any, other: Any) -> Tensor:
     """Smith's method. The kernel squares the divisor's parts, and does not broadcast."""
@@ -97,3 +88,8 @@ def _both(z: Any, other: Any) -> list[tuple[Tensor, ...]]:
 
 def _parts(z: Tensor) -> tuple[Tensor, ...]:
     return torch.view_as_real(z).unbind(-1)
+
+
+join = _on_complex("complex")(from_parts)
+polar = _on_complex("polar")(_polar)
+mul = _on_complex("mul")(_product)

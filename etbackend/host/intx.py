@@ -1,14 +1,58 @@
-"""The conversions of torchao's `quantize_` in plain PyTorch, since the host has no such kernels.
+"""Computes the conversions of torchao's `quantize_` in plain PyTorch, for want of such kernels.
 
-Each rounds at the same steps as torchao's own, and takes its operator's arguments by name.
+Each function rounds at the same steps as torchao's own, and takes its operator's arguments by name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.export import ExportedProgram
 from torch.nn import functional as F
+
+from etbackend._ir import decomposition, graphs, programs, quantization
+
+
+def expand_intx(program: ExportedProgram) -> None:
+    """Compute the conversions of torchao's `quantize_` from operators that the host has.
+
+    The weights stay integers, two to a byte if they fit. A lookup dequantizes only its own rows.
+    """
+    constants = {n: entry for n, entry in programs.stored(program).items() if not entry.is_state}
+    replaced = []
+
+    def replace(node: fx.Node, function: Callable[..., Any], given: dict[str, Any]) -> None:
+        node.target, node.args, node.kwargs = function, (), given
+        replaced.append(node)
+
+    for node in filter(quantization.is_intx_lookup, graphs.operators(program.graph_module)):
+        table = node.all_input_nodes[0]
+        if quantization.arguments(table)["block_size"][0] == 1:
+            replace(node, look_up, {"indices": node.args[1], **_arguments(table, constants)})
+            if not table.users:
+                node.graph.erase_node(table)
+    for node in filter(quantization.is_intx, graphs.operators(program.graph_module)):
+        replace(node, _function(node, node.args[0] in constants), _arguments(node, constants))
+    decomposition.decompose(replaced)
+
+
+def _function(node: fx.Node, reads_constant: bool) -> Callable[..., Any]:
+    if quantization.is_dequantize(node):
+        return dequantize_weight if reads_constant else dequantize
+    return quantize if quantization.is_quantize(node) else choose_qparams
+
+
+def _arguments(node: fx.Node, constants: Mapping[Any, programs.Stored]) -> dict[str, Any]:
+    given = quantization.arguments(node)
+    given["quant_min"], given["quant_max"] = quantization.limits(node)
+    if (zero_point := constants.get(given.get("zero_point"))) and not zero_point.tensor.any():
+        given["zero_point"] = None
+    weight = constants.get(given["input"])
+    if weight and (packed := pack_halves(weight.tensor)) is not None:
+        given["input"] = graphs.add_attribute(node, f"{weight.name}_packed", packed)
+        given["is_packed"] = True
+    return given
 
 
 def choose_qparams(

@@ -4,17 +4,19 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.export import ExportedProgram
 
 from etbackend._compat import exir
+from etbackend._ir import graphs, programs, quantization
 from etbackend.host.correction import Case, correction
 
 Operand = Tensor | int | float
 _ROUNDED_DIVISIONS = "div.Tensor_mode", "div.Scalar_mode"
-
-
-def _in_integers(case: Case) -> bool:
-    return case.in_integers
+_NAMES = ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "fmod", "remainder")
+_PLACES = {f"aten.{name}.Scalar": 1 for name in _NAMES} | {"aten.pow.Scalar": 0}
+_CLAMP = exir.edge_ops.aten.clamp.default
+_BEYOND_ANY_RANGE = 2.0**34  # In steps.
 
 
 def _truncates(case: Case, *dtypes: torch.dtype) -> bool:
@@ -36,7 +38,7 @@ def _has_fractions(case: Case) -> bool:
     return case.in_integers and any(isinstance(each, float) for each in case.args)
 
 
-@correction("remainder", when=_in_integers)
+@correction("remainder", when=lambda case: case.in_integers)
 def remainder(x: Tensor, divisor: Operand) -> Tensor:
     """The kernel gives the dividend's sign."""
     return x - x // divisor * divisor
@@ -64,7 +66,7 @@ def trunc_divide_halves(x: Tensor, divisor: Tensor, **_: object) -> Tensor:
     return (x / divisor).trunc()
 
 
-@correction("pow", when=_in_integers)
+@correction("pow", when=lambda case: case.in_integers)
 def power(base: Operand, exponent: Operand) -> Tensor:
     """The kernel goes by way of float64. This multiplies repeated squares instead."""
     dtype = torch.result_type(base, exponent)
@@ -78,7 +80,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return (factors * ((wanted >= 0) | (first.abs() == 1))).prod(-1).to(dtype)
 
 
-@correction("ceil", "floor", "round", "trunc", when=_in_integers)
+@correction("ceil", "floor", "round", "trunc", when=lambda case: case.in_integers)
 def already_whole(x: Tensor) -> Tensor:
     """The kernels round an integer by way of a float, which loses its low bits."""
     return x + 0
@@ -122,3 +124,34 @@ per_token_qparams = correction("choose_qparams_per_token_asymmetric.default")(
 
 def bits(tensor: Tensor) -> int:
     return 8 * tensor.dtype.itemsize
+
+
+def round_numbers(program: ExportedProgram) -> None:
+    """Round a number to the 16 bits of the other operand, as PyTorch does, where that matters."""
+    for node in graphs.operators(program.graph_module):
+        place = _PLACES.get(graphs.op_name(node))
+        if place is not None and isinstance(number := node.args[place], int | float):
+            dtype = node.all_input_nodes[0].meta["val"].dtype
+            if dtype in (torch.float16, torch.bfloat16):
+                node.update_arg(place, torch.tensor(number, dtype=torch.float64).to(dtype).item())
+
+
+def saturate_quantizes(program: ExportedProgram) -> None:
+    """Clamp what the host quantizes. Its kernel overflows, and makes a huge value the least.
+
+    On ExecuTorch's routes a later partitioner, or its `QuantizeInputs`, has yet to find each
+    quantize beside its source. So this waits until the program is serialized.
+    """
+    constants = {n: e.tensor for n, e in programs.stored(program).items() if not e.is_state}
+    for node in filter(_may_overflow, graphs.operators(program.graph_module)):
+        if known := quantization.read(node, constants.get):
+            source = node.all_input_nodes[0]
+            bound = float(known.scale.max()) * _BEYOND_ANY_RANGE
+            bound = min(bound, torch.finfo(source.meta["val"].dtype).max)
+            node.replace_input_with(source, graphs.add_call(node, _CLAMP, source, -bound, bound))
+
+
+def _may_overflow(node: fx.Node) -> bool:
+    if not quantization.is_quantize(node) or not quantization.needs_quantized_kernels(node):
+        return False
+    return not quantization.is_dequantize(node.all_input_nodes[0])

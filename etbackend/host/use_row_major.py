@@ -4,7 +4,6 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, traits
-from etbackend._ir.traits import Trait
 
 _CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 
@@ -48,7 +47,7 @@ def _takes_any_layout(node: fx.Node) -> bool:
     tensors = [*_operands(node), *graphs.tensor_results(node)]
     if op is torch.ops.aten.convolution.default:
         return {_order(each) for each in tensors if len(_order(each)) > 1} == {_CHANNELS_LAST[0]}
-    if traits.has(node, Trait.POINTWISE):
+    if traits.has(node, traits.Trait.POINTWISE):
         return len({(str(each.meta["val"].shape), _order(each)) for each in tensors}) == 1
     return False
 

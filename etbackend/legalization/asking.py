@@ -8,7 +8,6 @@ from torch import fx
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta
-from etbackend._ir.meta import Refusals
 from etbackend._ir.programs import Stored
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, summary
@@ -23,14 +22,14 @@ class Asker:
     def __init__(self, target: Target, mode: Any, in_integers: bool) -> None:
         self._target, self._mode, self._in_integers = target, mode, in_integers
         self._origin: Mapping[str, Any] = {}
-        self._refusals: dict[Body, Refusals] = {}
+        self._refusals: dict[Body, meta.Refusals] = {}
         self._ranks: dict[tuple[torch.dtype, int], bool] = {}
 
     def move_to(self, origin: fx.Node) -> None:
         """Ask from now on as if the operators stood where this node does."""
         self._origin = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
 
-    def refusals(self, body: Body) -> Refusals:
+    def refusals(self, body: Body) -> meta.Refusals:
         if body not in self._refusals:
             self._refusals[body] = self._ask(body)
         return self._refusals[body]
@@ -61,12 +60,12 @@ class Asker:
         """Whether it can view floats and not this type, which it then seems not to have."""
         return not self.has_views(dtype) and any(map(self.has_views, FLOATS))
 
-    def _ask(self, body: Body) -> Refusals:
+    def _ask(self, body: Body) -> meta.Refusals:
         operators = list(filter(graphs.is_operator, body.graph.nodes))
         for node in operators:
             node.meta = {**self._origin, "val": node.meta["val"]}
             if self._in_integers:
-                meta.mark_to_be_quantized(node, meta.preferred_scheme(node))
+                meta.TO_QUANTIZE.put(node, meta.TO_QUANTIZE.of(node))
         constants = (node for node, fact in body.facts.items() if fact.is_constant)
         views = Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
         try:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Hashable, Mapping
 
 from torch import fx
-from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, programs, watching
 from etbackend._ir.meta import REWRITE, Reason
@@ -12,30 +11,18 @@ from etbackend.backend.views import Views
 from etbackend.forms.form import Choices, Form
 from etbackend.forms.wrap import wrap
 from etbackend.legalization import fusing, simplifying
-from etbackend.legalization.budget import Budget, Weight, facts_of
+from etbackend.legalization.budget import Weight, facts_of
 from etbackend.legalization.cancel import cancel, worklist
-from etbackend.legalization.choosing import Chooser
+from etbackend.legalization.choosing import Job
 from etbackend.legalization.regrets import Regrets
-from etbackend.legalization.searches import Searches
 from etbackend.legalization.writing import Writer, Written
 from etbackend.rewrites.rule import Declined
-from etbackend.target import Outline, Target
+from etbackend.target import Outline
 
 Vetoes = Mapping[tuple[str, Hashable], Reason]
 """What later attempts leave out, by the name of a step or a form, and a node or a weight."""
 
 _FUSE = "fuse"
-
-
-class Job:
-    """What the attempts at one method have in common."""
-
-    def __init__(
-        self, program: ExportedProgram, target: Target, searches: Searches, budget: Budget
-    ) -> None:
-        self.program, self.target, self.searches, self.budget = program, target, searches, budget
-        self.refusals = target.refusals(program) if target.rewriting.is_enabled else {}
-        self.chooser = Chooser(program, self.refusals, searches, budget)
 
 
 class Attempt:
@@ -81,7 +68,7 @@ class Attempt:
         job, copies = self._job, self._copies
         facts = facts_of(job.program, own, job.budget.allowance) | job.searches.integer_weights()
         given_up = {n: no.text for n in copies if (no := self._vetoes.get((REWRITE, n)))}
-        chosen, blocked = job.chooser.choose(facts, given_up)
+        chosen, blocked = job.choose(facts, given_up)
         found = fusing.candidates(job.program.graph_module, job.target, job.refusals, chosen)
         self._activations = [node for node in found if (_FUSE, node) not in self._vetoes]
         for node in self._activations:
@@ -175,7 +162,7 @@ class Attempt:
         return self._originals.get(node) or (self._job, node.name)
 
     def _tidy(self, step: str) -> None:
-        programs.drop_unread(self.program)
+        programs.drop_unread_tensors(self.program)
         programs.restore_invariants(self.program)
         self._show(step)
 

@@ -24,8 +24,9 @@ class Budget:
 
     def __init__(self, methods: Sequence[ExportedProgram]) -> None:
         self._methods = methods
-        entries = [entry for program in methods for entry in programs.with_delegated(program)]
-        sizes = {tensors.identity(entry.tensor): entry.tensor.nbytes for entry in entries}
+        sizes = {
+            tensors.identity(e.tensor): e.tensor.nbytes for e in programs.with_delegated(*methods)
+        }
         self.allowance = max(_LEAST, int(_SHARE * sum(sizes.values())))
         self.spent: dict[object, int] = {}
         self.store = Store(methods)
@@ -40,9 +41,7 @@ class Budget:
     def replaceable(self, by_one_reader: bool = False) -> set[Weight]:
         """Return the weights whose readers are all alike, and so will want the same of them."""
         readers = defaultdict(set)
-        for entry in (
-            entry for program in self._methods for entry in programs.with_delegated(program)
-        ):
+        for entry in programs.with_delegated(*self._methods):
             for user in entry.node.users:
                 kind = user.target, user.all_input_nodes.index(entry.node)
                 readers[tensors.identity(entry.tensor)].add(user if by_one_reader else kind)
@@ -75,8 +74,9 @@ def untied(methods: Iterable[ExportedProgram], uses: Iterable[Collection[Constan
     for constants in uses:
         for source in {source for constant in constants for source in constant.sources}:
             forms[source].add(frozenset(c.recipe for c in constants if source in c.sources))
-    entries = (entry for program in methods for entry in programs.with_delegated(program))
-    still_read = {tensors.identity(e.tensor) for e in entries if e.node.users}
+    still_read = {
+        tensors.identity(e.tensor) for e in programs.with_delegated(*methods) if e.node.users
+    }
     return {source for source, each in forms.items() if len(each) > 1 or source in still_read}
 
 
@@ -84,7 +84,6 @@ def _reads_values(node: fx.Node) -> bool:
     """Whether a rule for this node, or for an idiom that ends in a reader, needs its constants."""
     op = exir.unwrap(node.target)
     rules = [*rules_for(op)] if isinstance(op, OpOverload) else []
-    rules += [
-        m.idiom.rule for user in node.users for m in idiom_matching.matches(user, idioms.RECOVERED)
-    ]
+    for user in node.users:
+        rules += [match.idiom.rule for match in idiom_matching.matches(user, idioms.RECOVERED)]
     return any(rule.reads_values for rule in rules)

@@ -44,11 +44,8 @@ def cancel(work: Worklist, target: Target, new: Form | None = None) -> None:
     A step runs only when the earlier ones have nothing left to do. So a conversion is folded before
     it is merged, and nothing is moved past one that would have cancelled.
     """
-    forms = [
-        Rank(),
-        Width(),
-        *(f for f in target.forms if f is new or (f.edits and not f.is_exact)),
-    ]
+    active = (form for form in target.forms if form is new or (form.edits and not form.is_exact))
+    forms = [Rank(), Width(), *active]
     work.disposable -= work.fixed
     steps: list[tuple[Form, Step]] = [(form, form.fold) for form in forms]
     for form in forms:

@@ -15,6 +15,7 @@ from etbackend.legalization.calls import Call
 from etbackend.numerics import difference
 from etbackend.rewrites.rule import Rule
 
+Change = Callable[[Tensor], Tensor]
 _LARGE = (0.0, 1.0, -1.0, 100.0, -100.0)
 _EXTREME = (math.inf, -math.inf, math.nan)
 _ENOUGH, _MOST_DRAWS = 256, 32  # Small tensors are drawn several times, to get this many results.
@@ -24,7 +25,7 @@ def check(rule: Rule, call: Call, in_integers: bool) -> None:
     """Raise if it is wrong. Integers have no infinity and no NaN to be wrong at."""
     generator = torch.Generator().manual_seed(0)
 
-    def among(values: tuple[float, ...]) -> Callable[[Tensor], Tensor]:
+    def among(values: tuple[float, ...]) -> Change:
         def sprinkle(x: Tensor) -> Tensor:
             picks = torch.randint(5 * len(values), x.shape, generator=generator)
             chosen = torch.tensor(values, dtype=x.dtype)[picks % len(values)]
@@ -56,11 +57,7 @@ def wrong(rule: Rule, call: Call, error: Exception) -> EtBackendError:
 
 
 def _problem(
-    rule: Rule,
-    call: Call,
-    change: Callable[[Tensor], Tensor],
-    generator: torch.Generator,
-    is_extreme: bool = False,
+    rule: Rule, call: Call, change: Change, generator: torch.Generator, is_extreme: bool = False
 ) -> str | None:
     assert call.op is not None
     read = [index for index, result in enumerate(call.results) if result is not None]
@@ -94,12 +91,7 @@ def _problem(
     return None
 
 
-def _sample(
-    call: Call,
-    change: Callable[[Tensor], Tensor],
-    ends: tuple[int, int],
-    generator: torch.Generator,
-) -> Any:
+def _sample(call: Call, change: Change, ends: tuple[int, int], generator: torch.Generator) -> Any:
     values = {}
     for node, fact in call.operands.items():
         like = decomposition.example(node.meta["val"])

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, prelude, traits
-from etbackend._ir.meta import Refusals, is_rewritable
+from etbackend._ir.meta import is_rewritable
 from etbackend.legalization import idiom_matching, ranges
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget
@@ -28,17 +27,18 @@ class Choice:
     """For an idiom, all the nodes that it stands for."""
 
 
-class Chooser:
-    def __init__(
-        self, program: ExportedProgram, refusals: Refusals, searches: Searches, budget: Budget
-    ) -> None:
-        self._nodes = list(graphs.host_nodes(program.graph_module))
-        self._refusals, self._searches, self._budget = refusals, searches, budget
+class Job:
+    """One method and its target: what all the attempts at it have in common."""
+
+    def __init__(self, searches: Searches, budget: Budget) -> None:
+        program, target = searches.program, searches.target
+        self.program, self.target, self.searches, self.budget = program, target, searches, budget
+        self.refusals = target.refusals(program) if target.rewriting.is_enabled else {}
         self._narrow = ranges.fitting_int32(program)
         self._prelude = prelude.nodes(program)
         if self._prelude.issuperset(graphs.operators(program.graph_module)):
             self._prelude = set()  # There is no other work for them to come before.
-        self._quantized = searches.beyond_help(refusals)
+        self._quantized = searches.beyond_help(self.refusals)
 
     def choose(
         self, facts: Mapping[fx.Node, Fact], given_up: Mapping[fx.Node, str]
@@ -48,7 +48,7 @@ class Chooser:
         blocked = self._quantized | dict(given_up)
         staying: set[fx.Node] = set()
         inside_idioms: set[fx.Node] = set()
-        for node in reversed(self._nodes):
+        for node in reversed(list(graphs.host_nodes(self.program.graph_module))):
             if node in self._prelude and not staying.isdisjoint(node.users):
                 staying.add(node)  # A part of a mask would only be a delegate of its own.
                 continue
@@ -62,7 +62,7 @@ class Chooser:
                     inside_idioms.update(covered)
                 elif answer:
                     blocked[node] = answer
-            if node in self._refusals and node not in chosen:
+            if node in self.refusals and node not in chosen:
                 staying.add(node)
         return dict(reversed(chosen.items())), blocked
 
@@ -70,7 +70,7 @@ class Chooser:
         self, node: fx.Node, facts: Mapping[fx.Node, Fact]
     ) -> tuple[Choice | str | None, list[fx.Node]]:
         for match in idiom_matching.matches(node, idioms.RECOVERED):
-            refused = [self._refusals[each] for each in match.nodes if each in self._refusals]
+            refused = [self.refusals[each] for each in match.nodes if each in self.refusals]
             is_free = self._quantized.keys().isdisjoint(match.nodes)
             if refused and all(map(is_rewritable, refused)) and is_free:
                 call = Call.of(node, facts, match.arguments)
@@ -81,13 +81,13 @@ class Chooser:
             call = replace(Call.of(node, facts, arguments), op=exir.unwrap(node.target))
             if isinstance(answer := self._solve(call, node), Choice):
                 return answer, [node, *expands]
-        if not is_rewritable(self._refusals.get(node)):
+        if not is_rewritable(self.refusals.get(node)):
             return None, []
         return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
 
     def _needless_expands(self, node: fx.Node) -> dict[fx.Node, fx.Node]:
         """Map each refused expansion that an elementwise `node` would do itself to its source."""
-        refusal = self._refusals.get(node)
+        refusal = self.refusals.get(node)
         if not traits.has(node, traits.Trait.POINTWISE) or (refusal and not is_rewritable(refusal)):
             return {}
         expands = [a for a in node.all_input_nodes if graphs.family(a) == "expand_copy"]
@@ -96,13 +96,13 @@ class Chooser:
         found = {}
         for expand in expands:
             val = expand.meta["val"]
-            if is_rewritable(self._refusals.get(expand)) and (str(val.shape), val.dtype) in kinds:
+            if is_rewritable(self.refusals.get(expand)) and (str(val.shape), val.dtype) in kinds:
                 found[expand] = expand.all_input_nodes[0]
         return found
 
     def _solve(self, call: Call, node: fx.Node, idiom: idioms.Idiom | None = None) -> Choice | str:
         rule = idiom.rule if idiom else None
-        search = self._searches.at(node)
+        search = self.searches.at(node)
         answer = search.solve(call, node, rule)
         shared = [each for each, fact in call.operands.items() if fact.role is Role.SHARED]
         if isinstance(answer, Blocked) and shared:
@@ -111,4 +111,4 @@ class Chooser:
             answer = search.solve(call := replace(call, operands=operands), node, rule)
         if isinstance(answer, Blocked):
             return str(answer)
-        return Choice(call, answer) if self._budget.afford(answer.constants) else GROWS
+        return Choice(call, answer) if self.budget.afford(answer.constants) else GROWS

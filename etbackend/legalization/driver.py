@@ -11,9 +11,10 @@ from etbackend._compat import exir
 from etbackend._ir import graphs, meta
 from etbackend.legalization import ranges, simplifying
 from etbackend.legalization.answers import Solution
-from etbackend.legalization.attempt import Attempt, Job, Vetoes
+from etbackend.legalization.attempt import Attempt, Vetoes
 from etbackend.legalization.budget import Budget, facts_of, untied
 from etbackend.legalization.calls import Call, Fact
+from etbackend.legalization.choosing import Job
 from etbackend.legalization.search import Search
 from etbackend.legalization.searches import Searches
 from etbackend.target import Target
@@ -22,9 +23,7 @@ Result = TypeVar("Result")
 _FOLD = "fold"  # The step that replaces a weight by what is computed from it.
 
 
-def until_accepted(
-    attempt: Callable[[Mapping[Any, Any]], tuple[Result, Mapping[Any, Any]]],
-) -> Result:
+def until_accepted(attempt: Callable[[Any], tuple[Result, Mapping[Any, Any]]]) -> Result:
     """Repeat an attempt, leaving out all that earlier ones had refused, until nothing more is."""
     vetoes: dict[Any, Any] = {}
     while True:
@@ -51,8 +50,8 @@ def fit(
         if target:
             searches = Searches(program, target, budget.allowance)
             own = budget.replaceable(by_one_reader=True) if folds_weights else set()
-            simplifying.simplify(program, target, searches, budget, own)
-            jobs[number] = Job(program, target, searches, budget)
+            simplifying.simplify(searches, budget, own)
+            jobs[number] = Job(searches, budget)
     replaceable, spent = budget.replaceable() if folds_weights else set(), budget.spent
 
     def attempt(vetoes: Vetoes) -> tuple[list[ExportedProgram], Vetoes]:

@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from etbackend._compat import exir
 from etbackend._ir import binding, graphs
-from etbackend._ir.binding import bind
 from etbackend.rewrites.idioms import Idiom, Pattern
 
 _PLACING = {"dtype", "layout", "device", "pin_memory", "memory_format"}
@@ -37,10 +35,8 @@ def _match(value: Any, pattern: Pattern, match: Match) -> bool:
         return not isinstance(value, fx.Node) and value == pattern
     if not isinstance(value, fx.Node) or graphs.op_name(value) != f"aten.{pattern[0]}":
         return False
-    arguments, defaults = (
-        list(binding.arguments(value).items()),
-        bind(exir.unwrap(value.target), (), {}),
-    )
+    arguments = list(binding.arguments(value).items())
+    defaults = binding.bind(value.target, (), {})
     others = arguments[len(pattern) - 1 :]
     if any(given != defaults[name] for name, given in others if name not in _PLACING):
         return False

@@ -18,12 +18,8 @@ def decomposed_linears(module: fx.GraphModule, target: Target) -> list[idiom_mat
         return []
     if not declared[0].takes_integers(_LINEAR) or declared[0].takes_integers("aten.mm.default"):
         return []
-    found = (
-        m
-        for node in graphs.operators(module)
-        for m in idiom_matching.matches(node, [idioms.linear])
-    )
-    return [match for match in found if _is_such_a_layer(**match.arguments)]
+    found = (idiom_matching.matches(node, [idioms.linear]) for node in graphs.operators(module))
+    return [match for each in found for match in each if _is_such_a_layer(**match.arguments)]
 
 
 def _is_such_a_layer(x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> bool:

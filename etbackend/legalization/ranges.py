@@ -19,17 +19,8 @@ _ANY: Range = (-math.inf, math.inf)
 _MOST = 2**30  # With room for a rule to negate a value.
 _KEEPING_ALL = (Trait.MOVEMENT & ~Trait.SLICE) | Trait.JOIN | Trait.COPY
 _PICKING = Trait.SLICE | Trait.LOOKUP | Trait.PAD | Trait.CAST
-_CHOOSING = (
-    "where",
-    "maximum",
-    "minimum",
-    "amax",
-    "amin",
-    "full",
-    "scalar_tensor",
-    "arange",
-    "relu",
-)
+_CHOOSING = ("where", "maximum", "minimum", "amax", "amin", "relu")
+_FILLING = ("full", "scalar_tensor", "arange")
 _NOT_VALUES = {"index", "indices", "condition", "size", "dim", "dims", "pad", "repeats", "step"}
 _PLACES = {"argmax": 0, "argmin": 0, "max": 1, "min": 1, "topk": 1, "sort": 1, "nonzero": 0}
 _LOOKUPS = {"embedding": "indices", "index_select": "index", "gather": "index"}
@@ -43,14 +34,10 @@ def fitting_int32(program: ExportedProgram) -> set[fx.Node]:
     ranges, found = _ranges(program, _as_indices(nodes)), set()
     for node in nodes:
         family = graphs.family(node)
-        if _gives_its_arguments(node) or family in (
-            *_COMPARISONS,
-            *_ARITHMETIC,
-            "argmax",
-            "argmin",
-        ):
+        computes = family in _COMPARISONS + _ARITHMETIC
+        if computes or _gives_its_arguments(node) or family in ("argmax", "argmin"):
             wide = [ranges[each] for each in (node, *node.all_input_nodes) if each in ranges]
-            operands = node.args[1:] if family in (*_COMPARISONS, *_ARITHMETIC) else ()
+            operands = node.args[1:] if computes else ()
             numbers = [(n, n) for n in operands if isinstance(n, int)]
             if wide and all(map(_fits, wide + numbers)):
                 found.add(node)
@@ -63,7 +50,7 @@ def saturate_narrowings(program: ExportedProgram) -> None:
     One that is out of range then stays so, as an error for the lookup, and does not wrap round.
     """
     casts = filter(changes_width, graphs.operators(program.graph_module))
-    narrowing = [n for n in casts if meta.is_rewritten(n) and n.meta["val"].dtype == torch.int32]
+    narrowing = [n for n in casts if meta.REWRITTEN.is_on(n) and n.meta["val"].dtype == torch.int32]
     ranges = _ranges(program, {}) if narrowing else {}
     for cast in narrowing:
         if not _fits(ranges[source := cast.all_input_nodes[0]]):
@@ -125,7 +112,7 @@ def _range(node: fx.Node, ranges: Mapping[fx.Node, Range]) -> Range:
 
 def _gives_its_arguments(node: fx.Node) -> bool:
     """Whether each element of its result is 0, or lies among the values that it was given."""
-    return traits.has(node, _KEEPING_ALL | _PICKING) or graphs.family(node) in _CHOOSING
+    return traits.has(node, _KEEPING_ALL | _PICKING) or graphs.family(node) in _CHOOSING + _FILLING
 
 
 def _of_arithmetic(family: str, args: Mapping[str, Any], of: Any) -> Range:

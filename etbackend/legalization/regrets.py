@@ -14,6 +14,8 @@ from etbackend.legalization.writing import Written
 from etbackend.target import Outline, Target
 
 Reasons = dict[Written, str]
+_BURDEN = "a rewrite would add more to the host than it took"
+_WIDER_CUT = "a rewrite would send more bytes across a cut"
 
 
 class _Region(NamedTuple):
@@ -56,11 +58,9 @@ class Regrets:
             if not region.delegated or self._is_inside_a_delegate(region):
                 continue
             if self._burdens_the_host(region, len(rewrites)):
-                found |= dict.fromkeys(
-                    rewrites, "a rewrite would add more to the host than it took"
-                )
+                found |= dict.fromkeys(rewrites, _BURDEN)
             elif self._widens_a_cut(region) and not self._is_heavy(region.delegated):
-                found |= dict.fromkeys(rewrites, "a rewrite would send more bytes across a cut")
+                found |= dict.fromkeys(rewrites, _WIDER_CUT)
         return found
 
     def _sharing_casts(self) -> Iterable[set[Written]]:

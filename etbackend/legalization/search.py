@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta
-from etbackend._ir.meta import is_rewritable
 from etbackend.errors import EtBackendError, summary
 from etbackend.forms.width import changes_width
 from etbackend.legalization import checking
@@ -37,8 +36,8 @@ class Search:
     def __init__(
         self, target: Target, mode: Any, allowance: int, in_integers: bool = False
     ) -> None:
-        self._target, self._mode, self._allowance = target, mode, allowance
-        self._in_integers = in_integers
+        self._target, self._in_integers = target, in_integers
+        self._trace = functools.partial(trace, target.rewriting, mode, allowance)
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
         self._roots: dict[object, Answer] = {}
@@ -48,26 +47,22 @@ class Search:
     def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
         """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
         self._asker.move_to(origin)
-        is_faint = meta.is_faint(origin)
+        is_faint = meta.FAINT.is_on(origin)
         answer = self._roots.get(key := (call.key, call.fits_int32, is_faint, idiom))
         body = answer.refused_in if isinstance(answer, Blocked) else None
         if body and self._asker.changes_its_mind(body):  # A yes is put to the test by the plan.
             self._answers, self._roots = {}, {}
         if key not in self._roots:
-            self._roots[key] = (
-                self._deepening(call, [[idiom]]) if idiom else self._root(call, is_faint)
-            )
+            found = self._deepening(call, [[idiom]]) if idiom else self._root(call, is_faint)
+            self._roots[key] = found
         return self._roots[key]
 
     def _root(self, call: Call, is_faint: bool) -> Answer:
         """Only an operator of the model's may get a lossy rule, so that no loss is magnified."""
         authors, ours, lossy = self._rules(call)
         below_a_step = self._in_integers and not is_faint
-        allowed = [
-            r
-            for r in lossy
-            if r in self._target.rewriting.lossy or (r.in_integers and below_a_step)
-        ]
+        named = self._target.rewriting.lossy
+        allowed = [rule for rule in lossy if rule in named or (rule.in_integers and below_a_step)]
         answer = self._deepening(call, [authors, [*ours, *allowed]])
         if isinstance(answer, Blocked):
             found = self._deepening(call, [[rule for rule in lossy if rule not in allowed]])
@@ -80,9 +75,7 @@ class Search:
     def body(self, call: Call, rule: Rule) -> Body | Blocked:
         if (key := (call.key, rule)) not in self._bodies:
             try:
-                self._bodies[key] = trace(
-                    rule, call, self._target.rewriting, self._mode, self._allowance
-                )
+                self._bodies[key] = self._trace(rule, call)
                 if rule.is_authors:
                     checking.check(rule, call, self._in_integers)
             except Declined as declined:
@@ -169,7 +162,7 @@ class Search:
                 continue
             cost -= self._target.cost(node)
             dtype = next(result for result in inner.results if result is not None).dtype
-            has_hope = is_rewritable(refusal) and not self._asker.lacks(dtype)
+            has_hope = meta.is_rewritable(refusal) and not self._asker.lacks(dtype)
             answer = self._solve(inner, depth - 1, limit - cost) if has_hope else Blocked()
             if isinstance(answer, Blocked):
                 return _because(refusal, call, body) | replace(answer, missing=())
@@ -188,17 +181,14 @@ class Search:
             if not all(self._asker.holds(val.dtype, rank) for rank in ranks):
                 return True
         is_index = isinstance(val, Tensor) and not val.is_floating_point()
-        is_prelude = (
-            candidate.body.facts[node].role is Role.PRELUDE and not candidate.rule.is_authors
-        )
-        return is_index and is_prelude and not all(f.is_prelude for f in call.operands.values())
+        is_early = is_index and candidate.body.facts[node].role is Role.PRELUDE
+        has_data = not all(fact.is_prelude for fact in call.operands.values())
+        return is_early and has_data and not candidate.rule.is_authors
 
 
 def _price(target: Target, body: Body) -> float:
     """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
-    made = (
-        fact.value for node, fact in body.facts.items() if node not in body.inputs and node.users
-    )
+    made = (body.facts[node].value for node in body.facts.keys() - body.inputs if node.users)
     tables = sum(value is not None and value.numel() > 1 for value in made)
     return tables + sum(map(target.cost, filter(graphs.is_operator, body.graph.nodes)))
 

@@ -5,7 +5,6 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
-from etbackend._ir.meta import Refusals
 from etbackend.forms import propagation
 from etbackend.legalization.calls import Fact, Role
 from etbackend.legalization.search import Search
@@ -16,19 +15,19 @@ _UNDOING = "a rewrite would undo its quantization"
 
 class Searches:
     def __init__(self, program: ExportedProgram, target: Target, allowance: int) -> None:
-        self._program, self._integers = program, integer_rules(target)
+        self.program, self.target, self._integers = program, target, integer_rules(target)
         mode = exir.fake_mode(program.graph)
         self._in_float = Search(target, mode, allowance)
         self._in_integers = Search(target, mode, allowance, in_integers=True)
         self._quantized: set[fx.Node] = set()
 
     def at(self, node: fx.Node) -> Search:
-        is_integer = meta.is_to_be_quantized(node) or node in self._quantized
+        is_integer = meta.TO_QUANTIZE.is_on(node) or node in self._quantized
         return self._in_integers if is_integer else self._in_float
 
-    def beyond_help(self, refusals: Refusals) -> dict[fx.Node, str]:
+    def beyond_help(self, refusals: meta.Refusals) -> dict[fx.Node, str]:
         """Return the nodes to leave alone, each with the reason if its refusal does not give it."""
-        module = self._program.graph_module
+        module = self.program.graph_module
         if not (declared := self._integers):
             return dict.fromkeys(_reading_refused_integers(module, refusals), _UNDOING)
         reading = propagation.reading_integers(module)
@@ -39,13 +38,13 @@ class Searches:
                 return True
             if node in self._quantized:
                 return refusal.kind == meta.Kind.FORM  # No rewrite changes a scale.
-            return not meta.is_to_be_quantized(node) and not declared.has_floats
+            return not meta.TO_QUANTIZE.is_on(node) and not declared.has_floats
 
         return {node: "" for node, refusal in refusals.items() if is_hopeless(node, refusal)}
 
     def integer_weights(self) -> dict[fx.Node, Fact]:
         """Return the dequantized weights, for a backend to which those are constants."""
-        stored = programs.stored(self._program) if self._integers else {}
+        stored = programs.stored(self.program) if self._integers else {}
         return {
             user: Fact(Role.INTEGERS)
             for node, entry in stored.items()
@@ -54,7 +53,7 @@ class Searches:
         }
 
 
-def _reading_refused_integers(module: fx.GraphModule, refusals: Refusals) -> list[fx.Node]:
+def _reading_refused_integers(module: fx.GraphModule, refusals: meta.Refusals) -> list[fx.Node]:
     """Return the readers of refused dequantizes. A rewrite would put them on the chip in float."""
     sources: set[fx.Node] = set()
     found = []

@@ -7,39 +7,33 @@ from torch.export import ExportedProgram
 
 from etbackend._ir import editing, graphs, meta, programs, traits, watching
 from etbackend._ir.meta import Refusals, is_rewritable
-from etbackend.legalization import idiom_matching
+from etbackend.legalization import idiom_matching, tables
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget, Weight, facts_of
 from etbackend.legalization.calls import Call
 from etbackend.legalization.cancel import cancel, worklist
 from etbackend.legalization.search import Search
 from etbackend.legalization.searches import Searches
-from etbackend.legalization.tables import fold_tables
 from etbackend.legalization.writing import Writer
 from etbackend.rewrites import idioms
 from etbackend.rewrites.rule import Rule
 from etbackend.target import Target
 
 
-def simplify(
-    program: ExportedProgram,
-    target: Target,
-    searches: Searches,
-    budget: Budget,
-    own: Collection[Weight],
-) -> None:
-    """Edit a program in place. Only the weights in `own` may be replaced."""
+def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> None:
+    """Edit the searches' program in place. Only the weights in `own` may be replaced."""
+    program, target = searches.program, searches.target
     refusals = target.refusals(program)
     records = _drop_idle(program, refusals)
     if target.rewriting.is_enabled:
-        records += fold_tables(program, refusals, budget)
+        records += tables.fold_tables(program, refusals, budget)
     editing.sweep(program.graph_module)
-    records += _absorb_into_layers(program, refusals, target, searches, budget, own)
+    records += _absorb_into_layers(refusals, searches, budget, own)
     if records:
         work = worklist(program, target, budget.store)
         work.folds_weights = False
         cancel(work, target)
-    programs.drop_unread(program)
+    programs.drop_unread_tensors(program)
     programs.restore_invariants(program)
     log(program, target, records)
     watching.show("fit_to_target.simplify", {target.name: program.graph_module})
@@ -67,14 +61,10 @@ def _drop_idle(program: ExportedProgram, refusals: Refusals) -> list[meta.Rewrit
 
 
 def _absorb_into_layers(
-    program: ExportedProgram,
-    refusals: Refusals,
-    target: Target,
-    searches: Searches,
-    budget: Budget,
-    own: Collection[Weight],
+    refusals: Refusals, searches: Searches, budget: Budget, own: Collection[Weight]
 ) -> list[meta.Rewrite]:
     """Merge a pad into the layer after it, and a batch norm into the one before it."""
+    program, target = searches.program, searches.target
     facts, writer = facts_of(program, own, 0), Writer(program, budget.store)
     refusals, records = dict(refusals), []
     for node in graphs.operators(program.graph_module):
@@ -112,7 +102,7 @@ def _is_in_the_way(other: fx.Node, layer: fx.Node, refusals: Refusals, target: T
     if other in refusals:
         return is_rewritable(refusals[other])
     needs_a_form = any(form.requires(graphs.op_name(layer)) for form in target.forms)
-    return other > layer and (needs_a_form or meta.is_to_be_quantized(layer))
+    return other > layer and (needs_a_form or meta.TO_QUANTIZE.is_on(layer))
 
 
 def _is_still_taken(call: Call, layer: fx.Node, rule: Rule, search: Search, target: Target) -> bool:

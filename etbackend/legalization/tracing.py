@@ -1,4 +1,8 @@
-"""Runs a rule on fake tensors, and records the edge operators that it calls."""
+"""Runs a rule on fake tensors, and records the edge operators that it calls.
+
+A call on known values is run at once, and a call on weights alone is noted as a recipe for a new
+constant. Any other becomes a node, after it is decomposed as `to_edge` would.
+"""
 
 import functools
 import operator
@@ -12,13 +16,12 @@ from torch.fx.node import map_arg
 
 from etbackend import _compat, _text
 from etbackend._compat import OpOverload, exir, pytree
-from etbackend._ir import constants
-from etbackend._ir.binding import bind
+from etbackend._ir import binding, constants, graphs, traits
 from etbackend._ir.prelude import SMALL
-from etbackend._ir.traits import is_idle_call
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.operators import overload, spellings
 from etbackend.legalization.calls import Call, Fact, Role
+from etbackend.legalization.respelling import respelled
 from etbackend.rewrites import BUILT_IN, tools
 from etbackend.rewrites.rule import Declined, Rule, require
 from etbackend.target import Rewriting
@@ -48,7 +51,7 @@ class Body:
         return functools.cache(functools.partial(Call.of, facts=self.facts))
 
 
-def trace(rule: Rule, call: Call, rewriting: Rewriting, mode: Any, allowance: int) -> Body:
+def trace(rewriting: Rewriting, mode: Any, allowance: int, rule: Rule, call: Call) -> Body:
     """Raise `Declined` if the rule does not apply.
 
     Args:
@@ -58,9 +61,7 @@ def trace(rule: Rule, call: Call, rewriting: Rewriting, mode: Any, allowance: in
     recorder = _Recorder(rewriting, mode, allowance)
     given = {node: recorder.add_input(node.meta["val"], f) for node, f in call.operands.items()}
     inputs = tuple(recorder.graph.nodes)
-    arguments = {
-        name: _plain(map_arg(arg, given.__getitem__)) for name, arg in call.arguments.items()
-    }
+    arguments = {k: _as_lists(map_arg(v, given.__getitem__)) for k, v in call.arguments.items()}
     try:
         with exir.forbidding_guards(mode), _compat.below_autograd(), recorder:
             found = rule.apply(call.op, arguments)
@@ -72,8 +73,8 @@ def trace(rule: Rule, call: Call, rewriting: Rewriting, mode: Any, allowance: in
     return recorder.finish(inputs, results)
 
 
-def _plain(argument: Any) -> Any:
-    return list(map(_plain, argument)) if isinstance(argument, list | tuple) else argument
+def _as_lists(argument: Any) -> Any:
+    return list(map(_as_lists, argument)) if isinstance(argument, list | tuple) else argument
 
 
 def _checked(found: tuple[Any, ...], call: Call) -> list[Tensor | None]:
@@ -103,7 +104,7 @@ class _Recorder(_compat.TorchDispatchMode):
         self._nodes: dict[int, tuple[fx.Node, object]] = {}  # By id, so it holds the value too.
         self._facts: dict[fx.Node, Fact] = {}
         self._recipes: dict[fx.Node, tuple[OpOverload, Any, Any]] = {}
-        self._ranges: dict[int, tuple[Tensor, OpOverload, Any, Any]] = {}
+        self._long_ranges: dict[int, tuple[Tensor, OpOverload, Any, Any]] = {}
         self._weight_bytes = 0
 
     def add_input(self, val: Any, fact: Fact) -> Any:
@@ -120,7 +121,7 @@ class _Recorder(_compat.TorchDispatchMode):
         return real
 
     def finish(self, inputs: tuple[fx.Node, ...], results: list[Tensor | None]) -> Body:
-        ends = tuple(None if x is None else self._transposing(self._node(x)) for x in results)
+        ends = tuple(node and self._with_its_transpose(node) for node in map(self._node, results))
         self.graph.output(ends)
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users:
@@ -141,7 +142,7 @@ class _Recorder(_compat.TorchDispatchMode):
             result = func(*args, **kwargs)
             if self._may_store(func, leaves, result):
                 if func.overloadpacket is aten.arange and result.nbytes > SMALL:
-                    self._ranges[id(result)] = result, func, args, kwargs
+                    self._long_ranges[id(result)] = result, func, args, kwargs
                 return result
         if func.overloadpacket in _COPIES:
             return args[0]
@@ -180,37 +181,35 @@ class _Recorder(_compat.TorchDispatchMode):
         if op is aten.mul.Tensor and isinstance(args[1], int | float) and args[1] == 1:
             require(args[0].is_floating_point() or isinstance(args[1], int))
             return args[0]
-        sizes = args[1] if op is aten.view_copy.default else ()
-        args, kwargs = pytree.tree_map(self._node, (self._counting(_respelled(op, args)), kwargs))
+        given, args = args, self._with_ranges_counted(respelled(op, args))
+        args, kwargs = pytree.tree_map(self._node, (args, kwargs))
         if op in (aten.mm.default, aten.addmm.default):
-            args = [*args[:-1], self._transposing(args[-1])]
-        fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        if any(isinstance(size, torch.SymInt) for size in sizes) and "-1" not in map(str, sizes):
+            args = [*args[:-1], self._with_its_transpose(args[-1])]
+        if op is aten.view_copy.default and _has_every_dynamic_size(given[1]):
             with self._mode:  # The operator would write them in a way that looks like other sizes.
-                val = torch.empty(sizes, dtype=fake_args[0].dtype)
+                val = torch.empty(given[1], dtype=given[0].dtype)
         else:
-            val = exir.fake_call(self._mode, op, fake_args, fake_kwargs)
-        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
-        is_copy = op.namespace == "dim_order_ops"
-        if is_idle_call(op, bind(op, args, kwargs), val) and (
-            not is_copy or val.stride() == fake_args[0].stride()
-        ):
-            return self._value(operands[0])
-        if "dim_order" in bind(op, (), {}):
+            val = exir.fake_call(self._mode, op, *map_arg((args, kwargs), graphs.val))
+        if _changes_nothing(op, args, kwargs, val):
+            return self._value(pytree.tree_leaves(args)[0])
+        if "dim_order" in binding.bind(op, (), {}):
             kwargs = kwargs | {"dim_order": list(exir.dim_order(val))}
+        self._add_call(op, tuple(args), kwargs, val)
+        return val
+
+    def _add_call(self, op: OpOverload, args: Any, kwargs: Any, val: Any) -> None:
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         if role := self._role_if_folded(op, operands, val):
             node = self._add(self.graph.placeholder("folded"), val, Fact(role))
             self._recipes[node] = op, args, kwargs
-            return val
+            return
         is_prelude = all(self._facts[operand].is_prelude for operand in operands)
         fact = Fact(Role.PRELUDE if is_prelude else Role.DATA)
-        node = self._add(self.graph.call_function(exir.edge(op), tuple(args), kwargs), val, fact)
-        if not isinstance(val, Tensor):
-            for index, item in enumerate(val):
-                self._add(self.graph.call_function(operator.getitem, (node, index)), item, fact)
-        return val
+        node = self._add(self.graph.call_function(exir.edge(op), args, kwargs), val, fact)
+        for index, item in enumerate(() if isinstance(val, Tensor) else val):
+            self._add(self.graph.call_function(operator.getitem, (node, index)), item, fact)
 
-    def _counting(self, args: list[Any]) -> list[Any]:
+    def _with_ranges_counted(self, args: list[Any]) -> list[Any]:
         """Have the host count out a long range that only it reads, rather than store it."""
         fakes = [arg for arg in args if _compat.is_fake(arg)]
         if not fakes or any(self._facts[self._node(x)].role is not Role.PRELUDE for x in fakes):
@@ -220,7 +219,9 @@ class _Recorder(_compat.TorchDispatchMode):
             start, stop, step = [0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]
             return self._record(aten.arange.start_step, (start, stop, step), options)
 
-        return [counted(*self._ranges[id(x)]) if id(x) in self._ranges else x for x in args]
+        return [
+            counted(*self._long_ranges[id(x)]) if id(x) in self._long_ranges else x for x in args
+        ]
 
     def _role_if_folded(self, op: OpOverload, operands: list[fx.Node], val: Any) -> Role | None:
         """Return the role of a result that can be computed from weights ahead of time."""
@@ -238,7 +239,7 @@ class _Recorder(_compat.TorchDispatchMode):
         is_static = isinstance(val.numel(), int)
         return Role.OWN if is_static and val.numel() <= max(x.numel() for x in vals) else None
 
-    def _transposing(self, node: fx.Node) -> fx.Node:
+    def _with_its_transpose(self, node: fx.Node) -> fx.Node:
         """Leave a weight's transpose in the graph, for a backend that counts on finding it."""
         op, args, _ = self._recipes.get(node, (None, (), None))
         if not self._rewriting.keeps_transposes or op is not aten.permute_copy.default:
@@ -248,6 +249,7 @@ class _Recorder(_compat.TorchDispatchMode):
         return moved
 
     def _node(self, value: Any) -> Any:
+        """Return the node for a tensor or a dynamic size, and anything else as it is."""
         if id(value) in self._nodes:
             return self._nodes[id(value)][0]
         if not isinstance(value, Tensor | torch.SymInt):
@@ -282,34 +284,12 @@ def _may_run_ahead(op: OpOverload) -> bool:
     return constants.is_deterministic(op) and "empty" not in op.name()
 
 
-def _respelled(op: OpOverload, args: Any) -> list[Any]:
-    """Write a call as a chip would want it: with no number for a tensor, and no needless size."""
-    args = list(args)
-    for index in _tensor_parameters(op):
-        if index < len(args) and isinstance(args[index], int | float):
-            like = next(arg for arg in args if isinstance(arg, Tensor))
-            args[index] = tools.number(args[index], like)
-    if op is aten.view_copy.default:
-        args[1] = _sizes_for_a_view(args[0], list(map(exir.simplified, args[1])))
-    if op is aten.expand_copy.default:
-        old = [None] * (len(args[1]) - args[0].dim()) + list(args[0].shape)
-        pairs = zip(old, args[1], strict=True)
-        args[1] = [-1 if not isinstance(n, int) and str(n) == str(o) else n for o, n in pairs]
-    return args
+def _has_every_dynamic_size(sizes: list[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes) and "-1" not in map(str, sizes)
 
 
-def _sizes_for_a_view(x: Tensor, sizes: list[Any]) -> list[Any]:
-    """Work out a -1 that is static, so that the one dynamic size can be the -1."""
-    unknown = [n for n, size in enumerate(sizes) if not isinstance(size, int) or size == -1]
-    for index in unknown:
-        if len(unknown) == 1 or str(sizes[index]) == "-1":
-            others = functools.reduce(operator.mul, tools.resized(sizes, index), 1)
-            size = exir.simplified(x.numel() // others)
-            sizes[index] = size if isinstance(size, int) else -1
-    dynamic = [n for n in unknown if not isinstance(sizes[n], int) or sizes[n] == -1]
-    return tools.resized(sizes, dynamic[0], -1) if len(dynamic) == 1 else sizes
-
-
-@functools.cache
-def _tensor_parameters(op: OpOverload) -> list[int]:
-    return [n for n, p in enumerate(_compat.schema(op).arguments) if str(p.type) == "Tensor"]
+def _changes_nothing(op: OpOverload, args: Any, kwargs: Any, val: Any) -> bool:
+    """A copy into another memory format does change something."""
+    if not traits.is_idle_call(op, binding.bind(op, args, kwargs), val):
+        return False
+    return op.namespace != "dim_order_ops" or val.stride() == graphs.val(args[0]).stride()

@@ -1,10 +1,12 @@
 """Writes solutions into a graph."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.node import map_arg
@@ -16,7 +18,10 @@ from etbackend._ir.editing import Editor
 from etbackend.forms import rank
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Fact, Role
-from etbackend.legalization.sizes import Sizes
+from etbackend.rewrites.rule import require
+from etbackend.rewrites.tools import DYNAMIC
+
+_OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 
 
 @dataclass(eq=False)
@@ -48,8 +53,8 @@ class Writer:
     def replace(
         self, node: fx.Node, operands: Mapping[fx.Node, Fact], solution: Solution
     ) -> Written:
-        is_within_a_step = solution.rule.in_integers and meta.is_to_be_quantized(node)
-        note = "" if is_within_a_step and not meta.is_faint(node) else solution.rule.limit
+        is_within_a_step = solution.rule.in_integers and meta.TO_QUANTIZE.is_on(node)
+        note = "" if is_within_a_step and not meta.FAINT.is_on(node) else solution.rule.limit
         written = Written(graphs.rewrite_of(node, note))
         given = [self._operand(self._now.get(each, each), fact) for each, fact in operands.items()]
         results = self._inline(solution, given, node, written)
@@ -122,7 +127,7 @@ class Writer:
             node = origin.graph.create_node("call_function", like.target, read[0], read[1], name)
         inherited = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
         node.meta = inherited | {"val": like.meta["val"]}
-        meta.mark_rewritten(node)
+        meta.REWRITTEN.put(node)
         if graphs.is_operator(node):
             written.parts.append(node)
         if on_host or node.target is graphs.VIEW:
@@ -139,3 +144,38 @@ class Writer:
             return value.node
         written.constants.append(value)
         return self._store.hold(value, before, value.name("_folded"))
+
+
+class Sizes:
+    """The sizes of one graph. To read one from a delegate's own result would cut it in two."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._first: dict[Any, tuple[fx.Node, int | None]] = {}
+        self._made: dict[Any, fx.Node] = {}
+        for node in graph.nodes:
+            val = node.meta.get("val")
+            for dim, size in enumerate(val.shape) if isinstance(val, Tensor) else [(None, val)]:
+                if isinstance(size, torch.SymInt):
+                    self._first.setdefault(size.node.expr, (node, dim))
+
+    def node(self, expression: Any, before: fx.Node) -> fx.Node | int:
+        """Calls must come in the order of the graph."""
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._made:
+            self._made[expression] = self._make(expression, before)
+        return self._made[expression]
+
+    def _make(self, expression: Any, before: fx.Node) -> fx.Node:
+        source, dim = self._first.get(expression, (None, None))
+        combine, terms = _OPERATORS.get(type(expression).__name__), expression.args
+        if expression.is_Pow and terms[1].is_Integer and terms[1] > 0:
+            combine, terms = operator.mul, [terms[0]] * int(terms[1])
+        if combine and (source is None or source.op != "placeholder"):
+            values: Any = [self.node(term, before) for term in terms]
+            return functools.reduce(functools.partial(graphs.add_call, before, combine), values)
+        require(source is not None and source < before, DYNAMIC)
+        assert source is not None
+        if dim is None:
+            return source
+        return graphs.add_call(before, torch.ops.aten.sym_size.int, source, dim)

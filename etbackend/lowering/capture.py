@@ -9,9 +9,11 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from etbackend._ir import programs
+from etbackend._ir import graphs, programs, quantization
 from etbackend.errors import EtBackendError
-from etbackend.lowering import exporting, repairs, sharing
+from etbackend.fx import attributes, repair
+from etbackend.lowering import exporting, sharing
+from etbackend.lowering.exporting import dynamic_shapes_like
 from etbackend.lowering.request import Request
 
 
@@ -50,7 +52,7 @@ def capture(
         is_whole: Whether no other method will join these, and read what they only write.
     """
     requests, copies = {}, {}
-    repaired = functools.cache(repairs.repair_module)  # Methods of one module must stay so.
+    repaired = functools.cache(_repair_module)  # Methods of one module must stay so.
     for name, model in models.items():
         args, kwargs, shapes = examples[name]
         if isinstance(model, ExportedProgram):
@@ -59,7 +61,7 @@ def capture(
                     "Give an ExportedProgram as torch.export made it, with its dynamic shapes "
                     "already set: lower(program, partitioner=...)."
                 )
-            if request := repairs.repair_program(model):
+            if request := _repair_program(model):
                 requests[name] = request
             else:
                 copies[name] = programs.copy_program(model)
@@ -87,3 +89,28 @@ def capture_one(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) 
     """Return the program of a single method, which others may join later."""
     examples = {"forward": [args, kwargs, dynamic_shapes]}
     return capture({"forward": model}, examples, is_whole=False)["forward"]
+
+
+def _repair_module(model: nn.Module) -> nn.Module:
+    """Repair `model` if it is a graph module, and otherwise those that it contains."""
+    if isinstance(model, fx.GraphModule):
+        return repair(model)
+    if not any(isinstance(module, fx.GraphModule) for module in model.modules()):
+        return model
+    model = attributes.share_copy(model)
+    for name, child in model.named_children():
+        setattr(model, name, _repair_module(child))
+    return model
+
+
+def _repair_program(program: ExportedProgram) -> Request | None:
+    """Return how to export a quantized program again, if it needs a repair."""
+    nodes = graphs.operators(program.graph_module)
+    if not program.example_inputs or not any(map(quantization.is_dequantize, nodes)):
+        return None
+    module = program.module()
+    if (repaired := repair(module)) is module:
+        return None
+    args, kwargs = program.example_inputs
+    vals = programs.input_vals(program)
+    return Request(repaired, "forward", args, kwargs, dynamic_shapes_like(vals, args, kwargs))

@@ -17,13 +17,11 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from etbackend import _compat
 from etbackend._compat import exir, pytree
-from etbackend._ir import programs, tensors
+from etbackend._ir import programs, sources, tensors
 from etbackend._ir.attributes import attributes, restoring, restoring_arrays
-from etbackend._ir.sources import source_of, standing_for
 from etbackend.errors import EtBackendError, summary
-from etbackend.lowering import advice, tracing
+from etbackend.lowering import advice, later_calls, tracing
 from etbackend.lowering.effects import Effects, trace
-from etbackend.lowering.later_calls import refuse_lost_state
 from etbackend.lowering.request import Request
 from etbackend.lowering.stand_ins import StandIns, State, choose, install, outside_inference_mode
 
@@ -49,7 +47,7 @@ def export(requests: Mapping[str, Request], is_whole: bool) -> dict[str, Exporte
             break
     for name, attempt in attempts.items():
         if changes := attempt.effects.lost:
-            refuse_lost_state(
+            later_calls.refuse_lost_state(
                 requests[name],
                 changes,
                 [*requests.values()],
@@ -99,9 +97,9 @@ def _attempt(request: Request, state: State) -> _Attempt:
         for place, found in stand_ins.originals.items():
             copy = stand_ins.copies.get(id(found.value))
             if place in effects.rebound:  # A copy each, since two may start as one tensor.
-                source = source_of(found.value)
+                source = sources.source_of(found.value)
                 source = source if holders[id(found.value)] == 1 else (source, place)
-                state[place] = standing_for(source, found.value.detach().clone())
+                state[place] = sources.standing_for(source, found.value.detach().clone())
             elif copy is not None and _was_written(copy, found.value):
                 state.setdefault(id(found.value), outside_inference_mode(found.value).detach())
     effects.lost.extend(f"writes into the array {found.name!r}" for found in overwritten)

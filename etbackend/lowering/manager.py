@@ -16,8 +16,7 @@ from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.errors import EtBackendError, summary, warn
 from etbackend.lowering import advice, tracing
-from etbackend.passes import stages
-from etbackend.passes.refuse_changed_weights import refuse_changed_weights
+from etbackend.passes import refusing, stages
 from etbackend.passes.runner import Method, run
 
 
@@ -45,7 +44,7 @@ class LoweredProgram(EdgeProgramManager):
 
     def _refuse_changed_weights(self) -> None:
         for program in exir.methods(self).values():
-            refuse_changed_weights(program)
+            refusing.refuse_changed_weights(program)
 
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None, *, shared_arenas: bool = False
@@ -73,7 +72,7 @@ def finished_copy(
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         _refuse_unbounded(stated)
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
-    run([*stages.AFTER_LOWERING, *stages.BEFORE_SAVING, *stages.FOR_THE_HOST], methods)
+    run(stages.AFTER_LOWERING + stages.BEFORE_SAVING + stages.FOR_THE_HOST, methods)
     if config and config.external_constants:
         run(stages.STORE_VIEWS, methods)
     return manager

@@ -14,8 +14,7 @@ from etbackend._compat import exir
 from etbackend._files import StrPath
 from etbackend.compiling import Compiler
 from etbackend.errors import EtBackendError
-from etbackend.lowering import capture, records, tracing
-from etbackend.lowering.delegating import delegate
+from etbackend.lowering import capture, delegating, records, tracing
 from etbackend.lowering.manager import LoweredProgram
 from etbackend.partitioning.partitioner import backend_of
 from etbackend.passes import stages
@@ -78,7 +77,7 @@ def lower(
             Method(programs.pop(name), name, chains[name], fold_constants=fold_constants)
             for name in models
         ]
-        run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], methods)
+        run(stages.AFTER_EXPORT + stages.BEFORE_DECOMPOSITION + stages.TO_EDGE, methods)
         record = records.etrecord(methods) if generate_etrecord else None
         # A decomposition can assume more than export did, such as the length of an LSTM's input.
         assumed = {m.name: constraints.of(m.program, examples[m.name][2], m.aten) for m in methods}
@@ -89,9 +88,9 @@ def lower(
         edge = {method.name: method.program for method in methods}
         manager = EdgeProgramManager(edge, constants, exir.unchecked())
         exir.set_etrecord(manager, record)
-        manager = delegate(manager, methods, compiler)
+        manager = delegating.delegate(manager, methods, compiler)
         validate(manager)
-        run([*stages.AFTER_LOWERING, *stages.KEEP_OLD_VALUES], methods)
+        run(stages.AFTER_LOWERING + stages.KEEP_OLD_VALUES, methods)
         return LoweredProgram.of(manager, assumed)
 
 

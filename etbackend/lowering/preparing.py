@@ -40,7 +40,7 @@ def prepare(edge: Edge, partitioner: Partitioner | Mapping[str, Partitioner]) ->
     chosen = _by_method(partitioner, given)
     methods = [_method(name, program, chosen.get(name)) for name, program in given.items()]
     assumed = assumed_by(edge, methods)
-    run([*stages.ON_EDGE, *stages.FOR_A_PARTITIONER], methods)
+    run(stages.ON_EDGE + stages.FOR_A_PARTITIONER, methods)
     if not is_manager:
         return methods[0].program
     manager = exir.with_methods(edge, {method.name: method.program for method in methods})

@@ -5,9 +5,7 @@ from collections.abc import Hashable, Mapping
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import meta, mutation, programs, tensors
-from etbackend._ir.programs import Stored
-from etbackend._ir.sources import source_of
+from etbackend._ir import meta, mutation, programs, sources, tensors
 from etbackend.errors import EtBackendError
 
 
@@ -15,7 +13,7 @@ def note_constants(quantized: fx.GraphModule, original: ExportedProgram) -> None
     """Record what a method only reads, since quantizing takes the values of that as final."""
     changed = mutation.written(original.graph)
     read = (e for e in _entries(original) if e.node not in changed and e.is_used and not e.mutated)
-    constants = {source_of(entry.tensor): entry.name for entry in read}
+    constants = {sources.source_of(entry.tensor): entry.name for entry in read}
     quantized.meta[meta.BUILT_IN] = constants
 
 
@@ -26,7 +24,7 @@ def share_state(methods: Mapping[str, ExportedProgram], models: Mapping[str, obj
         changed = mutation.written(program.graph)
         for entry in _entries(program):
             if entry.node in changed or entry.mutated:
-                state.setdefault(source_of(entry.tensor), (method, entry.tensor))
+                state.setdefault(sources.source_of(entry.tensor), (method, entry.tensor))
     for method, program in methods.items():
         for source, name in _built_in(models[method]).items():
             if source in state:
@@ -36,15 +34,13 @@ def share_state(methods: Mapping[str, ExportedProgram], models: Mapping[str, obj
                     "unquantized, or pass it that tensor as an input."
                 )
         for entry in _entries(program):
-            _, shared = state.get(source_of(entry.tensor), (method, entry.tensor))
+            _, shared = state.get(sources.source_of(entry.tensor), (method, entry.tensor))
             if tensors.identity(shared) != tensors.identity(entry.tensor):
                 programs.replace_tensor(program, entry, shared)
 
 
-def _entries(program: ExportedProgram) -> list[Stored]:
-    return [
-        entry for entry in programs.stored(program).values() if tensors.has_memory(entry.tensor)
-    ]
+def _entries(program: ExportedProgram) -> list[programs.Stored]:
+    return [each for each in programs.stored(program).values() if tensors.has_memory(each.tensor)]
 
 
 def _built_in(model: object) -> Mapping[Hashable, str]:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from etbackend import validation
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs, state
+from etbackend._ir import graphs, meta, mutation, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.device import INPUT_COUNT
 from etbackend.compiling import Compiler, Task
@@ -80,7 +80,7 @@ def _refuse_split_state(methods: Mapping[str, list[ExportedProgram]]) -> None:
         owned[method] = [entry for p in partitions for entry in programs.stored(p).values()]
         changed[method] = _job(partitions[0]).mutated
         used[method] = changed[method] | {entry.name for entry in owned[method]}
-    validation.refuse(validation.split_state(owned, state.shared_state(used, changed)))
+    validation.refuse(validation.split_state(owned, mutation.shared_state(used, changed)))
 
 
 def _job(program: ExportedProgram) -> CompileJob:

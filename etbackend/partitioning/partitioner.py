@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, meta, programs
-from etbackend._ir.meta import is_rewritable
 from etbackend.backend.base import Backend, instance, rules
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
@@ -22,14 +21,12 @@ from etbackend.errors import EtBackendError, nearest
 from etbackend.forms import forms_of
 from etbackend.forms.units import Units
 from etbackend.legalization.driver import has_authors_rule
-from etbackend.partitioning import tagging, unprepared
+from etbackend.partitioning import tagging, warning
 from etbackend.partitioning.adapter import adapter
-from etbackend.partitioning.decomposed import warn_of_decomposed
 from etbackend.partitioning.plan import make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
 from etbackend.partitioning.target import PolicyTarget
-from etbackend.passes import stages
-from etbackend.passes.convert_to_edge import is_converting
+from etbackend.passes import decomposing, stages
 from etbackend.passes.runner import Method, run
 from etbackend.rewrites import authors, named_lossy_rules
 from etbackend.target import Rewriting, Target, edits_graphs
@@ -83,7 +80,7 @@ class AutoTagPartitioner(Partitioner):
         own = (*given, *authors.rules_of(self), *authors.rules_of(self.backend))
         if legalize:
             preserved = preserved.union(*(rule.operators for rule in own))
-        whole = tuple(filter(can_stay_whole, map(overload, sorted(preserved - excluded))))
+        whole = frozenset(op for op in preserved - excluded if can_stay_whole(overload(op)))
         label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
         name = type(self).__name__ + label
         if lossy_rules is None:
@@ -93,12 +90,12 @@ class AutoTagPartitioner(Partitioner):
             is_enabled=bool(legalize),
             rules=own,
             lossy=named_lossy_rules(lossy_rules),
-            whole=frozenset(map(str, whole)),
+            whole=whole,
             fused=frozenset(op for rule in patterns for op in rule.steps[1]),
             keeps_transposes=self.backend is None,
         )
         forms = forms_of(self.backend)
-        self._policy = Policy(name, self.backend, named, excluded, whole, rewriting, forms)
+        self._policy = Policy(name, self.backend, named, excluded, rewriting, forms)
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -127,9 +124,9 @@ class AutoTagPartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tag the operators and the tensors that each delegate owns."""
         plan = make_plan(tagging.before_planning(exported_program), self._policy, self)
-        warn_of_decomposed(self._policy, plan.refusals)
+        warning.warn_of_decomposed(self._policy, plan.refusals)
         target = plan.program.graph_module.meta[meta.TARGET] = self.as_target()
-        unprepared.warn_if_unprepared(target, plan)
+        warning.warn_if_unprepared(target, plan)
         return tagging.write_plan(plan, self)
 
     def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -145,13 +142,11 @@ class AutoTagPartitioner(Partitioner):
             if name in policy.exclude:
                 refusal = policy.refuse(node, meta.Kind.EXCLUDED, "it is excluded")
                 meta.add_refusal(node, refusal._replace(operator=name))
-        if is_converting() or not edits_graphs(self.as_target()):
+        if decomposing.is_converting() or not edits_graphs(self.as_target()):
             return program
         # This hook of `to_edge_transform_and_lower` is the only one that may change a graph.
         method = Method(program, partitioners=[self], is_traced_again=True)
-        run(
-            [*stages.TO_EDGE, *stages.ON_EDGE, *stages.FOR_A_PARTITIONER, *stages.TO_ATEN], [method]
-        )
+        run(stages.TO_EDGE + stages.ON_EDGE + stages.FOR_A_PARTITIONER + stages.TO_ATEN, [method])
         exir.to_aten(method.program, like=program)
         return method.program
 
@@ -167,7 +162,7 @@ class AutoTagPartitioner(Partitioner):
             units = Units(Views(programs.stored(ep)), policy.forms, is_final=False)
             return SupportChecker(policy, self.supports, units).check(graph, names)
 
-        may_rewrite = unprepared.has_yet_to_rewrite(target, ep)
+        may_rewrite = warning.has_yet_to_rewrite(target, ep)
         has_a_way = has_authors_rule(ep, target)
 
         def is_taken(node: fx.Node) -> bool:
@@ -175,12 +170,12 @@ class AutoTagPartitioner(Partitioner):
                 return False
             verdict = verdicts(node.graph).get(node)
             if isinstance(verdict, meta.Refusal):
-                if may_rewrite and is_rewritable(verdict) and has_a_way(node):
+                if may_rewrite and meta.is_rewritable(verdict) and has_a_way(node):
                     return True
                 meta.add_refusal(node, verdict)  # Its parts will inherit this.
             return isinstance(verdict, Node)
 
-        return list(self._policy.preserved_ops), is_taken if names else None
+        return list(map(overload, sorted(names))), is_taken if names else None
 
 
 def _preserved(backend: Backend | None, ops: frozenset[str] | None) -> frozenset[str]:

@@ -17,8 +17,7 @@ from etbackend.backend.declarations import Unsupported, reason_in
 from etbackend.backend.graph import Graph, Node, members
 from etbackend.backend.views import Views, in_order
 from etbackend.forms.units import Units
-from etbackend.partitioning import conversions, grouping, splitting
-from etbackend.partitioning.ownership import assign_owners
+from etbackend.partitioning import conversions, grouping, ownership, splitting
 from etbackend.partitioning.support import Policy, SupportChecker
 
 _FEW_WEIGHTS = 0.03  # Of a program's, as in a table of biases by position.
@@ -76,9 +75,8 @@ def make_plan(
     passed_in: dict[fx.Node, Owner] = {}
     while True:
         views = Views({node: entry for node, entry in stored.items() if node not in passed_in})
-        candidates, refusals = _fitted(
-            program, policy, options, Units(views, policy.forms, is_final)
-        )
+        units = Units(views, policy.forms, is_final)
+        candidates, refusals = _fitted(program, policy, options, units)
         owners = _owners(program, options, candidates) | passed_in
         kept_back = {n: o for n, o in owners.items() if o.reason and not stored[n].is_state}
         if kept_back.keys() == passed_in.keys():
@@ -125,7 +123,7 @@ def plan_from_tags(
         elif graphs.is_operator(node) and (node in (reasons or ()) or not meta.refusals(node)):
             refusals[node] = untagged(node, partitioner, (reasons or {}).get(node))
     partitions = tuple(Partition(tag, specs[tag], tuple(nodes)) for tag, nodes in tagged.items())
-    owners = assign_owners(
+    owners = ownership.assign_owners(
         program, tags, keep_shared_on_host=keep_shared_on_host, ownable_state=claimed
     )
     frozen = MappingProxyType(owners), MappingProxyType(refusals)
@@ -176,20 +174,16 @@ def _piece(whole: Partition, number: int, piece: splitting.Piece) -> Partition:
 
 
 def _candidates(
-    program: ExportedProgram,
-    policy: Policy,
-    options: Options,
-    builder: Units,
-    ruled_out: Mapping[fx.Node, Refusal],
+    program: ExportedProgram, policy: Policy, options: Options, builder: Units, out: meta.Refusals
 ) -> tuple[list[Partition], dict[fx.Node, Refusal]]:
     """Return the partitions that the acceptable operators form, and the other operators."""
-    checker = SupportChecker(policy, options.supports, builder, ruled_out)
+    checker = SupportChecker(policy, options.supports, builder, out)
     partitions: list[Partition] = []
     refusals: dict[fx.Node, Refusal] = {}
     for body in graphs.bodies(program.graph_module):
         verdicts = checker.check(body.graph)
         units = {node: unit for node, unit in verdicts.items() if isinstance(unit, Node)}
-        refusals |= {node: no for node, no in verdicts.items() if isinstance(no, Refusal)}
+        refusals |= {node: each for node, each in verdicts.items() if isinstance(each, Refusal)}
         for node, reason in conversions.stranded(units).items():
             refusals[node] = policy.refuse(node, Kind.NEIGHBOURS, reason)
         taken = {node: unit for node, unit in units.items() if node not in refusals}
@@ -220,7 +214,7 @@ def _preludes(program: ExportedProgram, partitions: Sequence[Partition]) -> dict
 def _owners(
     program: ExportedProgram, options: Options, partitions: Sequence[Partition]
 ) -> dict[fx.Node, Owner]:
-    return assign_owners(
+    return ownership.assign_owners(
         program,
         {node: partition.tag for partition in partitions for node in partition.nodes},
         keep_shared_on_host=options.keep_shared_on_host,
@@ -232,9 +226,7 @@ def _owned_state(
     program: ExportedProgram, owners: Mapping[fx.Node, Owner]
 ) -> dict[fx.Node, fx.Node]:
     stored, updates = programs.stored(program), programs.updates(program)
-    return {
-        n: updates[entry.name] for n, entry in stored.items() if entry.mutated and owners[n].tag
-    }
+    return {n: updates[e.name] for n, e in stored.items() if e.mutated and owners[n].tag}
 
 
 def _graph(partition: Partition, views: Views, owned_state: Mapping[fx.Node, fx.Node]) -> Graph:
@@ -263,4 +255,4 @@ def _objection(partition: Graph, policy: Policy, options: Options) -> str | None
 
 def _is_real(partition: Graph) -> bool:
     """Nodes that are shown in forms that they have yet to get do not fit together as a graph."""
-    return not any(node.assumed or meta.is_to_be_quantized(node.fx) for node in partition.nodes)
+    return not any(node.assumed or meta.TO_QUANTIZE.is_on(node.fx) for node in partition.nodes)

@@ -1,15 +1,13 @@
 """Which operators a partitioner takes, and the reason for each one that it does not."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
-from etbackend._compat import OpOverload
-from etbackend._ir import decomposition, feedback, graphs, meta
+from etbackend._ir import decomposition, feedback, graphs, meta, traits
 from etbackend._ir.meta import Kind, Refusal
-from etbackend._ir.traits import obstacle
 from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Check, reason_in
 from etbackend.backend.graph import Node, members
@@ -29,7 +27,6 @@ class Policy:
     backend: Backend | None
     ops: frozenset[str] | None
     exclude: frozenset[str]
-    preserved_ops: tuple[OpOverload, ...]
     rewriting: Rewriting
     forms: Sequence[Form]
 
@@ -51,11 +48,7 @@ class SupportChecker:
     """Applies a policy to the operators of one program, and changes nothing."""
 
     def __init__(
-        self,
-        policy: Policy,
-        supports: Check,
-        units: Units,
-        refused: Mapping[fx.Node, Refusal] | None = None,
+        self, policy: Policy, supports: Check, units: Units, refused: meta.Refusals | None = None
     ) -> None:
         self._refused = refused or {}
         self._policy, self._supports, self._views = policy, supports, units.views
@@ -79,14 +72,13 @@ class SupportChecker:
                 if isinstance(verdict, Node):
                     verdicts |= dict.fromkeys(verdict.absorbed, verdict)
                 elif (lost := lost_patterns.get(node)) and _says_more(lost, verdict):
-                    verdicts[node] = policy.refuse(
-                        node, lost.kind, f"its pattern was refused: {lost}"
-                    )
+                    reason = f"its pattern was refused: {lost}"
+                    verdicts[node] = policy.refuse(node, lost.kind, reason)
         return {node: verdicts[node] for node in operators if node in verdicts}
 
     def _single(self, fx_node: fx.Node) -> Node | Refusal:
         policy, backend = self._policy, self._policy.backend
-        if reason := obstacle(fx_node):
+        if reason := traits.obstacle(fx_node):
             return policy.refuse(fx_node, Kind.HOST_ONLY, reason)
         node = self._views.node(fx_node)
         if refusal := self._ruled_out(node):

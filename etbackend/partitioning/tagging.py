@@ -104,7 +104,7 @@ def hand_over(
         validation.check_own_delegates(program)
         _warn_of_alignment(program)
         method = Method(program, preserved_ops=preserved_ops)
-        run([*stages.AFTER_LOWERING, *stages.FOR_THE_HOST], [method])
+        run(stages.AFTER_LOWERING + stages.FOR_THE_HOST, [method])
 
     exir.watch(program, is_lowered, finish)
     return result

@@ -21,7 +21,7 @@ class PolicyTarget(Target):
         self.name, self.rewriting, self.forms = policy.name, policy.rewriting, policy.forms
 
     def judge(self, graph: fx.Graph, views: Views, preferred: Form | None = None) -> Verdicts:
-        units = Units(views, self.forms, is_final=False, preferred=preferred)
+        units = Units(views, self.forms, is_final=False, first=preferred)
         return SupportChecker(self._policy, self._options.supports, units).check(graph)
 
     def plan(self, program: ExportedProgram, is_final: bool = False) -> Outline:
@@ -39,8 +39,7 @@ class PolicyTarget(Target):
         rewriting = replace(self.rewriting, is_enabled=True)
         return type(self)(replace(self._policy, rewriting=rewriting), self._options)
 
-    # On ExecuTorch's routes, only a graph's metadata can bring it to `explain`. There it is shared
-    # by copies, and never saved.
+    # `explain` finds it in a graph's metadata, where it is shared by copies and never saved.
     def __deepcopy__(self, memo: object) -> Self:
         return self
 

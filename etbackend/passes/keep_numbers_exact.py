@@ -24,13 +24,9 @@ def keep_numbers_exact(program: ExportedProgram) -> None:
             continue
         if result.dtype == torch.float64 or result.is_complex():
             _hold_as_tensors(node, result.dtype)
-        elif result.dtype in _HALVES and _name(node) in _SCALING:
+        elif result.dtype in _HALVES and graphs.family(node).rstrip("_") in _SCALING:
             other = constants.get(node.args[1], node.args[1])  # type: ignore[arg-type]
             _pass_as_scalar(node, other, result.dtype)
-
-
-def _name(node: fx.Node) -> str:
-    return graphs.op_name(node).removeprefix("aten.").rpartition(".")[0].rstrip("_")
 
 
 def _hold_as_tensors(node: fx.Node, dtype: torch.dtype) -> None:
@@ -49,7 +45,7 @@ def _pass_as_scalar(node: fx.Node, other: object, dtype: torch.dtype) -> None:
     if not isinstance(other, int | float) or not isinstance(node.args[0], fx.Node):
         return
     rounded = torch.tensor(other, dtype=torch.float64).to(dtype).item()
-    is_floor = _name(node) == "floor_divide"
+    is_floor = graphs.family(node).startswith("floor_divide")
     # Where the quotient is rounded, the smallest error in the divisor can move it by 1.
     slack = 0 if is_floor or node.kwargs.get("rounding_mode") else torch.finfo(dtype).eps
     survives = math.isnan(other) or math.isclose(rounded, other, rel_tol=slack)

@@ -72,9 +72,7 @@ def each_program(function: Callable[[ExportedProgram], object], edits: Edits = E
 
 def each_method(function: Callable[[Method], object], calls_author: bool = False) -> Pass:
     """Return a pass that needs a method's partitioners, or replaces its program."""
-    return Pass(
-        function.__name__, lambda methods: list(map(function, methods)), calls_author=calls_author
-    )
+    return Pass(function.__name__, lambda ms: list(map(function, ms)), calls_author=calls_author)
 
 
 def all_methods(function: Callable[[Sequence[Method]], None], calls_author: bool = False) -> Pass:

@@ -54,11 +54,8 @@ def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
         scheme, args = chosen.scheme, binding.arguments(node)
         operands[node] = []
         for name, operand in _operands(node):
-            inner, encoding, place = (
-                graphs.producer(operand),
-                chosen.encodings.get(name),
-                (operand, node),
-            )
+            inner, place = graphs.producer(operand), (operand, node)
+            encoding = chosen.encodings.get(name)
             if inner in operands and not inner.meta[meta.CHOSEN].is_last:
                 operands[node] += operands[inner]
             elif isinstance(encoding, qdq.Weight):
@@ -187,6 +184,4 @@ def _operands(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
 
 
 def _results(node: fx.Node) -> list[fx.Node]:
-    return [
-        result for result in graphs.tensor_results(node) if result.users and graphs.is_float(result)
-    ]
+    return [each for each in graphs.tensor_results(node) if each.users and graphs.is_float(each)]

@@ -21,7 +21,7 @@ def let_vary(module: fx.GraphModule) -> None:
     vals = [node.meta["val"] for node in inputs]
     has_state = any(graphs.family(node) == "copy_" for node in nodes)
     are_static = all(isinstance(x, Tensor) and _is_static(x) for x in vals)
-    if has_state or not are_static or not (views or any(map(meta.is_rewritten, nodes))):
+    if has_state or not are_static or not (views or any(map(meta.REWRITTEN.is_on, nodes))):
         return
     before = [view.args for view in views]
     if not _treats_batches_apart(module, vals):

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from etbackend import _progress
 from etbackend._compat import pytree
 from etbackend._ir import graphs, meta, programs
+from etbackend._ir.reference import Reference
 from etbackend.errors import EtBackendError, summary
 from etbackend.quantization import masks
 from etbackend.quantization.samples import Call
@@ -17,24 +18,27 @@ from etbackend.quantization.samples import Call
 _FAINT = 0.5
 
 
-class Ranges(masks.Watcher):
-    """Also notes the largest result of each `sigmoid` and `tanh`."""
+def survey(program: ExportedProgram, calls: Sequence[Call]) -> tuple[Any, set[fx.Node]]:
+    """Make each call from the initial state. Return the first results, and what held a mask.
 
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program)
-        self._largest: dict[fx.Node, float] = {}
+    It marks each `sigmoid` and `tanh` whose steps are too fine for a rule that rounds near 1.
+    """
+    stored, masked, largest = programs.stored(program), set(), dict[fx.Node, float]()
 
-    def run_node(self, n: fx.Node) -> Any:
-        value = super().run_node(n)
-        if graphs.family(n) in ("sigmoid", "tanh") and value.numel():
-            self._largest[n] = max(self._largest.get(n, 0.0), float(value.abs().max()))
+    def observe(node: fx.Node, value: Any) -> Any:
+        if node not in stored and masks.is_unfit(value):
+            masked.add(node)
+        if graphs.family(node) in ("sigmoid", "tanh") and value.numel():
+            largest[node] = max(largest.get(node, 0.0), float(value.abs().max()))
         return value
 
-    def mark_faint(self) -> None:
-        """Mark those whose steps are too fine for a rule that rounds values near 1 on the way."""
-        for node, largest in self._largest.items():
-            if largest < _FAINT:
-                meta.mark_faint(node)
+    def call(*args: Any, **kwargs: Any) -> list[Any]:
+        return Reference(program)(pytree.tree_leaves((args, kwargs)), observe)
+
+    first = run(call, calls, "measuring sample")
+    for node in (node for node, size in largest.items() if size < _FAINT):
+        meta.FAINT.put(node)
+    return first, masked
 
 
 def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import networkx
 from executorch.exir.backend.partitioner import Partitioner
@@ -91,7 +92,7 @@ def as_edge(program: ExportedProgram, request: Request) -> Method:
         elif node.graph is not module.graph:
             meta.leave_in_float(node, "what is inside control flow is not quantized")
         elif node not in done and not quantization.is_conversion(node):
-            meta.mark_to_be_quantized(node, request.scheme_for(node))
+            meta.TO_QUANTIZE.put(node, request.scheme_for(node))
     return method
 
 
@@ -102,10 +103,8 @@ def legalized(method: Method, masked: Collection[fx.Node] | None = None) -> Expo
         masked: The tensors in which calibration has met a mask.
     """
     masks.leave_in_float(method.program, masked)
-    run(
-        [*stages.ON_EDGE, *stages.FOR_A_PARTITIONER, *stages.ZERO_UNWRITTEN, *stages.TO_ATEN],
-        [method],
-    )
+    run(stages.ON_EDGE + stages.FOR_A_PARTITIONER, [method])
+    run(stages.ZERO_UNWRITTEN + stages.TO_ATEN, [method])
     masks.leave_in_float(method.program)  # A rewrite may bring huge constants of its own.
     return method.program
 
@@ -117,9 +116,7 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
         reasons: The operators to leave in float, by name.
     """
 
-    def attempt(
-        vetoes: Mapping[str, str],
-    ) -> tuple[tuple[ExportedProgram, Outline], dict[str, str]]:
+    def attempt(vetoes: Mapping[str, str]) -> tuple[tuple[Any, Outline], dict[str, str]]:
         program = programs.copy_program(edge)
         for node in program.graph.nodes:
             if reason := reasons.get(node.name) or vetoes.get(node.name):
@@ -129,17 +126,18 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
 
     program, outline = until_accepted(attempt)
     for node, refusal in outline.refusals.items():
-        if meta.is_to_be_quantized(node):
+        if meta.TO_QUANTIZE.is_on(node):
             meta.leave_in_float(node, refusal.reason)
     for node in graphs.host_nodes(program.graph_module):
-        meta.unmark_to_be_quantized(node)
+        meta.TO_QUANTIZE.remove(node)
     views = Views(programs.stored(program))
     for unit in _in_integers(outline):
         for part in unit.operators:
             assert part.scheme is not None
             is_last = part is unit.operators[-1]
             part.fx.meta[meta.CHOSEN] = Chosen(part.scheme, is_last, encodings(part, views))
-            meta.mark_quantized(part.fx, part.scheme)
+            meta.QUANTIZED.put(part.fx, part.fx.name)
+            meta.SCHEME.put(part.fx, repr(part.scheme))
     return program
 
 
@@ -175,14 +173,14 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
 def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
     """Return the operators that `lower` would find refused, now that they have their scales."""
     method = _on_edge(quantized, request)
-    run([*stages.ON_EDGE, *stages.FOR_A_PARTITIONER], [method])
+    run(stages.ON_EDGE + stages.FOR_A_PARTITIONER, [method])
     outline = request.target.plan(method.program, is_final=True)
     reasons = {node: refusal.reason for node, refusal in outline.refusals.items()}
     in_float = (part.fx for unit in outline.units if not unit.scheme for part in unit.operators)
     reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")
     found = {}
     for node, reason in reasons.items():
-        if (name := meta.quantized_as(node)) and not quantization.is_conversion(node):
+        if (name := meta.QUANTIZED.of(node)) and not quantization.is_conversion(node):
             # If it is a part of an operator that was refused whole, that refusal is the reason.
             found[name] = next((refusal.reason for refusal in meta.refusals(node)), reason)
     return found
@@ -190,7 +188,7 @@ def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
 
 def _on_edge(program: ExportedProgram, request: Request) -> Method:
     method = Method(programs.copy_program(program), partitioners=[request.partitioner])
-    run([*stages.AFTER_EXPORT, *stages.BEFORE_DECOMPOSITION, *stages.TO_EDGE], [method])
+    run(stages.AFTER_EXPORT + stages.BEFORE_DECOMPOSITION + stages.TO_EDGE, [method])
     return method
 
 

@@ -9,7 +9,6 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, programs, quantization, traits
 from etbackend._ir.integers import Quantization
-from etbackend._ir.traits import Trait
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, nearest, warn
 from etbackend.validation import Lowered, methods_of
@@ -45,7 +44,7 @@ def _meaning(program: ExportedProgram, node: Any) -> Quantization | None:
         if found := views.value(each).quantization:
             return found
         for other in each.users if is_input else [graphs.producer(each)]:
-            if traits.has(other, Trait.RESHAPE | Trait.TRANSPOSE):
+            if traits.has(other, traits.Trait.RESHAPE | traits.Trait.TRANSPOSE):
                 waiting.append(other if is_input else other.all_input_nodes[0])
             elif graphs.is_delegate_call(other):
                 inner = graphs.attribute(other.all_input_nodes[0]).original_module

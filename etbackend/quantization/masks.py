@@ -22,34 +22,11 @@ _PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad
     scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy"""
 
 
-class Watcher(fx.Interpreter):
-    """Runs an edge program from its initial state, and notes such tensors."""
-
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program.graph_module)
-        self.extra_traceback = False
-        self.seen: set[fx.Node] = set()
-        self._program, self._stored = program, programs.stored(program)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
-        given = iter(pytree.tree_leaves((args, kwargs)))
-        held = map(self._stored.get, programs.inputs(self._program))
-        results = self.run(*[entry.tensor if entry else next(given) for entry in held])
-        pairs = zip(programs.outputs(self._program), results, strict=True)
-        return [result for (spec, _), result in pairs if spec.kind not in programs.MUTATIONS]
-
-    def run_node(self, n: fx.Node) -> Any:
-        value = super().run_node(n)
-        if n not in self._stored and _is_unfit(value):
-            self.seen.add(n)
-        return value
-
-
 def leave_in_float(program: ExportedProgram, seen: Collection[fx.Node] | None = None) -> None:
     """Keep every operator that makes or reads such a tensor from being quantized.
 
     Args:
-        seen: What a `Watcher` noted, which settles it for whatever is the same on every call.
+        seen: Those that calibration met. That settles it for what is the same on every call.
     """
     stored, unfit = programs.stored(program), set[fx.Node]()
     fixed = {node for node, entry in stored.items() if not entry.is_state}
@@ -57,18 +34,18 @@ def leave_in_float(program: ExportedProgram, seen: Collection[fx.Node] | None = 
         if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
         if node in stored:
-            is_unfit = _is_unfit(stored[node].tensor.detach())
+            is_mask = is_unfit(stored[node].tensor.detach())
         elif seen is not None and (node in seen or node in fixed):
-            is_unfit = node in seen
+            is_mask = node in seen
         else:
-            is_unfit = _passes_on(node, unfit)
-        if is_unfit and not _pads_a_maximum(node):
+            is_mask = _passes_on(node, unfit)
+        if is_mask and not _pads_a_maximum(node):
             unfit.add(node)
     touching = {reader for node in unfit for reader in (graphs.producer(node), *node.users)}
     softmaxes = [node for node in touching if graphs.family(node) == "_softmax"]
     # This `where` gives a wholly masked row its zeros.
     touching |= {u for node in softmaxes for u in node.users if graphs.family(u) == "where"}
-    for node in filter(meta.is_to_be_quantized, touching):
+    for node in filter(meta.TO_QUANTIZE.is_on, touching):
         meta.leave_in_float(node, _REASON)
 
 
@@ -81,12 +58,11 @@ def _passes_on(node: fx.Node, unfit: Collection[fx.Node]) -> bool:
         return False
     leaves: Sequence[Any] = pytree.tree_leaves((node.args, node.kwargs))
     numbers = [leaf for leaf in leaves if isinstance(leaf, int | float)]
-    return any(number < _MASK for number in numbers) or any(
-        a in unfit for a in node.all_input_nodes
-    )
+    reads_one = any(arg in unfit for arg in node.all_input_nodes)
+    return reads_one or any(number < _MASK for number in numbers)
 
 
-def _is_unfit(value: Any) -> bool:
+def is_unfit(value: Any) -> bool:
     if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
         return False
     low, high = map(float, value.aminmax())
@@ -95,9 +71,6 @@ def _is_unfit(value: Any) -> bool:
 
 def _pads_a_maximum(node: fx.Node) -> bool:
     """Whether it pads a max pool with minus infinity, for which the least integer can stand."""
-    if (
-        graphs.family(node) != "constant_pad_nd"
-        or binding.arguments(node).get("value") != -math.inf
-    ):
+    if not traits.has(node, traits.Trait.PAD) or binding.arguments(node)["value"] != -math.inf:
         return False
     return all(graphs.family(user).startswith("max_pool") for user in node.users)

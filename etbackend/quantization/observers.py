@@ -1,5 +1,6 @@
 """What chooses the scales: torchao's observers for activations, and our own for the rest."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -115,10 +116,7 @@ class Weight(pt2e.FakeQuantizeBase):
         if not self.fake_quant_enabled[0]:
             return weight
         scale, zero_point = self.calculate_qparams()
-        form = self.form
-        now = Quantization(
-            form.dtype, scale, zero_point, form.min, form.max, form.axis, form.block_size
-        )
+        now = dataclasses.replace(self.form, scale=scale, zero_point=zero_point)
         return _straight_through(weight, now.dequantize(now.quantize(weight.detach())))
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
@@ -153,13 +151,8 @@ class Blocks(Weight):
         """torchao calls this in place of its own conversion, which has no blocks."""
         graph, (scale, zero_point), form = model.graph, self.calculate_qparams(), self.form
         with graph.inserting_before(node):
-            held = [
-                create_getattr_from_value(model, graph, name, tensor)
-                for name, tensor in (
-                    ("_scale_", scale),
-                    ("_zero_point_", zero_point.to(form.dtype)),
-                )
-            ]
+            named = {"_scale_": scale, "_zero_point_": zero_point.to(form.dtype)}
+            held = [create_getattr_from_value(model, graph, *each) for each in named.items()]
             args = form.block_size, *held, form.dtype, form.min, form.max
             ops = torch.ops.torchao  # With no overload named, or torchao will not fold the weight.
             integers = graph.call_function(ops.quantize_affine, (node.args[0], *args))
@@ -202,7 +195,7 @@ class Dynamic(pt2e.FakeQuantizeBase):
             there, back = ops.quantize_per_tensor.tensor, ops.dequantize_per_tensor.tensor
         chosen = (call(operator.getitem, (both, index)) for index in range(2))
         args = *chosen, form.min, form.max, form.dtype
-        result = [torch.float32] * (form.per == "token")
+        result = [torch.float32] if form.per == "token" else []
         return call(back, (call(there, (x, *args)), *args, *result))
 
 

@@ -16,15 +16,13 @@ from etbackend._ir import meta, programs, quantization
 from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError, warn
-from etbackend.fx import share_table_observers
-from etbackend.fx.attributes import fetch
+from etbackend.fx import attributes, share_table_observers
 from etbackend.fx.quantized import LOOKUPS
 from etbackend.legalization.driver import until_accepted
 from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
-from etbackend.quantization import choosing, training
-from etbackend.quantization.edges import with_integer_io
+from etbackend.quantization import choosing, edges, training
 from etbackend.quantization.quantizer import Quantizer
 from etbackend.quantization.samples import Call, calls_in
 
@@ -76,10 +74,8 @@ def quantize(
             [example] if is_optional and not calibration else calls_in(calibration, example, aten)
         )
         method = choosing.as_edge(aten, request)
-        watcher = calibrating.Ranges(method.program)
-        in_floats = calibrating.run(watcher, calls, "measuring sample")
-        watcher.mark_faint()
-        edge, vals = choosing.legalized(method, watcher.seen), programs.input_vals(aten)
+        in_floats, masked = calibrating.survey(method.program, calls)
+        edge, vals = choosing.legalized(method, masked), programs.input_vals(aten)
 
         def attempt(reasons: Mapping[str, str]) -> tuple[Any, dict[str, str]]:
             """A check may go by the scales, which are known only at the end."""
@@ -97,7 +93,7 @@ def quantize(
         sharing.note_constants(result.graph_module, aten)
         fresh = programs.with_own_tensors(result).module(check_guards=False)
         _warn_of_noise(calibrating.run(fresh, calls[:1], "checking sample"), in_floats)
-    return with_integer_io(result) if integer_io else result
+    return edges.with_integer_io(result) if integer_io else result
 
 
 def _example(program: ExportedProgram, args: Any, kwargs: Any) -> Call:
@@ -120,7 +116,7 @@ def _calibrated(
     calibrating.run(module, calls, "calibrating on sample")
     for entry in programs.stored(chosen).values():
         if entry.mutated:
-            fetch(module, entry.name).detach().copy_(entry.tensor)
+            attributes.fetch(module, entry.name).detach().copy_(entry.tensor)
     _progress.report("choosing the scales")
     for node in module.graph.find_nodes(op="call_function", target=_BATCH_NORM.default):
         node.target = _BATCH_NORM  # Or torchao exports a hundred patterns to look for training.

@@ -65,22 +65,19 @@ def refuse_training(program: ExportedProgram) -> None:
 
 def _is_training(node: fx.Node) -> bool:
     """Whether it is a dropout, or a batch norm with running statistics, in training mode."""
-    if "dropout" in graphs.family(node):
-        return bool(binding.arguments(node).get("train") and binding.arguments(node).get("p"))
-    is_norm = (
-        "batch_norm" in graphs.family(node)
-        and binding.arguments(node).get("running_mean") is not None
-    )
-    return is_norm and bool(binding.arguments(node).get("training"))
+    family = graphs.family(node)
+    given = binding.arguments(node) if family else {}
+    if "dropout" in family:
+        return bool(given.get("train") and given.get("p"))
+    return "batch_norm" in family and bool(given.get("running_mean") and given.get("training"))
 
 
 def _leave_training(module: fx.GraphModule) -> bool:
     """Return whether anything was in training mode."""
     found = list(filter(_is_training, module.graph.nodes))
     for node in found:
-        binding.set_argument(
-            node, "train" if "train" in binding.arguments(node) else "training", False
-        )
+        name = "train" if "train" in binding.arguments(node) else "training"
+        binding.set_argument(node, name, False)
     for counter in module.graph.find_nodes(op="get_attr"):
         if str(counter.target).endswith("num_batches_tracked"):
             for step in [user for user in counter.users if not user.users]:

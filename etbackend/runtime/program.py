@@ -172,20 +172,17 @@ class Method:
         fits = isinstance(value, Tensor) and value.dtype == expected.dtype
         if fits and value.dim() == len(expected.sizes):
             pairs = zip(value.shape, expected.sizes, strict=True)
-            if all(
-                size <= limit if expected.is_dynamic else size == limit for size, limit in pairs
-            ):
+            if all(size <= most if expected.is_dynamic else size == most for size, most in pairs):
                 laid_out = torch.empty_permuted(value.shape, expected.dim_order, dtype=value.dtype)
                 same = laid_out.stride() == value.stride() and value.is_cpu
                 if same and not tensors.is_lazy_view(value):
                     return value.detach()
                 return laid_out.copy_(value.detach())
-        got = (
-            _text.signature(value.dtype, value.shape) if isinstance(value, Tensor) else repr(value)
-        )
+        is_tensor, bound = isinstance(value, Tensor), "at most " if expected.is_dynamic else ""
+        got = _text.signature(value.dtype, value.shape) if is_tensor else repr(value)
         wanted = _text.signature(expected.dtype, expected.sizes)
         raise EtBackendError(
-            f"Input {index} of {self.name!r} must be {'at most ' * expected.is_dynamic}{wanted}, "
+            f"Input {index} of {self.name!r} must be {bound}{wanted}, "
             f"not {got}. For other sizes, lower the model with dynamic_shapes that cover them."
         )
 

@@ -63,6 +63,6 @@ class _Nudged(fx.Interpreter):
         if not quantization.is_quantize(n):
             return value
         is_dynamic = len(n.all_input_nodes) > 1
-        if not is_dynamic and not meta.quantized_as(graphs.producer(n.all_input_nodes[0])):
+        if not is_dynamic and not meta.QUANTIZED.of(graphs.producer(n.all_input_nodes[0])):
             return value  # The host rounds it.
         return (value.long() + self._nudge(value)).clamp(*quantization.limits(n)).to(value.dtype)

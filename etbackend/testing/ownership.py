@@ -55,7 +55,7 @@ def needless(lowered: ExportedProgram, excluded: Set[str]) -> Iterator[str]:
 def repeats(pte: bytes, source: ExportedProgram, on_host: Set[bytes]) -> Iterator[str]:
     """A tensor may be stored once for all delegates, and once more if the host reads it."""
     for data, name in _distinctive_tensors(source).items():
-        if (count := pte.count(data)) > 1 + (data in on_host):
+        if (count := pte.count(data)) > (2 if data in on_host else 1):
             yield f"{name} is stored {count} times. Keep weights out of the blob with Graph.store()"
 
 

@@ -19,11 +19,11 @@ from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, UnavailableError, summary
 from etbackend.lowering import lower, prepare
+from etbackend.named_backend import NamedBackend
 from etbackend.numerics import difference
 from etbackend.quantization.choosing import ONLY_MOVES
 from etbackend.runtime import bridge
 from etbackend.target import edits_graphs, integer_rules, target_of
-from etbackend.targets import Target
 from etbackend.testing import integers, ownership, suites
 from etbackend.testing.case import Builder, Case
 
@@ -45,7 +45,7 @@ class Built:
 class Compiler:
     """Lowers cases, and judges who owns their tensors."""
 
-    def __init__(self, target: Target, route: str, quantize: bool = True) -> None:
+    def __init__(self, target: NamedBackend, route: str, quantize: bool = True) -> None:
         self._target, self._route = target, route
         self._quantizes = quantize and bool(integer_rules(target_of(target.partitioner())))
 
@@ -158,7 +158,7 @@ class Compiler:
 class Runner:
     """Runs what `Compiler` built in ExecuTorch's runtime."""
 
-    def __init__(self, target: Target, native: bool, tolerance: float | None) -> None:
+    def __init__(self, target: NamedBackend, native: bool, tolerance: float | None) -> None:
         self._tolerance = tolerance
         self._backend = target.backend(native)
         if self._backend:

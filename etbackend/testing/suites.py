@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from etbackend.errors import EtBackendError, nearest
 
 if TYPE_CHECKING:
-    from etbackend.targets import Target
+    from etbackend.named_backend import NamedBackend
     from etbackend.testing.case import Builder
 
 SUITES = ("ownership", "operators", "all", "opinfo")
 """The sets of cases. `all` is the first two, which are the same for every backend."""
 
 
-def cases(suite: str, target: "Target | None") -> dict[str, "Builder"]:
+def cases(suite: str, target: "NamedBackend | None") -> dict[str, "Builder"]:
     """Return a suite's cases, each under a name of the form `group/case`."""
     from etbackend.testing import operator_suite, opinfo_suite
     from etbackend.testing.cases import CASES
@@ -34,7 +34,7 @@ def is_opinfo(name: str) -> bool:
     return bool(re.search(r"/((u?int|b?float|complex)\d+|bool)(-\w+)?$", name))
 
 
-def find(name: str, target: "Target | None" = None) -> "Builder":
+def find(name: str, target: "NamedBackend | None" = None) -> "Builder":
     known: dict[str, Builder] = {}
     for suite in ("opinfo",) if is_opinfo(name) else ("ownership", "operators"):
         if name in (known := known | cases(suite, target)):
@@ -57,13 +57,15 @@ def select(names: Sequence[str], only: str | Iterable[str]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def names(suite: str, only: str | Iterable[str] = (), target: "Target | None" = None) -> list[str]:
+def names(
+    suite: str, only: str | Iterable[str] = (), target: "NamedBackend | None" = None
+) -> list[str]:
     every = list(cases(suite, target))
     chosen = select(every, only) if only else every
     return [name for name in chosen if suite != "opinfo" or _has_calls(name, target)]
 
 
-def _has_calls(name: str, target: "Target | None") -> bool:
+def _has_calls(name: str, target: "NamedBackend | None") -> bool:
     """Not every operator has empty or four-dimensional samples, and only a search can tell."""
     is_variant = name.endswith(("-empty", "-channels_last"))
     return not is_variant or bool(cases("opinfo", target)[name]().labels)

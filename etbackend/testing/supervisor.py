@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from etbackend import _loading, targets
+from etbackend import _loading, named_backend
 from etbackend.errors import EtBackendError, summary
 from etbackend.testing import results, suites
 from etbackend.testing.conformance import Settings
@@ -66,9 +66,8 @@ class Supervisor:
             built = self._compiler.call("build", name, delegate, timeout=self._timeout)
             if not built.payload:
                 return built, None
-            if built.delegates and (
-                reason := self._runner.call("why_unavailable", timeout=self._timeout)
-            ):
+            reason = built.delegates and self._runner.call("why_unavailable", timeout=self._timeout)
+            if reason:
                 # Who owns its tensors can be judged without the hardware.
                 return replace(built, cannot_run=None if built.faults else reason), None
             difference = self._runner.call("run", built.payload, timeout=self._timeout)
@@ -94,9 +93,9 @@ def _of_the_host(name: str, built: Built, failure: Failure | None) -> Result:
     return Result(name, results.CANNOT_RUN, None, failure.detail, *facts, failure.log)
 
 
-def _target(settings: Settings) -> targets.Target:
+def _target(settings: Settings) -> named_backend.NamedBackend:
     if isinstance(settings.backend, str):
-        return targets.Target(settings.backend)
+        return named_backend.NamedBackend(settings.backend)
     for module, file in settings.files.items():
         try:
             importlib.import_module(module)
@@ -112,7 +111,7 @@ def _target(settings: Settings) -> targets.Target:
             f"Another process cannot rebuild the backend ({summary(error)}). "
             "Give its import path, as 'module:name'."
         ) from error
-    return targets.Target(given)
+    return named_backend.NamedBackend(given)
 
 
 def serve(descriptor: int) -> None:

@@ -13,9 +13,9 @@ import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, op
 from etbackend.diagnostics import signal_to_noise
 from etbackend.diagnostics.noise import Layer, Noise
+from etbackend.named_backend import NamedBackend
 from etbackend.numerics import decibels
 from etbackend.quantization import DYNAMIC_INTX, edges_of, with_integer_io
-from etbackend.targets import Target
 from etbackend.testing import stages
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
@@ -201,7 +201,7 @@ def test_an_early_layer_that_drowns_the_signal_is_named_beside_the_worst():
 
 
 def test_conformance_allows_one_step_and_no_more(monkeypatch):
-    target = Target(npu(base=Faulty))
+    target = NamedBackend(npu(base=Faulty))
     built = stages.Compiler(target, "lower").build("layers/weight_norm", delegate=True)
     runner = stages.Runner(target, native=False, tolerance=None)
     assert built.delegates == 1 and runner.run(built.payload) is None

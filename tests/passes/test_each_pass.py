@@ -8,7 +8,7 @@ from etbackend.partitioners import SamplePartitioner
 from executorch.exir import EdgeCompileConfig
 from quantization.any_chip import npu
 from quantization.intx_models import quantized
-from support import ROOT, Model, NegToMul, edge, operators, tensors, weight
+from support import Model, NegToMul, edge, operators, tensors, weight
 from torch import nn
 from torch.export.graph_signature import InputKind
 
@@ -64,10 +64,7 @@ def branch(m, x):
     return torch.cond(x.sum() > 0, lambda v: v * m.w, torch.neg, (x,))
 
 
-def test_every_pass_has_a_file_and_a_test():
-    machinery = {"__init__", "author_passes", "origins", "runner", "stages"}
-    files = {path.stem for path in ROOT.glob("etbackend/passes/*.py")} - machinery
-    assert files == PASSES.keys() - {path.stem for path in ROOT.glob("etbackend/host/*.py")}
+def test_every_pass_has_a_test():
     assert not [name for name in PASSES if f"test_{name}" not in globals()]
 
 

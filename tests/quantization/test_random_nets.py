@@ -124,5 +124,5 @@ def random_line(seed):
 def test_a_change_of_form_never_changes_the_result(seed):
     run = random_run(seed)
     on_host = graphs.operators(run.lowered.exported_program().graph_module)
-    marked = [n for n in on_host if meta.quantized_as(n) and not quantization.is_conversion(n)]
+    marked = [n for n in on_host if meta.QUANTIZED.of(n) and not quantization.is_conversion(n)]
     assert not marked, "the host got an operator that was quantized for the chip"

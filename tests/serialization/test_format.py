@@ -13,6 +13,7 @@ from etbackend.backend import Dim, Graph, Node, Value, Weights
 from etbackend.backend.weights import WeightStore
 from etbackend.sample import SampleBackend
 from etbackend.serialization import format, writer
+from etbackend.serialization.__main__ import bindings
 
 X = torch.arange(8.0).view(2, 4)
 
@@ -29,9 +30,7 @@ def blob(lowered):
 
 def test_the_generated_code_is_current():
     generated = (ROOT / "etbackend/serialization/graph_generated.py").read_text()
-    assert generated == serialization.generate_python(ROOT / "schemas/graph.fbs"), (
-        "Run: python -m etbackend.serialization"
-    )
+    assert generated == bindings(), "Run: python -m etbackend.serialization"
 
 
 def test_every_kind_of_argument_survives():

@@ -8,8 +8,8 @@ from etbackend.partitioners import SamplePartitioner
 from support import Foreign
 
 from etbackend import AutoTagPartitioner, EtBackendError
+from etbackend.named_backend import NamedBackend
 from etbackend.sample import SampleBackend
-from etbackend.targets import Target
 from etbackend.testing import Conformance, operator_suite, suites
 
 
@@ -55,7 +55,7 @@ def test_a_package_that_the_operator_suite_lacks_is_named(monkeypatch):
     ],
 )
 def test_ways_to_name_a_backend(given, backend_id, can_exclude):
-    target = Target(given)
+    target = NamedBackend(given)
     assert isinstance(target.partitioner(), AutoTagPartitioner)
     assert (target.partitioner().backend_id, target.can_exclude) == (backend_id, can_exclude)
 
@@ -74,12 +74,12 @@ def test_ways_to_name_a_backend(given, backend_id, can_exclude):
 )
 def test_ways_to_misname_a_backend(given, message):
     with pytest.raises(EtBackendError, match=message):
-        Target(given)
+        NamedBackend(given)
 
 
 def test_an_exclusion_is_never_dropped():
     with pytest.raises(EtBackendError, match="cannot be told to exclude"):
-        Target(SamplePartitioner()).partitioner(["sin"])
+        NamedBackend(SamplePartitioner()).partitioner(["sin"])
 
 
 @pytest.mark.parametrize(

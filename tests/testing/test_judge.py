@@ -7,7 +7,7 @@ import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from support import Foreign, Model, edge, weight
 
-from etbackend.targets import Target
+from etbackend.named_backend import NamedBackend
 from etbackend.testing import ownership, stages
 
 
@@ -67,5 +67,5 @@ def test_numbers_are_judged_by_their_own_size(got, want, is_right):
     pte = edge(Model(lambda m, x: x.clone()), (x,)).to_executorch().buffer
     expected = {"output 0": torch.full((4,), want), "input 0": x}
     torch.save((pte, [(x,)], [expected], (), {}), payload := io.BytesIO())
-    runner = stages.Runner(Target("sample"), native=False, tolerance=None)
+    runner = stages.Runner(NamedBackend("sample"), native=False, tolerance=None)
     assert (runner.run(payload.getvalue()) is None) == is_right

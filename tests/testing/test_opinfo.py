@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from etbackend.targets import Target
+from etbackend.named_backend import NamedBackend
 from etbackend.testing import Conformance, suites
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,9 @@ HARD += ["flip/float32-channels_last", "cumsum/bfloat16-long"]
 )
 def test_a_seeded_slice(backend, native):
     draw = random.Random(f"{version('executorch')} {backend} {native}")
-    every = [name for name in suites.cases("opinfo", Target(backend)) if name.endswith("/float16")]
+    every = [
+        name for name in suites.cases("opinfo", NamedBackend(backend)) if name.endswith("/float16")
+    ]
     with Conformance(backend, native=native) as conformance:
         report = conformance.check("opinfo", [*HARD, *draw.sample(every, 4)])
     # The second call has NaNs and infinities, which some of the host's kernels treat their own way.

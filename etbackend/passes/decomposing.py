@@ -1,10 +1,12 @@
+"""The passes that decompose operators, each as late as a partitioner may want it whole."""
+
 import contextvars
 
 from executorch.exir import to_edge
 
 from etbackend import _progress
 from etbackend._compat import exir
-from etbackend._ir import meta
+from etbackend._ir import decomposition, graphs, meta
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
 from etbackend.passes.runner import Method
@@ -39,3 +41,21 @@ def convert_to_edge(method: Method) -> None:
     method.aten, method.program = program, edge.exported_program()
     if logs := meta.rewrites(program.graph_module):  # From `quantize`.
         meta.set_rewrites(method.program.graph_module, logs)
+
+
+def decompose_refused(method: Method) -> None:
+    """Decompose the whole operators that no partitioner takes, so that one can take the parts."""
+    wishes = [each.ops_to_not_decompose(method.program) for each in method.partitioners]
+    refused = []
+    for node in graphs.operators(method.program.graph_module):
+        if (op := exir.unwrap(node.target)) in method.preserved_ops:
+            tests = [is_taken for ops, is_taken in wishes if op in ops]
+            if tests and not any(is_taken is None or is_taken(node) for is_taken in tests):
+                refused.append(node)
+    decomposition.decompose(refused)
+
+
+def decompose_left_on_host(method: Method) -> None:
+    """Decompose the operators that were kept whole and then left to the host, which lacks them."""
+    nodes = graphs.operators(method.program.graph_module)
+    decomposition.decompose(n for n in nodes if exir.unwrap(n.target) in method.preserved_ops)

@@ -1,11 +1,18 @@
-"""Warns when a plan suffers from a step that its graph has not been through."""
+"""Warns when a plan suffers from what did or did not happen to its graph before."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import meta
+from etbackend._ir import graphs, meta
+from etbackend.backend.base import rules
+from etbackend.backend.operators import can_stay_whole, is_decomposed, overload
 from etbackend.errors import warn
 from etbackend.legalization.intx import decomposed_linears
 from etbackend.partitioning.plan import Plan
+from etbackend.partitioning.support import Policy
 from etbackend.target import Target, integer_rules
 
 
@@ -39,9 +46,8 @@ def _missing_step(target: Target, plan: Plan) -> str | None:
             "needs the graph edited for its layout or its integers, but plain to_backend() lets no "
             f"partitioner do that, so operators stay on the host. {remedy}"
         )
-    if any(map(meta.is_rewritable, plan.refusals.values())) and has_yet_to_rewrite(
-        target, plan.program
-    ):
+    could_gain = any(map(meta.is_rewritable, plan.refusals.values()))
+    if could_gain and has_yet_to_rewrite(target, plan.program):
         return (
             "has legalize on, but plain to_backend() lets no partitioner change the graph, so "
             f"nothing was rewritten. {remedy}"
@@ -52,3 +58,30 @@ def _missing_step(target: Target, plan: Plan) -> str | None:
 def _is_prepared(plan: Plan) -> bool:
     """Only `lower` and `prepare` mark what a dequantize stays with."""
     return any(meta.FOLLOWS in node.meta for node in plan.refusals)
+
+
+def warn_of_decomposed(policy: Policy, refusals: Mapping[fx.Node, meta.Refusal]) -> None:
+    """An operator that was refused while it was whole is no surprise, and its parts say so."""
+    named = policy.ops
+    if named is None:
+        named = rules(policy.backend).operators if policy.backend else frozenset()
+    lost = defaultdict(set)
+    for node, refusal in refusals.items():
+        if refusal.kind == meta.Kind.UNDECLARED:
+            suspects = named
+        elif refusal.kind == meta.Kind.EXCLUDED and refusal.operator not in policy.exclude:
+            suspects = policy.exclude
+        else:
+            continue
+        seen_whole = {earlier.operator for earlier in meta.refusals(node)}
+        for origin in suspects.intersection(graphs.origins(node)) - seen_whole:
+            if is_decomposed(overload(origin)):
+                lost[origin].add(refusal.operator)
+    for origin, pieces in lost.items():
+        remedy = "Name those operators instead"
+        if can_stay_whole(overload(origin)) and origin not in policy.exclude:
+            remedy += f", or pass EdgeCompileConfig(preserve_ops=[torch.ops.{origin}]) to to_edge"
+        warn(
+            f"{origin} was decomposed before the partitioner saw it, and its parts stay on the "
+            f"host: {', '.join(sorted(pieces))}. {remedy}, or lower with etbackend.lower()."
+        )

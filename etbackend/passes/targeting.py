@@ -1,8 +1,20 @@
+"""The passes that ready a program for its next partitioner."""
+
 from collections.abc import Sequence
 
+from torch.export import ExportedProgram
+
+from etbackend._ir import graphs, meta
 from etbackend.legalization.driver import fit
 from etbackend.passes.runner import Method
 from etbackend.target import edits_graphs
+
+
+def remove_tags(program: ExportedProgram) -> None:
+    """Remove the tags that ExecuTorch leaves in control flow, which trip the next partitioner."""
+    for node in graphs.host_nodes(program.graph_module):
+        for key in (meta.TAG, meta.UNIT, meta.ABSORBED, meta.JOB):
+            node.meta.pop(key, None)
 
 
 def fit_to_target(methods: Sequence[Method]) -> None:

@@ -22,7 +22,7 @@ class Host(Partitioner):
         return PartitionResult(exported_program, {})
 
 
-class Target:
+class NamedBackend:
     """A backend as a user names it.
 
     Args:

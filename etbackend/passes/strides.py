@@ -1,13 +1,22 @@
+"""The passes for views and memory layouts that PyTorch has and ExecuTorch lacks."""
+
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._ir import graphs
+from etbackend._compat import exir
+from etbackend._ir import graphs, mutation, programs, tensors
+from etbackend._ir.sources import source_of, standing_for
 from etbackend.backend.views import dim_order
 from etbackend.errors import EtBackendError
 
 aten = torch.ops.aten
+_EAGER = {
+    aten.conj.default: aten.conj_physical.default,
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
 
 
 def anchor_as_strided(program: ExportedProgram) -> None:
@@ -52,3 +61,36 @@ def _offset(node: fx.Node, owner: fx.Node) -> object:
     given = node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")
     start = node.all_input_nodes[0].meta["val"].storage_offset() if given is None else given
     return start if isinstance(start, fx.Node) else start - owner.meta["val"].storage_offset()
+
+
+def straighten_nonzero(program: ExportedProgram) -> None:
+    """Make a row-major copy of what `nonzero` returns. `to_edge` cannot cast its own layout."""
+    for node in graphs.operators(program.graph_module):
+        is_search = node.target in (aten.nonzero.default, aten.argwhere.default)
+        if is_search and node.meta["val"].shape[1] > 1:
+            graphs.pass_through(node, aten.clone.default, memory_format=torch.contiguous_format)
+
+
+def resolve_lazy_views(program: ExportedProgram) -> None:
+    """Compute each conjugate and negation that PyTorch would only note on a view."""
+    for body in graphs.bodies(program.graph_module):
+        bases, written = mutation.bases(body.graph), mutation.written(body.graph)
+        for node in body.graph.nodes:
+            if node.op == "call_function" and node.target in _EAGER and bases[node] not in written:
+                node.target = _EAGER[node.target]
+
+
+def make_dense(program: ExportedProgram) -> None:
+    """Lay out the stored tensors as the runtime can hold them.
+
+    ExecuTorch skips parameters, and in 1.5 it does this too late for some tensors and operators.
+    """
+    lifted = [entry for node, entry in programs.stored(program).items() if node.op == "placeholder"]
+    strided = [entry for entry in lifted if not tensors.is_dense(entry.tensor)]
+    for entry in strided:
+        dense = standing_for(source_of(entry.tensor), tensors.row_major(entry.tensor.detach()))
+        programs.replace_tensor(program, entry, dense)
+        entry.node.meta["val"] = exir.fake(dense, program.graph)
+    for node in graphs.operators(program.graph_module):
+        if strided and node.target is torch.ops.aten.view.default:
+            node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.

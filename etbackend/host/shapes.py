@@ -1,3 +1,5 @@
+"""Operators whose kernels go wrong for some shapes."""
+
 import math
 from collections.abc import Sequence
 
@@ -7,8 +9,23 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import decomposition, graphs
+from etbackend.host.correction import Case, correction
 
 aten = exir.edge_ops.aten
+
+
+def _is_refused(case: Case) -> bool:
+    return not exir.PADDING_CROPS and any(map(exir.may_be_negative, case.named["pad"]))
+
+
+@correction("constant_pad_nd", when=_is_refused)
+def crop_and_pad(x: Tensor, pad: list[int], value: float = 0) -> Tensor:
+    """A dynamic amount may have either sign, so nothing here branches on it."""
+    for side, amount in enumerate(pad):
+        if exir.may_be_negative(amount):
+            dim, is_end, cut = -1 - side // 2, side % 2, torch.sym_max(-amount, 0)
+            x = x.narrow(dim, 0 if is_end else cut, x.shape[dim] - cut)
+    return torch.constant_pad_nd(x, [torch.sym_max(amount, 0) for amount in pad], value)
 
 
 def flatten_nonzero(program: ExportedProgram) -> None:
