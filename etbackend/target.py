@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -78,15 +78,9 @@ class Target(Protocol):
         return {n: v for each in verdicts for n, v in each.items() if isinstance(v, Refusal)}
 
 
-@runtime_checkable
-class HasTarget(Protocol):
-    """A partitioner for which graphs can be edited."""
-
-    def as_target(self) -> Target | None: ...
-
-
-def target_of(partitioner: object) -> Target | None:
-    return partitioner.as_target() if isinstance(partitioner, HasTarget) else None
+def target_of(partitioner: Any) -> Target | None:
+    """Graphs are edited for a partitioner that has a method `as_target`, which may give None."""
+    return partitioner.as_target() if hasattr(partitioner, "as_target") else None
 
 
 def integer_rules(target: Target | None) -> Rules | None:

@@ -18,6 +18,9 @@ FORKS.set_forkserver_preload(["executorch.exir"])
 
 
 def tune_torch():
+    """Only for a quick run: CI proves torch as users have it."""
+    if os.environ.get("CI"):
+        return
     from torch._export import utils
     from torch.export import exported_program
 

@@ -7,6 +7,7 @@ import subprocess
 import zipfile
 
 import api
+import networkx
 import pytest
 import rules
 from speed import script
@@ -15,17 +16,8 @@ from support import ROOT, python
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
 LAYERS += ["rewrites", "forms", "matching", "target", "legalization", "host"]
 LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
-LAYERS += [
-    "quantization",
-    "runtime",
-    "named_backend",
-    "sample",
-    "diagnostics",
-    "testing",
-    "cli",
-    "__main__",
-]
-LAYERS += ["partitioners"]
+LAYERS += ["quantization", "runtime", "named_backend", "sample", "diagnostics", "testing", "cli"]
+LAYERS += ["__main__", "partitioners"]
 
 
 def imports(path):
@@ -44,6 +36,20 @@ def test_imports_point_one_way():
         layer = path.relative_to(ROOT / "etbackend").parts[0].removesuffix(".py")
         for parts in (parts for parts in imports(path) if parts[0] == "etbackend" and parts[1:]):
             assert level(parts[1]) <= level(layer), f"{path} imports {parts}"
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    """Imports inside a function or under TYPE_CHECKING count too."""
+    paths = [path for path in ROOT.glob("etbackend/**/*.py") if "templates" not in path.parts]
+    modules = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in paths}
+    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
+    network = networkx.DiGraph()
+    for name, path in modules.items():
+        for parts in imports(path):
+            known = [each for n in (0, 1) if (each := ".".join(parts[: len(parts) - n])) in modules]
+            network.add_edges_from((name, each) for each in known[:1])
+    assert network.number_of_edges() > len(modules)
+    assert next(networkx.simple_cycles(network), None) is None
 
 
 def test_the_sample_and_the_partitioners_use_public_names_only():

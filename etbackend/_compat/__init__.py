@@ -78,6 +78,15 @@ def discarding_generated_code() -> Iterator[None]:
         linecache.cache.pop(name, None)
 
 
+@contextlib.contextmanager
+def recompiling_once(module: torch.fx.GraphModule) -> Iterator[None]:
+    """Generate a module's code only at the end of a block, in which it must not be called."""
+    vars(module)["recompile"] = lambda: None
+    yield
+    del module.recompile
+    module.recompile()
+
+
 def version(tensor: torch.Tensor) -> int:
     """Return a number that grows with every in-place change."""
     return tensor._version

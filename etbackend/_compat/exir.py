@@ -6,6 +6,7 @@ import functools
 import importlib
 import io
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
@@ -129,8 +130,7 @@ def unwrap(target: Any) -> Any:
 @functools.cache
 def edge(op: OpOverload) -> Any:
     """Return the edge operator for a torch one."""
-    namespace, packet, variant = str(op).split(".")
-    return getattr(getattr(getattr(edge_ops, namespace), packet), variant)
+    return operator.attrgetter(str(op))(edge_ops)
 
 
 @functools.cache

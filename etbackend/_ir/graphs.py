@@ -173,7 +173,7 @@ def add_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node
     """Add a node just ahead of `before`, with a description of its result."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    node.meta["val"] = _trace(before.graph, target, args, kwargs)
+    retrace(node)
     return node
 
 
@@ -207,15 +207,11 @@ def inherit_place(node: fx.Node, origin: fx.Node) -> None:
 
 def retrace(node: fx.Node) -> None:
     """Describe the results of `node` anew, after a change to its arguments."""
-    node.meta["val"] = _trace(node.graph, node.target, node.args, node.kwargs)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    with exir.faking(node.graph):
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     for item in filter(is_getitem, node.users):
         item.meta["val"] = node.meta["val"][item.args[1]]
-
-
-def _trace(graph: fx.Graph, target: Any, args: Any, kwargs: Any) -> Any:
-    fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda arg: arg.meta["val"])
-    with exir.faking(graph):
-        return target(*fake_args, **fake_kwargs)
 
 
 def add_copy(before: fx.Node, source: fx.Node, dim_order: tuple[int, ...]) -> fx.Node:

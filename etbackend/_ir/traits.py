@@ -66,6 +66,7 @@ _TABLE = {
     ),
 }
 _NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
+_MAY_BE_IDLE = Trait.COPY | Trait.CAST | Trait.JOIN | Trait.PAD | Trait.MOVEMENT & ~Trait.FLIP
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
@@ -98,9 +99,6 @@ def is_idle(node: fx.Node) -> bool:
     """Whether it gives its first operand as it is, memory format aside."""
     may_be = has(node, _MAY_BE_IDLE)
     return may_be and is_idle_call(node.target, binding.arguments(node), node.meta["val"])
-
-
-_MAY_BE_IDLE = Trait.COPY | Trait.CAST | Trait.JOIN | Trait.PAD | Trait.MOVEMENT & ~Trait.FLIP
 
 
 def is_idle_call(op: Any, arguments: Mapping[str, Any], result: Any) -> bool:

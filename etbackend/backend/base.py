@@ -1,6 +1,7 @@
-"""The class that a backend's author subclasses."""
+"""The class that a backend's author subclasses, and what its `compile` can return."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,13 +11,26 @@ from etbackend.backend import code
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
 from etbackend.backend.operators import Operator
-from etbackend.backend.results import Compiled
 from etbackend.backend.rules import Rules
 from etbackend.backend.weights import Weights
 from etbackend.errors import EtBackendError
 
 Executor = Callable[..., Tensor | Sequence[Tensor]]
 """Runs one delegate: takes its inputs in call order, and returns its outputs in order."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A blob, and what else the compiler has to tell. Only the blob goes into the `.pte`."""
+
+    blob: bytes
+    source_map: Mapping[str, Sequence[Node]] | Mapping[int, Sequence[Node]] | None = None
+    """For each event that the runtime reports, by name or by number, the nodes that it computes.
+
+    By default each node is one event, under its `label`.
+    """
+    artifacts: Mapping[str, bytes | str] = field(default_factory=dict)
+    """Files for people, such as a listing, by file name. `save(artifacts=)` writes them."""
 
 
 class Backend:

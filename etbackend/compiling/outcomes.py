@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
-from etbackend.backend.base import Backend
+from etbackend.backend.base import Backend, Compiled
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.graph import Graph, Node
-from etbackend.backend.results import Compiled
 from etbackend.backend.weights import Spool, WeightStore
 from etbackend.errors import EtBackendError
 

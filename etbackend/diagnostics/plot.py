@@ -38,8 +38,8 @@ def noise(layers: Sequence[Layer]) -> Iterator[str]:
             f'width="{step * 0.8:.1f}" height="{height:.1f}"><title>{escape(title)}</title></rect>'
         )
         if layer is worst:
-            side = "end" if left > _WIDTH / 2 else "start"
-            x, low = left + step * (side == "end"), _TOP + _HEIGHT + 17
+            side, x = ("end", left + step) if left > _WIDTH / 2 else ("start", left)
+            low = _TOP + _HEIGHT + 17
             yield f'<text class="{side}" x="{x:.1f}" y="{low}">{escape(layer.name)}</text>'
     yield f'<polyline points="{" ".join(points)}"/></svg></div>'
     yield (

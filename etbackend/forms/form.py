@@ -17,7 +17,7 @@ from torch import fx
 
 from etbackend._ir import graphs, meta
 from etbackend.backend.base import Backend
-from etbackend.backend.graph import Node, Value
+from etbackend.backend.graph import Node, Value, members
 from etbackend.backend.schemes import Scheme
 from etbackend.backend.views import Views
 from etbackend.forms.worklist import Worklist
@@ -49,9 +49,9 @@ class Found(NamedTuple):
 class Encoding(ABC):
     """How the chip holds one tensor. To look for it in a graph raises `Misfit` if it is absent."""
 
-    @abstractmethod
     def predict(self, value: Value, views: Views) -> Value:
         """Return how a value will look once it is encoded."""
+        return value
 
     @abstractmethod
     def find_operand(self, node: fx.Node, views: Views) -> Found:
@@ -179,11 +179,11 @@ class Form(ABC):
     def choose(self, choices: Choices, work: Worklist) -> Sequence[Node]:
         """Return the units to wrap: those that need it, and those that it then flows into."""
         chosen = list(choices.required)
-        encoded = {unit.operators[-1].fx for unit in chosen}
+        encoded = {node for unit in chosen for node in members(unit)}
         for unit in choices.optional:
-            if any(graphs.producer(each) in encoded for each in unit.fx.all_input_nodes):
+            if any(graphs.producer(x) in encoded for x in members(unit)[0].all_input_nodes):
                 chosen.append(unit)
-                encoded.add(unit.operators[-1].fx)
+                encoded.update(members(unit))
         return chosen
 
     # Cancelling. Each step is given one of the form's conversions, and edits through the worklist.

@@ -87,9 +87,6 @@ class Bias(Encoding):
     """The two arguments whose scales it takes, in `at_its_scale`, once they are known."""
     groups: int
 
-    def predict(self, value: Value, views: Views) -> Value:
-        return value
-
     def find_operand(self, node: fx.Node, views: Views) -> Found:
         if quantization.is_dequantize(node):
             return _dequantized(node, "its bias", views)
@@ -111,9 +108,6 @@ class Dynamic(Encoding):
     """An operand that the chip gets in float, and quantizes on each call."""
 
     integers: Integers
-
-    def predict(self, value: Value, views: Views) -> Value:
-        return value
 
     def find_operand(self, node: fx.Node, views: Views) -> Found:
         steps, wanted = quantization.dynamic_steps(node), self.integers

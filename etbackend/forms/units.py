@@ -76,7 +76,8 @@ class Units:
     def owners(self, graph: fx.Graph) -> Mapping[fx.Node, fx.Node]:
         """Return the conversions of exact forms that are inside units, each with its operator."""
         if graph not in self._owners:
-            parts = (self._in_exact_forms(n) for n in graph.nodes if self._requires_a_form(n))
+            needy = filter(self._requires_a_form, graph.nodes)
+            parts = (part for node in needy for part in self.recognize([node], self._exact)[0])
             self._owners[graph] = {c: part.node.fx for part in parts for c in part.node.absorbed}
         return self._owners[graph]
 
@@ -91,9 +92,6 @@ class Units:
     def _requires_a_form(self, node: fx.Node) -> bool:
         forms = self._exact if graphs.is_operator(node) else []
         return any(f.requires(graphs.op_name(node)) for f in forms) and not traits.obstacle(node)
-
-    def _in_exact_forms(self, node: fx.Node) -> Part:
-        return self.recognize([node], self._exact)[0][0]
 
     def _recognized(self, parts: Sequence[Part], form: Form) -> list[Part]:
         inner = _left_as_they_are([part.node for part in parts], form)

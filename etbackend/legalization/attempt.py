@@ -10,11 +10,10 @@ from etbackend.backend.graph import Node, members
 from etbackend.backend.views import Views
 from etbackend.forms.form import Choices, Form
 from etbackend.forms.wrap import wrap
-from etbackend.legalization import fusing, simplifying
+from etbackend.legalization import fusing, regrets, simplifying
 from etbackend.legalization.budget import Weight, facts_of
 from etbackend.legalization.cancel import cancel, worklist
 from etbackend.legalization.choosing import Job
-from etbackend.legalization.regrets import Regrets
 from etbackend.legalization.writing import Writer, Written
 from etbackend.rewrites.rule import Declined
 from etbackend.target import Outline
@@ -54,8 +53,8 @@ class Attempt:
         if not (self.rewrites or self._activations or forms):
             return {}
         outline = self._target.plan(self.program)
-        regrets = Regrets(self.program, self._target, list(self.rewrites), outline)
-        if vetoes := self._unfused(outline) or self._as_vetoes(regrets.find()):
+        judge = regrets.Regrets(self.program, self._target, list(self.rewrites), outline)
+        if vetoes := self._unfused(outline) or self._as_vetoes(judge.find()):
             return vetoes
         wrapped: dict[Form, list[fx.Node]] = {}
         for form in forms:
@@ -84,7 +83,7 @@ class Attempt:
                 blocked[node] = str(declined)
         for node in self._activations:
             fusing.hoist(copies[node])
-        writer.finish()
+        writer.editor.finish()
         for node, reason in blocked.items():
             if reason and meta.is_rewritable(job.refusals.get(node)):
                 meta.leave_out(copies[node], REWRITE, Reason(reason))
@@ -141,21 +140,17 @@ class Attempt:
         """Only this plan has the real graph, to show to `keep` and `partition_fits`."""
         outline = self._target.plan(self.program, is_final=True)
         # A rewrite's permute may by now have merged with one of a form's.
-        refusals = {
-            n: no for n, no in outline.refusals.items() if not any(f.converts(n) for f in wrapped)
-        }
-        regrets = Regrets(
-            self.program, self._target, list(self.rewrites), outline._replace(refusals=refusals)
-        )
-        return self._as_vetoes(regrets.parts_left_on_the_host()) or {
+        refused = outline.refusals.items()
+        refusals = {n: no for n, no in refused if not any(form.converts(n) for form in wrapped)}
+        return self._as_vetoes(regrets.parts_left_on_the_host(self.rewrites, refusals)) or {
             (form.name, self._subject(node)): Reason(refusals[node].reason, refusals[node].kind)
             for form, nodes in wrapped.items()
             for node in nodes
             if node in refusals
         }
 
-    def _as_vetoes(self, regrets: Mapping[Written, str]) -> Vetoes:
-        return {(REWRITE, self.rewrites[each]): Reason(why) for each, why in regrets.items()}
+    def _as_vetoes(self, reasons: regrets.Reasons) -> Vetoes:
+        return {(REWRITE, self.rewrites[each]): Reason(why) for each, why in reasons.items()}
 
     def _subject(self, node: fx.Node) -> Hashable:
         """Return what stands for a node in every attempt. The parts of a rewrite go by name."""

@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import fx
 
-from etbackend._ir import binding, graphs
-from etbackend.rewrites.idioms import Idiom, Pattern
+from etbackend._ir import binding, graphs, quantization
+from etbackend.forms.integers import IntegerForm
+from etbackend.rewrites.idioms import Idiom, Pattern, linear
+from etbackend.target import Target
 
 _PLACING = {"dtype", "layout", "device", "pin_memory", "memory_format"}
+_LINEAR = "aten.linear.default"
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,18 @@ def _match(value: Any, pattern: Pattern, match: Match) -> bool:
     match.nodes.append(value)
     pairs = zip(arguments, pattern[1:], strict=False)
     return all(_match(given, inner, match) for (_, given), inner in pairs)
+
+
+def decomposed_linears(module: fx.GraphModule, target: Target) -> list[Match]:
+    """Return `quantize_`'s layers that are products now, if the target takes them only whole."""
+    declared = [form.declared for form in target.forms if isinstance(form, IntegerForm)]
+    if not declared or _LINEAR not in target.rewriting.whole:
+        return []
+    if not declared[0].takes_integers(_LINEAR) or declared[0].takes_integers("aten.mm.default"):
+        return []
+    found = (match for node in graphs.operators(module) for match in matches(node, [linear]))
+    return [match for match in found if _is_such_a_layer(**match.arguments)]
+
+
+def _is_such_a_layer(x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> bool:
+    return quantization.is_intx(weight) and (bias is None or bias.meta["val"].dim() == 1)

@@ -9,13 +9,23 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import costs, graphs, prelude, programs
+from etbackend._ir import costs, graphs, meta, prelude, programs
 from etbackend.legalization.writing import Written
 from etbackend.target import Outline, Target
 
 Reasons = dict[Written, str]
 _BURDEN = "a rewrite would add more to the host than it took"
 _WIDER_CUT = "a rewrite would send more bytes across a cut"
+
+
+def parts_left_on_the_host(rewrites: Iterable[Written], refusals: meta.Refusals) -> Reasons:
+    """`keep`, `min_nodes` and checks that go by the place see only the real graph."""
+    return {
+        rewrite: f"a rewrite is refused, since {refusal.reason}"
+        for rewrite in rewrites
+        for part in rewrite.parts
+        if (refusal := refusals.get(part)) and part not in rewrite.on_host
+    }
 
 
 class _Region(NamedTuple):
@@ -40,15 +50,8 @@ class Regrets:
 
     def find(self) -> Reasons:
         """Return the rewrites to give up, each with the reason. The plainest faults come first."""
-        return self.parts_left_on_the_host() or self._losses_at_edges() or self._light_delegates()
-
-    def parts_left_on_the_host(self) -> Reasons:
-        """`keep`, `min_nodes` and checks that go by the place see only the real graph."""
-        return {
-            rewrite: f"a rewrite is refused, since {refusal.reason}"
-            for part, rewrite in self._rewrite_of.items()
-            if (refusal := self._plan.refusals.get(part)) and part not in rewrite.on_host
-        }
+        refused = parts_left_on_the_host(self._rewrites, self._plan.refusals)
+        return refused or self._losses_at_edges() or self._light_delegates()
 
     def _losses_at_edges(self) -> Reasons:
         """At a delegate's edge, a rewrite can cost the host more than it takes from it."""

@@ -41,11 +41,11 @@ class Written:
 
 
 class Writer:
-    """Nodes must be replaced in the order of the graph. Call `finish` after the last."""
+    """Nodes must be replaced in the order of the graph. Then call `editor.finish`."""
 
     def __init__(self, program: ExportedProgram, store: Store) -> None:
         self._store, self._stored = store, programs.stored(program)
-        self._editor = Editor(program.graph_module)
+        self.editor = Editor(program.graph_module)
         self._now: dict[fx.Node, fx.Node] = {}
         self._shared: dict[object, fx.Node] = {}
         self._sizes = functools.cache(Sizes)
@@ -63,11 +63,8 @@ class Writer:
                 result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[index]
                 self._now[old] = self._hold(result, node, written)
                 self._note_arrangement(self._now[old], written)
-                self._editor.swap(old, self._now[old])
+                self.editor.swap(old, self._now[old])
         return written
-
-    def finish(self) -> None:
-        self._editor.finish()
 
     def _note_arrangement(self, result: fx.Node, written: Written) -> None:
         steps = [step for step in rank.reorderings_to(result) if step in written.parts]

@@ -1,14 +1,15 @@
 """Applies the partitioners, and tries again with what a compiler has refused left out."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from executorch.exir import EdgeProgramManager
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 
-from etbackend import _progress
+from etbackend import _compat, _progress
 from etbackend._compat import exir
 from etbackend._ir import feedback, meta, programs
 from etbackend.compiling import Compiler, Refused
@@ -60,21 +61,18 @@ def _attempt(
     run(stages.FOR_A_PARTITIONER, methods)
     _progress.report("partitioning")
     manager = exir.with_methods(manager, {method.name: method.program for method in methods})
-    taggers = {
-        method.name: functools.partial(_tag_only, method.partitioners[0], compiler)
-        for method in methods
-        if method.partitioners
-    }
-    try:
-        return manager.to_backend(taggers)
-    finally:
-        exir.release_graphs()
+    with contextlib.ExitStack() as stack:
+        stack.callback(exir.release_graphs)
+        tag = functools.partial(_tag_only, compiler, stack)
+        waiting = [method for method in methods if method.partitioners]
+        return manager.to_backend({m.name: functools.partial(tag, m) for m in waiting})
 
 
 def _tag_only(
-    partitioner: Partitioner, compiler: Compiler, program: ExportedProgram
+    compiler: Compiler, stack: contextlib.ExitStack, method: Method, program: ExportedProgram
 ) -> PartitionResult:
     """Leave the finishing to `lower`: a later partitioner may take what this one kept whole."""
+    partitioner = method.partitioners[0]
     with logged_reasons() as reasons:
         result = partitioner(program)
     for node, reason in reasons.items():
@@ -83,4 +81,6 @@ def _tag_only(
             meta.add_refusal(node, untagged(node, type(partitioner).__name__, reason))
     exir.cancel_callback(result.tagged_exported_program)
     compile_with(result.tagged_exported_program, compiler)
+    # ExecuTorch 1.5 would generate the whole graph's code again for each partition.
+    stack.enter_context(_compat.recompiling_once(result.tagged_exported_program.graph_module))
     return result

@@ -1,14 +1,12 @@
 """`Request`: one method to export."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     model: nn.Module
     method: str
     args: tuple[Any, ...]

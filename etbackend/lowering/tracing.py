@@ -1,6 +1,7 @@
 """The conditions under which torch can trace."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -23,12 +24,24 @@ def exclusively() -> Iterator[None]:
     with_grad = torch.is_grad_enabled()  # Leaving inference mode turns it on.
     with (
         _turn,
+        _collecting_seldom(),
         torch.inference_mode(False),
         torch.set_grad_enabled(with_grad),
         exir.quiet(),
         _compat.discarding_generated_code(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes many small objects, and each full collection walks all of torch's too."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 50_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def group(
     stage: dict[T, int] = {}
     for node in reversed(order):
         inside = node in taken
-        steps = (stage[reader] + (inside and reader not in taken) for reader in readers(node))
+        steps = (stage[each] + (1 if inside and each not in taken else 0) for each in readers(node))
         stage[node] = max(steps, default=1 if inside else 0)
     groups: dict[int, list[T]] = {}
     for node in order:

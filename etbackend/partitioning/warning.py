@@ -10,7 +10,7 @@ from etbackend._ir import graphs, meta
 from etbackend.backend.base import rules
 from etbackend.backend.operators import can_stay_whole, is_decomposed, overload
 from etbackend.errors import warn
-from etbackend.legalization.intx import decomposed_linears
+from etbackend.legalization.idiom_matching import decomposed_linears
 from etbackend.partitioning.plan import Plan
 from etbackend.partitioning.support import Policy
 from etbackend.target import Target, integer_rules

@@ -9,7 +9,7 @@ from etbackend._compat import exir
 from etbackend._ir import editing, graphs, meta, programs, quantization, traits
 from etbackend._ir.constants import Store
 from etbackend.legalization.cancel import cancel, worklist
-from etbackend.legalization.intx import decomposed_linears
+from etbackend.legalization.idiom_matching import decomposed_linears
 from etbackend.passes.runner import Method
 from etbackend.target import integer_rules
 

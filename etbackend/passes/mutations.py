@@ -1,5 +1,7 @@
 """The passes that keep a mutated tensor's values right, within a call and from one to the next."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -7,6 +9,7 @@ from torch.export import ExportedProgram
 from etbackend import _compat
 from etbackend._ir import graphs, meta, mutation, programs, tensors
 from etbackend.backend.views import dim_order
+from etbackend.passes.runner import Method
 
 _SMALL = 4096  # Bytes: a counter or a hidden state, but not a cache.
 
@@ -28,13 +31,11 @@ def separate_updates(program: ExportedProgram) -> None:
             write.update_arg(1, fresh)
 
 
-def mark_shared_state(methods: dict[str, ExportedProgram]) -> None:
+def mark_shared_state(methods: Sequence[Method]) -> None:
     """Mark the buffers that one method changes and another uses, so that no delegate takes them."""
-    used = {
-        method: {entry.name: entry for entry in programs.stored(program).values() if entry.is_used}
-        for method, program in methods.items()
-    }
-    shared = mutation.shared_state(used, {name: programs.updates(p) for name, p in methods.items()})
+    stored = {method.name: programs.stored(method.program).values() for method in methods}
+    used = {method: {e.name: e for e in entries if e.is_used} for method, entries in stored.items()}
+    shared = mutation.shared_state(used, {m.name: programs.updates(m.program) for m in methods})
     for entries in used.values():
         for name in entries.keys() & shared.keys():
             entries[name].node.meta[meta.SHARED_STATE] = True

@@ -1,10 +1,12 @@
 """The passes that rename stored tensors."""
 
 import re
+from collections.abc import Sequence
 
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, programs, quantization, tensors
+from etbackend.passes.runner import Method
 
 _PART = re.compile(r"(.*\.|)parametrizations\.(\w+)\.original\d+")
 _SUFFIXES = {"input": "", "scale": "_scale", "zero_point": "_zero_point"}
@@ -30,7 +32,7 @@ def name_ties(program: ExportedProgram) -> None:
     programs.rename(program, swaps)
 
 
-def unify_names(methods: dict[str, ExportedProgram]) -> None:
+def unify_names(methods: Sequence[Method]) -> None:
     """Give one tensor one name in every method, and different tensors different names.
 
     ExecuTorch matches the state of different methods by name alone.
@@ -39,11 +41,11 @@ def unify_names(methods: dict[str, ExportedProgram]) -> None:
         return
     chosen: dict[object, str] = {}
     used: set[str] = set()
-    for method, program in methods.items():
+    for method in methods:
         names: dict[str, str] = {}
         claimed: set[object] = set()
-        entries = [e for e in programs.stored(program).values() if e.node.op == "placeholder"]
-        entries = [entry for entry in entries if tensors.has_memory(entry.tensor)]
+        held = programs.stored(method.program).values()
+        entries = [e for e in held if e.node.op == "placeholder" and tensors.has_memory(e.tensor)]
         for entry in sorted(entries, key=lambda entry: not entry.node.users):
             key: object = tensors.identity(entry.tensor)
             if key in claimed:  # A second name for it within one method stays a second name.
@@ -52,10 +54,10 @@ def unify_names(methods: dict[str, ExportedProgram]) -> None:
             if key not in chosen:
                 name = entry.name
                 while name in used:
-                    name = f"{method}.{name}"
+                    name = f"{method.name}.{name}"
                 used.add(chosen.setdefault(key, name))
             names[entry.name] = chosen[key]
-        programs.rename(program, names)
+        programs.rename(method.program, names)
 
 
 def name_quantized_weights(program: ExportedProgram) -> None:

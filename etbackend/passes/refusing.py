@@ -1,5 +1,6 @@
 """The passes that stop a program which would not run, or would give wrong numbers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.export import ExportedProgram
 from etbackend import validation
 from etbackend._ir import graphs, meta, mutation, programs, tensors
 from etbackend.errors import EtBackendError
+from etbackend.passes.runner import Method
 
 _UNRUNNABLE = {"while_loop", "while_loop_stack_output", "associative_scan", "flex_attention"}
 
@@ -41,10 +43,10 @@ def refuse_unrunnable(program: ExportedProgram) -> None:
             )
 
 
-def refuse_aliased_state(methods: dict[str, ExportedProgram]) -> None:
+def refuse_aliased_state(methods: Sequence[Method]) -> None:
     """Refuse state that overlaps another tensor. Only in ATen do they still share memory."""
     entries = []
-    for program in methods.values():
+    for program in (method.program for method in methods):
         written = mutation.written(program.graph)
         entries += [replace(e, mutated=n in written) for n, e in programs.stored(program).items()]
     validation.refuse(validation.aliased_state(entries))

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
 from torch import fx
@@ -75,14 +76,11 @@ def each_method(function: Callable[[Method], object], calls_author: bool = False
     return Pass(function.__name__, lambda ms: list(map(function, ms)), calls_author=calls_author)
 
 
-def all_methods(function: Callable[[Sequence[Method]], None], calls_author: bool = False) -> Pass:
-    """Return a pass that edits the programs together, and needs their partitioners."""
-    return Pass(function.__name__, function, calls_author=calls_author)
-
-
-def all_programs(function: Callable[[dict[str, ExportedProgram]], None], edits: Edits) -> Pass:
-    """Return a pass that edits the programs together, since they will share one file."""
-    return Pass(function.__name__, lambda ms: function({m.name: m.program for m in ms}), edits)
+def all_methods(
+    function: Callable[[Sequence[Method]], None], edits: Edits = Edits.GRAPH, **options: Any
+) -> Pass:
+    """Return a pass that edits the methods together, since they will share one file."""
+    return Pass(function.__name__, function, edits, **options)
 
 
 Entry = Pass | tuple[Pass, ...]

@@ -3,7 +3,6 @@
 from etbackend._compat.exir import verify
 from etbackend._ir.programs import drop_unread_tensors
 from etbackend.host import intx, kernels, rounding, shapes, sums
-from etbackend.host.use_row_major import use_row_major
 from etbackend.passes import (
     control_flow,
     decomposing,
@@ -17,14 +16,7 @@ from etbackend.passes import (
 )
 from etbackend.passes.fold_constants import fold_constants
 from etbackend.passes.keep_numbers_exact import keep_numbers_exact
-from etbackend.passes.runner import (
-    Edits,
-    all_methods,
-    all_programs,
-    each_method,
-    each_program,
-    stage,
-)
+from etbackend.passes.runner import Edits, all_methods, each_method, each_program, stage
 from etbackend.passes.use_plain_containers import use_plain_containers
 
 NOTHING, TENSORS = Edits.NOTHING, Edits.TENSORS  # What a pass may edit, if not the graph.
@@ -35,8 +27,8 @@ AFTER_EXPORT = stage(
     each_program(names.avoid_reserved_names, TENSORS),
     each_program(names.name_ties, TENSORS),
     each_program(mutations.separate_updates),
-    all_programs(names.unify_names, TENSORS),
-    all_programs(refusing.refuse_aliased_state, NOTHING),
+    all_methods(names.unify_names, TENSORS),
+    all_methods(refusing.refuse_aliased_state, NOTHING),
 )
 
 BEFORE_DECOMPOSITION = stage(
@@ -64,7 +56,7 @@ ON_EDGE = stage(
     "EDGE",
     each_program(stored.register_strays, TENSORS),
     each_program(names.name_quantized_weights, TENSORS),
-    all_programs(mutations.mark_shared_state, NOTHING),
+    all_methods(mutations.mark_shared_state, NOTHING),
     each_method(integers.recover_linear),
     *_FOLD_AND_PROPAGATE,
     each_method(decomposing.decompose_refused, calls_author=True),
@@ -101,7 +93,7 @@ AFTER_LOWERING = stage(
     each_program(control_flow.protect_cond_results),
     each_program(mutations.protect_old_values),
     each_program(drop_unread_tensors),
-    all_programs(mutations.mark_shared_state, NOTHING),
+    all_methods(mutations.mark_shared_state, NOTHING),
     each_program(mutations.keep_initial_values, NOTHING),
     each_program(kernels.load_host_kernels, NOTHING),
     each_program(stored.fix_attribute_shapes, NOTHING),
@@ -125,10 +117,10 @@ FOR_THE_HOST = stage(
     each_program(kernels.replace_wrong_kernels),
     each_program(rounding.round_numbers),
     each_program(sums.widen_long_sums),
-    each_program(use_row_major),
+    each_program(shapes.use_row_major),
 )
 
 # Each of these is one route's own.
-KEEP_OLD_VALUES = stage("EDGE", all_programs(stored.keep_old_values, TENSORS))
+KEEP_OLD_VALUES = stage("EDGE", all_methods(stored.keep_old_values, TENSORS))
 STORE_VIEWS = stage("EDGE", each_program(stored.store_views), each_program(drop_unread_tensors))
 ZERO_UNWRITTEN = stage("EDGE", each_program(integers.zero_unwritten))

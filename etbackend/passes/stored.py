@@ -1,5 +1,7 @@
 """The passes that hold each stored tensor in a way that ExecuTorch can partition and emit."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend._ir.constants import Constant, Store
+from etbackend.passes.runner import Method
 
 _COPIED = 2 << 20  # Bytes of weights. To copy them all would double the memory that they take.
 
@@ -68,12 +71,12 @@ def store_views(program: ExportedProgram) -> None:
             program.graph.erase_node(node)
 
 
-def keep_old_values(methods: dict[str, ExportedProgram]) -> None:
+def keep_old_values(methods: Sequence[Method]) -> None:
     """Cut the host's tensors loose from the model, which may be used again before `save`.
 
     State and the smallest weights are copied. The others get a digest, so that a change shows.
     """
-    held = [(p, entry) for p in methods.values() for entry in programs.stored(p).values()]
+    held = [(m.program, entry) for m in methods for entry in programs.stored(m.program).values()]
     held.sort(key=lambda pair: (not pair[1].is_state, pair[1].tensor.nbytes))
     copies: dict[object, Tensor] = {}
     room = _COPIED

@@ -1,16 +1,18 @@
 """Builds and opens a backend's C++ runtime."""
 
 import ctypes
+import functools
 import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from etbackend._files import expanded
+from etbackend.backend import Node
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError, warn
 from etbackend.runtime import bridge, build, options
-from etbackend.runtime.fallback import fallback_kernels
 from etbackend.serialization import schema_path
 
 __all__ = ["LOADER", "SDK", "fallback_kernels"]
@@ -27,6 +29,8 @@ _INCLUDED = (".fbs", *_HEADERS)
 OPTIONS = ("-O3", "-DNDEBUG", "-DET_USE_THREADPOOL", "-lexecutorch_threadpool")
 # Hidden, so that two backends in one process do not share the loader's functions and tables.
 _AS_PLUGIN = ("-DETBACKEND_PYTHON", "-fvisibility=hidden")
+_TABLE = Path(__file__).with_name("native_sdk") / "etbackend/signatures.cpp"
+_GROUP = re.compile(r'\{\s*"[^"]*",\s*\d+,((?:\s*"[^"]*")+)\s*\}')  # {"TT", 1, "atan2 " "bmm"}
 
 
 def library(backend: Backend) -> Path:
@@ -86,3 +90,25 @@ def _sources(backend: Backend) -> list[Path]:
                 f"{', '.join(build.LANGUAGES)} and .fbs files are built."
             )
     return sources
+
+
+def fallback_kernels(nodes: Iterable[Node]) -> set[str]:
+    """Return the kernels, as `aten::add.out`, that `fall_back` in C++ looks up for these nodes."""
+    table = kernels_by_operator()
+    return {table[part.op] for node in nodes for part in node.operators if part.op in table}
+
+
+@functools.cache
+def kernels_by_operator() -> Mapping[str, str]:
+    """Expand the table as `expand_groups` does."""
+    table = {}
+    for literals in _GROUP.findall(_TABLE.read_text()):
+        for word in "".join(re.findall(r'"([^"]*)"', literals)).split():
+            op, _, kernel = word.partition("=")
+            kernel = kernel or (f"{op}_out" if "." in op else f"{op}.out")
+            if not op.startswith(("dim_order_ops.", "quantized_decomposed.")):
+                op = f"aten.{op}"
+            if op.count(".") == 1:
+                op = f"{op}.default"
+            table[op] = kernel if "::" in kernel else f"aten::{kernel}"
+    return table

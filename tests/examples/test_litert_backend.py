@@ -4,7 +4,7 @@ import api
 import numpy as np
 import pytest
 import torch
-from quantization.any_chip import Deployed
+from quantization.any_chip import Deployed, line
 from speed import script
 from support import ROOT, Model, delegates
 from torch import nn
@@ -64,6 +64,12 @@ def squeeze_and_excite():
         project=unit(8, 8, 1, nn.LeakyReLU()),
         head=nn.Linear(16, 10),
     )
+
+
+def test_a_net_in_one_dimension_keeps_one_transpose():
+    model, backend, calls = line(), LiteRtBackend(), [(torch.randn(1, 3, 20),) for _ in range(4)]
+    program = etbackend.quantize(model, calls[0], backend, calibration=calls)
+    assert Deployed(backend, program, calls[0], least=28).whole.count("permute") == 1
 
 
 def test_a_net_with_squeeze_and_excite_is_one_delegate():

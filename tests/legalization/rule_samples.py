@@ -115,6 +115,24 @@ MORE = {
 }
 
 
+@functools.cache
+def for_the_host():
+    """Return calls that go wrong on the host, of kinds that OpInfo has none of in float32."""
+    new, counts = torch.randn, torch.tensor([-1, 0, 3, 63, 64, 200])
+    ops, int8 = torch.ops.quantized_decomposed, torch.int8
+    found = [
+        (aten._adaptive_avg_pool2d.default, new(1, 2, 150, 131), [2, 1]),
+        (aten.addmm.default, new(3), new(2, 5000), new(5000, 3)),
+        (aten.mm.default, new(2, 0), new(0, 3)),
+        (aten.bitwise_left_shift.Tensor, counts - 4, counts),
+        (aten.bitwise_right_shift.Tensor, counts - 4, counts),
+        (ops.choose_qparams.tensor, new(4, 5), -128, 127, 1e-3, int8),
+        (ops.choose_qparams_per_token_asymmetric.default, new(4, 5), int8),
+    ]
+    counting = opinfo_calls.Call(aten.arange.start_step, (0.5, 9.2, 2.5), {"dtype": torch.int64})
+    return [counting, *(opinfo_calls.Call(op, tuple(args), {}) for op, *args in found)]
+
+
 def calls(op, dtype):
     """Yield calls that PyTorch answers and that have no empty operand, ours first."""
     for call in _in_float32(op):

@@ -4,19 +4,24 @@ import os
 
 import pytest
 import torch
-from legalization.rule_samples import aten, awkward, calls
+from legalization.rule_samples import aten, awkward, calls, for_the_host
+from torch.utils._pytree import tree_leaves
 
 from etbackend._ir.binding import bind
 from etbackend.backend.operators import overload
+from etbackend.host.correction import Case
+from etbackend.host.kernels import CORRECTIONS
 from etbackend.numerics import difference
 from etbackend.rewrites import BUILT_IN, forms
-from etbackend.rewrites.rule import FLOATS, Declined, Rule
+from etbackend.rewrites.rule import FLOATS, Declined, Rule, require
+from etbackend.testing.case import seeded
 
-pytestmark = [pytest.mark.slow, pytest.mark.once]
+pytestmark = pytest.mark.slow
 
 MOST = int(os.environ.get("ETBACKEND_SAMPLES", "8"))
 ELEMENTWISE = {"aten.add.Tensor", "aten.where.self", "aten.clamp.Tensor", "aten.tanh.default"}
 ON_INTEGERS = {"aten.add.Tensor", "aten.sum.dim_IntList", "aten.lt.Scalar", "aten.cat.default"}
+EVERY_KIND = (*FLOATS, torch.int64, torch.uint8, torch.complex64)
 # Of an elementwise result's own size, however small. The others go by `difference`.
 RELATIVE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -28,11 +33,11 @@ def plain_kernels():
         yield
 
 
-def cases(rule):
+def cases(rule, dtypes):
     if rule is forms.in_int32:
         return [(overload(name), torch.int64) for name in sorted(ON_INTEGERS)]
     names = rule.operators | (ELEMENTWISE if rule in forms.FOR_ELEMENTWISE else set())
-    dtypes = rule.dtypes or (*FLOATS, torch.int64)
+    dtypes = rule.dtypes or dtypes
     return [(overload(name), dtype) for name in sorted(names) for dtype in dtypes]
 
 
@@ -42,18 +47,24 @@ def results_of(rule, call):
     if rule.in_integers and not all(x.isfinite().all() for x in call.tensors):
         return None
     try:
-        return rule.apply(call.op, bind(call.op, call.args, call.kwargs))
+        with seeded():  # For dropout.
+            return rule.apply(call.op, bind(call.op, call.args, call.kwargs))
     except Declined:
         return None
 
 
+def widened(x):
+    return x.double() if x.is_floating_point() else x
+
+
 def fault(rule, call, results):
     """A result may differ from PyTorch's only if it is as near to the answer in float64."""
-    for index, (got, want) in enumerate(zip(results, call.run(), strict=False)):
+    for index, (got, want) in enumerate(zip(results, seeded()(call.run)(), strict=False)):
         if (got.dtype, got.shape) != (want.dtype, want.shape) or not want.is_floating_point():
             problem = difference(got, want).problem
         else:
-            exact = call.map(lambda x: x.double() if x.is_floating_point() else x).run()[index]
+            wide = call.map(widened) if call.op.namespace == "aten" else call  # Others refuse it.
+            exact = seeded()(wide.run)()[index]
             is_elementwise = forms.is_elementwise(call.op)
             problem = (imprecise if is_elementwise else inexact)(rule, call, got, want, exact)
         if problem:
@@ -92,9 +103,13 @@ def inexact(rule, call, got, want, exact):
     return difference(got, exact.to(want.dtype)).problem
 
 
-def faults(rule):
+def faults(rule, dtypes=(*FLOATS, torch.int64), more=()):
     tried = 0
-    for op, dtype in cases(rule):
+    for call in (call for call in more if str(call.op) in rule.operators):
+        if results := results_of(rule, call):
+            tried += 1
+            yield from filter(None, [fault(rule, call, results)])
+    for op, dtype in cases(rule, dtypes):
         applied = (call for call in calls(op, dtype) if results_of(rule, call))
         for call, _ in zip(applied, range(MOST * (4 if dtype == torch.float32 else 1))):  # noqa: B905
             tried += 1
@@ -109,6 +124,20 @@ def faults(rule):
 @pytest.mark.parametrize("rule", BUILT_IN, ids=lambda rule: rule.name)
 def test_a_rule_gives_what_its_operator_does(rule):
     found = list(faults(rule))
+    assert not found, "\n".join([f"{len(found)} faults:", *found[:: len(found) // 4 + 1]])
+
+
+@pytest.mark.parametrize("correction", CORRECTIONS, ids=lambda each: each.rule.name)
+def test_a_correction_gives_what_its_operator_does(correction):
+    def apply(op, arguments):
+        with seeded():
+            case = Case(arguments, tree_leaves(op(**arguments))[0])
+        require(case.result.dtype != torch.complex32)  # PyTorch cannot compute in it.
+        require(correction.when(case))
+        return correction.for_case(case).apply(op, arguments)
+
+    rule = Rule(apply, correction.rule.operators, is_general=True)
+    found = list(faults(rule, EVERY_KIND, for_the_host()))
     assert not found, "\n".join([f"{len(found)} faults:", *found[:: len(found) // 4 + 1]])
 
 

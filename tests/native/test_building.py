@@ -48,9 +48,7 @@ def cmake_build_on_source(source, folder, *options):
     cmake_build(source, folder, wheel, AS_FOR_A_MICROCONTROLLER, *options, prefix=SOURCE_BUILD)
 
 
-@pytest.mark.parametrize(
-    "executorch", ["wheel", pytest.param("source", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("executorch", ["wheel", "source"])
 def test_the_standalone_program_runs_with_no_python(tmp_path, executorch):
     example = ROOT / "examples/standalone"
     if executorch == "wheel":

@@ -29,15 +29,8 @@ def conformance():
         yield running
 
 
-def cases():
-    """Unless asked for them all, run those in which the runtime's own code matters most."""
-    for name in CASES:
-        is_due = name.startswith(("state/", "layout/", "boundary/"))
-        yield pytest.param(name, marks=() if is_due else pytest.mark.exhaustive)
-
-
 @pytest.mark.once
-@pytest.mark.parametrize("name", list(cases()))
+@pytest.mark.parametrize("name", CASES)
 def test_ownership_case(conformance, name):
     case, result = CASES[name](), conformance.run(name)
     excused = {"not delegated": case.may_stay_on_host, "cannot run": case.may_refuse}

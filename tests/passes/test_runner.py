@@ -6,7 +6,9 @@ import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
 from executorch.exir.pass_base import ExportPass
+from quantization.any_chip import npu
 from support import ROUTES, Model, NegToMul, lower_by, tensors
+from torch import nn
 
 import etbackend
 from etbackend import EtBackendError
@@ -101,6 +103,40 @@ def test_an_error_names_its_pass():
     with pytest.raises(EtBackendError) as caught:
         run(refusing)
     assert str(caught.value) == "No. Do this. (In the pass refusing.)"
+
+
+def without_a_val(program):
+    (result,) = graphs.results(program.graph)
+    del graphs.pass_through(result, aten.neg.default).meta["val"]
+
+
+def replace_a_weight(program):
+    program.state_dict["weight"] = nn.Parameter(torch.ones(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("step", "breach"),
+    [
+        (runner.each_program(without_a_val, runner.Edits.TENSORS), "it changed a graph"),
+        (runner.each_program(without_a_val), 'it added a node without a "val"'),
+        (runner.each_program(replace_a_weight, runner.Edits.NOTHING), "changed the stored tensors"),
+        (*runner.stage("EDGE", runner.each_program(repr)), "it was given an ATEN program"),
+    ],
+    ids=["graph", "val", "tensors", "dialect"],
+)
+def test_a_pass_is_held_to_its_contract(step, breach):
+    with pytest.raises(AssertionError, match=f"The pass {step.name} broke its contract.*{breach}"):
+        runner.run_on(torch.export.export(nn.Linear(4, 4), (X,)), [step])
+
+
+def test_the_steps_of_fitting_to_a_target_are_dumped_too(tmp_path):
+    with dump_passes(tmp_path):
+        partitioner = etbackend.AutoTagPartitioner(npu(None))
+        etbackend.lower(nn.Conv2d(4, 2, 1), (X.expand(1, 4, 2, 4).clone(),), partitioner)
+    dumps = {file.stem[4:]: file.read_text() for file in sorted(tmp_path.glob("*fit_to_target_*"))}
+    steps = ["simplify", "rewrite", "cancel", "wrap_layout", "cancel_layout"]
+    assert list(dumps) == [f"fit_to_target_{step}" for step in steps]
+    assert [text.count("aten.permute_copy") for text in dumps.values()] == [0, 0, 0, 6, 5]
 
 
 def test_an_authors_error_names_their_pass_or_keeps_its_type():

@@ -137,6 +137,14 @@ def net():
     return Model(lambda m, x: m.head(m.middle(m.stem(x)).flatten(1)), **layers)
 
 
+def line():
+    """Return a net of 1-D convolutions, activations, a pool and a flattened `linear`."""
+    torch.manual_seed(0)
+    first = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2)
+    second = nn.Conv1d(8, 6, 3, padding=1), nn.Hardswish(), nn.Conv1d(6, 4, 1), nn.Sigmoid()
+    return nn.Sequential(*first, *second, nn.AvgPool1d(3), nn.Flatten(), nn.Linear(12, 5)).eval()
+
+
 def short(op):
     return "+".join(part.split(".")[1].removesuffix("_copy") for part in op.split("+"))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from executorch.exir import to_edge
-from quantization.any_chip import Deployed, chip, npu, only_2d
+from quantization.any_chip import Deployed, chip, line, npu, only_2d
 from support import Model, lower_by, weight
 from torch import nn
 from torch.nn import functional as F
@@ -84,6 +84,14 @@ def test_other_convolutions():
     assert run.whole.count("permute") == 2
 
 
+@pytest.mark.parametrize("scheme", [None, INT8], ids=["float", "int8"])
+@pytest.mark.parametrize(("backend", "transposes"), [(npu, 1), (only_2d, 2)])
+def test_a_net_in_one_dimension_keeps_few_transposes(backend, transposes, scheme):
+    x, given = torch.randn(2, 3, 20), backend(scheme)
+    run = Deployed.quantized(given, line(), x) if scheme else Deployed(given, line(), (x,))
+    assert run.whole.count("permute") == transposes
+
+
 def test_a_chip_that_reduces_only_over_height_and_width_is_asked_in_nhwc():
     def check(node):
         return "mean" not in node.op or node.args["dim"] == [1, 2] or Unsupported("other axes")
@@ -110,6 +118,17 @@ def test_a_partition_that_is_not_kept_leaves_no_transposes_on_the_host():
     model, backend = between(lambda m, x: x.sin()), npu(None)
     run = Deployed(backend, model, (X,), lowered=etbackend.lower(model, (X,), Picky(backend)))
     assert run.host == ["sin", "convolution"] and "too small" in run.reasons
+
+
+def test_a_rewrite_is_taken_back_if_its_partition_is_not_kept():
+    class Picky(AutoTagPartitioner):
+        def keep(self, partition):
+            return any(node.channels_last for node in partition.nodes) or Unsupported("no layer")
+
+    model = Model(lambda m, x: -m.conv(x).tan().square(), conv=nn.Conv2d(3, 4, 1))
+    backend = npu(None)
+    run = Deployed(backend, model, (X,), lowered=etbackend.lower(model, (X,), Picky(backend)))
+    assert "convolution" in run.ops and run.host[-2:] == ["pow", "neg"]
 
 
 def test_a_refused_convolution_has_its_own_reason():

@@ -64,3 +64,13 @@ def test_convolution_and_pooling_arrive_in_nhwc():
     assert (pool.inputs[0], pool.output.shape) == (convolution.output, (2, 3, 3, 4))
     assert {n.inputs[0].shape for n in seen if "convolution" in n.op} == {(2, 6, 8, 3)}
     assert run.report.transposes == 2 and "2 transposes" in str(run.report)
+
+
+def test_what_trains_follows_from_its_sources_and_not_from_its_name():
+    model = net()
+    model.stem.requires_grad_(False)
+    model.middle.register_buffer("weight_folded", torch.rand(4, 1, 1))
+    model.middle.register_forward_hook(lambda layer, args, y: y * layer.weight_folded)
+    prepared = prepare_qat_pt2e(torch.export.export(model, (X,)).module(), Quantizer(npu()))
+    trained = {name for name, p in prepared.named_parameters() if p.requires_grad}
+    assert trained == {"middle.weight", "middle.bias", "head.weight", "head.bias"}

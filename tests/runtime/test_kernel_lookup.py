@@ -13,7 +13,7 @@ from etbackend._compat import exir
 from etbackend.backend import kernel_lookup
 from etbackend.cli import main
 from etbackend.diagnostics import inspect
-from etbackend.runtime import fallback, native
+from etbackend.runtime import native
 from etbackend.sample import SampleBackend
 
 X = torch.randn(2, 4)
@@ -73,7 +73,7 @@ def test_an_unknown_format_is_named_until_its_backend_declares():
 
 
 def test_the_whole_table_is_read_and_names_real_kernels():
-    table = fallback.kernels_by_operator()
+    table = native.kernels_by_operator()
     source = (native.SDK / "etbackend/signatures.cpp").read_text()
-    assert len(fallback._GROUP.findall(source)) == source.count('\n    {"')
+    assert len(native._GROUP.findall(source)) == source.count('\n    {"')
     assert set(table.values()) <= exir.host_kernels()

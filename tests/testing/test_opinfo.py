@@ -28,9 +28,7 @@ def test_a_seeded_slice(backend, native):
     ]
     with Conformance(backend, native=native) as conformance:
         report = conformance.check("opinfo", [*HARD, *draw.sample(every, 4)])
-    # The second call has NaNs and infinities, which some of the host's kernels treat their own way.
-    excused = "call 2" if backend == "host" else ()
-    assert not [result for result in report.wrong if not result.detail.startswith(excused)]
+    assert not report.wrong, report
     assert all(result.outcome == "matched" for result in report.results if result.name in HARD)
 
 

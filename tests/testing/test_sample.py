@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from functools import cache
-from importlib.metadata import version
 
 import pytest
 
@@ -16,16 +15,6 @@ ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")} | 
 }
 
 
-def runs():
-    """Unless asked for them all, run each case by one route, on one of the two versions."""
-    minor = int(version("executorch").split(".")[1])
-    for turn, route in enumerate(ROUTES):
-        for number, name in enumerate(CASES):
-            is_due = number % len(ROUTES) == turn and number % 2 == minor % 2
-            marks = () if is_due else pytest.mark.exhaustive
-            yield pytest.param(route, name, marks=marks)
-
-
 @pytest.fixture(scope="module")
 def conformances():
     with ExitStack() as stack:
@@ -33,7 +22,8 @@ def conformances():
         yield cache(lambda route: stack.enter_context(Conformance(partitioner, route=route)))
 
 
-@pytest.mark.parametrize(("route", "name"), list(runs()))
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("route", ROUTES)
 def test_case(conformances, route, name):
     case, result = CASES[name](), conformances(route).run(name)
     allowed = {"matched"}
