@@ -123,6 +123,7 @@ def for_the_host():
     found = [
         (aten._adaptive_avg_pool2d.default, new(1, 2, 150, 131), [2, 1]),
         (aten.addmm.default, new(3), new(2, 5000), new(5000, 3)),
+        (aten._cdist_forward.default, new(3, 4).log(), new(2, 4), 0, None),
         (aten.mm.default, new(2, 0), new(0, 3)),
         (aten.bitwise_left_shift.Tensor, counts - 4, counts),
         (aten.bitwise_right_shift.Tensor, counts - 4, counts),

@@ -128,7 +128,9 @@ def test_a_rule_gives_what_its_operator_does(rule):
 
 
 @pytest.mark.parametrize("correction", CORRECTIONS, ids=lambda each: each.rule.name)
-def test_a_correction_gives_what_its_operator_does(correction):
+def test_a_correction_gives_what_its_operator_does(correction, monkeypatch):
+    monkeypatch.setattr("etbackend._compat.exir.PADDING_CROPS", False)  # So it applies on 1.6 too.
+
     def apply(op, arguments):
         with seeded():
             case = Case(arguments, tree_leaves(op(**arguments))[0])
