@@ -36,6 +36,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, _ShapeEnvGuardError
 
 from etbackend._compat import FakeTensorMode, OpOverload, pytree
@@ -248,13 +249,13 @@ def check_structure_only(program: ExportedProgram) -> None:
     program._verifiers = [_StructureOnly]
 
 
-def to_aten(program: ExportedProgram, like: ExportedProgram) -> None:
-    """Give an edge program the ATen operators and the dialect of the one that it came from."""
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.nodes:
-                node.target = unwrap(node.target)
-            module.recompile()
+def relabel(program: ExportedProgram, like: ExportedProgram) -> None:
+    """Give a program whose operators are in both dialects the dialect of another."""
+    for module in (m for m in program.graph_module.modules() if isinstance(m, GraphModule)):
+        for node in module.graph.nodes:
+            is_edge = isinstance(op := unwrap(node.target), OpOverload) and op not in _NEVER_EDGE
+            node.target = edge(op) if is_edge and like.dialect == "EDGE" else op
+        module.recompile()
     program._verifiers = like.verifiers
 
 

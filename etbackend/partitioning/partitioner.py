@@ -147,7 +147,7 @@ class AutoTagPartitioner(Partitioner):
         # This hook of `to_edge_transform_and_lower` is the only one that may change a graph.
         method = Method(program, partitioners=[self], is_traced_again=True)
         run(stages.TO_EDGE + stages.ON_EDGE + stages.FOR_A_PARTITIONER + stages.TO_ATEN, [method])
-        exir.to_aten(method.program, like=program)
+        exir.relabel(method.program, like=program)
         return method.program
 
     def ops_to_not_decompose(

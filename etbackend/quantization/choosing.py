@@ -11,7 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs, quantization, tensors, traits
+from etbackend._ir import graphs, meta, mutation, programs, quantization, tensors, traits
 from etbackend._ir.sources import source_of, standing_for
 from etbackend._ir.traits import Trait
 from etbackend.backend.base import Backend, instance
@@ -22,6 +22,7 @@ from etbackend.errors import EtBackendError, nearest, warn
 from etbackend.forms import propagation
 from etbackend.forms.integers import encodings
 from etbackend.legalization.driver import until_accepted
+from etbackend.lowering import prepare
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
@@ -158,7 +159,7 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
         if entry.mutated:
             copy = standing_for(source_of(entry.tensor), tensors.copy(entry.tensor))
             programs.replace_tensor(program, entry, copy)
-    exir.to_aten(program, like)
+    exir.relabel(program, like)
     module = program.module(check_guards=False)
     first: dict[object, fx.Node] = {}
     for node in module.graph.find_nodes(op="get_attr"):
@@ -170,11 +171,13 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
     return module
 
 
-def not_taken(quantized: ExportedProgram, request: Request) -> dict[str, str]:
-    """Return the operators that `lower` would find refused, now that they have their scales."""
-    method = _on_edge(quantized, request)
-    run(stages.ON_EDGE + stages.FOR_A_PARTITIONER, [method])
-    outline = request.target.plan(method.program, is_final=True)
+def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) -> dict[str, str]:
+    """Return the operators that `lower` would find refused, now that `result` has their scales."""
+    if mutation.written(result.graph):
+        program = _on_edge(result, request).program
+    else:  # It was made of `edge`, so `to_edge` would take long to change nothing.
+        exir.relabel(program := programs.copy_program(result), like=edge)
+    outline = request.target.plan(prepare(program, request.partitioner), is_final=True)
     reasons = {node: refusal.reason for node, refusal in outline.refusals.items()}
     in_float = (part.fx for unit in outline.units if not unit.scheme for part in unit.operators)
     reasons |= dict.fromkeys(in_float, "the backend takes it only in float at these scales")

@@ -85,7 +85,7 @@ def quantize(
             _progress.report("exporting")
             shapes = exporting.dynamic_shapes_like(vals, *example)
             result = capture.capture_one(module, *example, shapes)
-            return (chosen, result), choosing.not_taken(result, request)
+            return (chosen, result), choosing.not_taken(result, edge, request)
 
         chosen, result = until_accepted(attempt)
         meta.set_rewrites(result.graph_module, meta.rewrites(chosen.graph_module))
