@@ -80,6 +80,10 @@ def _among(arguments: Any) -> list[Constant]:
     return [leaf for leaf in leaves if isinstance(leaf, Constant)]
 
 
+def stored_in(program: ExportedProgram) -> dict[fx.Node, Constant]:
+    return {n: Constant.stored(e) for n, e in programs.stored(program).items() if not e.is_state}
+
+
 def is_deterministic(op: OpOverload) -> bool:
     """Whether it gives the same on every call. Of another namespace's, that is not known."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags

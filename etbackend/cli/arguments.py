@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -114,7 +113,7 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
         command.add_argument(flag, metavar=metavar, help=f"{text}; repeat for several", **options)
 
     on_host = "operators to leave on the host, separated by commas"
-    repeated("--exclude", "OPS", on_host, action="extend", type=re.compile(r"[^,\s]+").findall)
+    repeated("--exclude", "OPS", on_host, action="extend", type=_split)
     data = "quantize on these inputs: a .pt, .npy or .npz file, or a function as for the model"
     command.add_argument("--calibration", metavar="DATA", help=data)
     repeated("--in-float", "MODULE", "a submodule to leave unquantized")
@@ -122,6 +121,10 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
     command.add_argument("--observer", choices=("minmax", "histogram"), help="(default: minmax)")
     command.add_argument("--integer-io", action="store_true", help="take and return the integers")
     return command
+
+
+def _split(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _running(command: argparse.ArgumentParser) -> None:

@@ -33,11 +33,9 @@ def new(options: Namespace) -> Answer:
         raise EtBackendError(
             "--int8 comes with a simulator in Python, and --native with C++ for floats. Choose one."
         )
-    layers = [
-        "common",
-        "int8" if options.int8 else "float",
-        *(["native"] if options.native else []),
-    ]
+    layers = ["common", "int8" if options.int8 else "float"]
+    if options.native:
+        layers.append("native")
     names, files = project.create(Path(options.path), options.name, layers)
     folder = os.path.abspath(options.path)
     steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]

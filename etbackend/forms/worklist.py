@@ -7,8 +7,8 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._ir import editing, graphs, meta, programs, traits
-from etbackend._ir.constants import Constant, Store, given_as_constants
+from etbackend._ir import editing, graphs, meta, traits
+from etbackend._ir.constants import Constant, Store, given_as_constants, stored_in
 
 
 class Judge(Protocol):
@@ -27,8 +27,7 @@ class Worklist:
     ) -> None:
         self.program, self.target, self.commutes = program, target, commutes
         self.editor, self._store = editing.Editor(program.graph_module), store
-        stored = programs.stored(program).items()
-        self.constants = {node: Constant.stored(e) for node, e in stored if not e.is_state}
+        self.constants = stored_in(program)
         self.suffix = "_folded"
         self.changed: list[fx.Node] = []
         self.disposable: set[fx.Node] = set()

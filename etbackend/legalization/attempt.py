@@ -41,7 +41,7 @@ class Attempt:
         self._show("rewrite")
         if self.rewrites or self._activations or job.refusals:
             self._cancel_after_rewriting()
-        self._tidy("cancel")
+        simplifying.end_step("cancel", self.program, job.target)
         left = set(graphs.host_nodes(self.program.graph_module))
         for rewrite in self.rewrites:
             rewrite.parts = [part for part in rewrite.parts if part in left]
@@ -121,7 +121,7 @@ class Attempt:
         wrapped = wrap(chosen, form, inner, work)
         self._show(f"wrap_{form.name}")
         cancel(work, self._target, form)
-        self._tidy(f"cancel_{form.name}")
+        simplifying.end_step(f"cancel_{form.name}", self.program, self._target)
         return wrapped
 
     def _also_taken_in(self, form: Form, units: list[Node]) -> list[Node]:
@@ -155,11 +155,6 @@ class Attempt:
     def _subject(self, node: fx.Node) -> Hashable:
         """Return what stands for a node in every attempt. The parts of a rewrite go by name."""
         return self._originals.get(node) or (self._job, node.name)
-
-    def _tidy(self, step: str) -> None:
-        programs.drop_unread_tensors(self.program)
-        programs.restore_invariants(self.program)
-        self._show(step)
 
     def _show(self, step: str) -> None:
         watching.show(f"fit_to_target.{step}", {self._target.name: self.program.graph_module})

@@ -47,10 +47,14 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
         work = worklist(program, target, budget.store)
         work.folds_weights = False
         cancel(work, target)
+    end_step("simplify", program, target)
+    log(program, target, records)
+
+
+def end_step(step: str, program: ExportedProgram, target: Target) -> None:
     programs.drop_unread_tensors(program)
     programs.restore_invariants(program)
-    log(program, target, records)
-    watching.show("fit_to_target.simplify", {target.name: program.graph_module})
+    watching.show(f"fit_to_target.{step}", {target.name: program.graph_module})
 
 
 def log(program: ExportedProgram, target: Target, records: list[meta.Rewrite]) -> None:

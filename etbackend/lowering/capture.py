@@ -13,7 +13,6 @@ from etbackend._ir import graphs, programs, quantization
 from etbackend.errors import EtBackendError
 from etbackend.fx import attributes, repair
 from etbackend.lowering import exporting, sharing
-from etbackend.lowering.exporting import dynamic_shapes_like
 from etbackend.lowering.request import Request
 
 
@@ -112,5 +111,5 @@ def _repair_program(program: ExportedProgram) -> Request | None:
     if (repaired := repair(module)) is module:
         return None
     args, kwargs = program.example_inputs
-    vals = programs.input_vals(program)
-    return Request(repaired, "forward", args, kwargs, dynamic_shapes_like(vals, args, kwargs))
+    shapes = exporting.dynamic_shapes_like(programs.input_vals(program), args, kwargs)
+    return Request(repaired, "forward", args, kwargs, shapes)

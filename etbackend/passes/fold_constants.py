@@ -5,7 +5,7 @@ import networkx
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import constants, editing, graphs, programs, traits
+from etbackend._ir import constants, editing, graphs, traits
 from etbackend._ir.constants import Constant, Store
 from etbackend._ir.traits import Trait
 from etbackend.backend.views import dim_order
@@ -49,7 +49,7 @@ def _leading_into_products(program: ExportedProgram) -> set[fx.Node]:
 
 def _constants(program: ExportedProgram, kept: Collection[fx.Node], counts_unread: bool) -> Known:
     """Return the constant nodes, but for those that are larger than what they are made from."""
-    known = {n: Constant.stored(e) for n, e in programs.stored(program).items() if not e.is_state}
+    known = constants.stored_in(program)
     for node in list(graphs.host_nodes(program.graph_module)):
         reads_constants = all(arg in known for arg in node.all_input_nodes)
         if node in kept or not reads_constants or not (found := constants.of_node(node, known)):

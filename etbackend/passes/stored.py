@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, tensors
-from etbackend._ir.constants import Constant, Store
+from etbackend._ir.constants import Constant, Store, stored_in
 from etbackend.passes.runner import Method
 
 _COPIED = 2 << 20  # Bytes of weights. To copy them all would double the memory that they take.
@@ -60,7 +60,7 @@ def store_views(program: ExportedProgram) -> None:
     The file has equal bytes once.
     """
     store = Store([program])
-    known = {n: Constant.stored(e) for n, e in programs.stored(program).items() if not e.is_state}
+    known = stored_in(program)
     for node in program.graph.find_nodes(op="call_function", target=graphs.VIEW):
         if node.args[0] in known and node not in graphs.results(program.graph):
             shape = [int(size) for size in node.meta["val"].shape]
