@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etbackend import _text
+from etbackend._ir.tensors import kind
 
 __all__ = ["Difference", "decibels", "difference"]
 
@@ -35,8 +35,7 @@ def difference(got: Any, want: Any, tolerance: float | None = None) -> Differenc
         same = not isinstance(got, Tensor) and not isinstance(want, Tensor) and got == want
         return Difference(0.0, None if same else f"{got!r} where {want!r} is expected")
     if (got.dtype, got.shape) != (want.dtype, want.shape):
-        kinds = [_text.signature(tensor.dtype, tensor.shape) for tensor in (got, want)]
-        return Difference(0.0, f"a {kinds[0]} where a {kinds[1]} is expected")
+        return Difference(0.0, f"a {kind(got)} where a {kind(want)} is expected")
     if not want.numel():
         return Difference(0.0, None)
     exact = not (want.is_floating_point() or want.is_complex())

@@ -11,8 +11,9 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir, pytree
+from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, programs
+from etbackend._ir.tensors import example
 from etbackend.errors import EtBackendError, summary
 
 # Export takes no negative number as a dynamic input, so one is passed with this added.
@@ -112,16 +113,6 @@ def call_key(node: fx.Node) -> str:
         return position, val.dtype, str(val.shape), str(val.stride())
 
     return repr((graphs.op_name(node), map_arg((node.args, node.kwargs), describe)))
-
-
-def example(val: Any) -> Any:
-    """Return an empty tensor, or a number, at the sizes that `val` was traced with."""
-    if isinstance(val, Tensor):
-        shape, strides = pytree.tree_map(example, (list(val.shape), list(val.stride())))
-        return torch.empty_strided(shape, strides, dtype=val.dtype)
-    if isinstance(val, torch.SymInt):
-        return 2 if val.node.hint is None else int(val.node.hint)
-    return val
 
 
 def _needs_offset(arg: fx.Node) -> bool:

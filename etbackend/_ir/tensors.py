@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from etbackend import _compat
+from etbackend import _compat, _text
+from etbackend._compat import pytree
 
 
 def has_memory(value: object) -> TypeGuard[Tensor]:
@@ -87,3 +88,32 @@ def overlap(one: Tensor, other: Tensor) -> bool:
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     """Return the order of dimensions that undoes `permute(order)`."""
     return tuple(map(list(order).index, range(len(order))))
+
+
+def clones(nest: Any) -> Any:
+    """Return a nest of inputs or results, with a copy in the place of each tensor."""
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), nest)
+
+
+def kind(value: object) -> str:
+    """Return a tensor's type, as `float32[2, 16]`, or the class of anything else."""
+    if isinstance(value, Tensor):
+        return _text.signature(value.dtype, value.shape)
+    return type(value).__name__
+
+
+def fits(shape: Sequence[int], traced: Sequence[Any]) -> bool:
+    """Whether a shape has the rank and the static sizes of one that was traced."""
+    pairs = zip(shape, traced, strict=False)
+    return len(shape) == len(traced) and all(a == b for a, b in pairs if isinstance(b, int))
+
+
+def example(val: Any, is_zero: bool = False) -> Any:
+    """Return a number, or a tensor that is empty or zero, at the sizes of a traced `val`."""
+    if isinstance(val, Tensor):
+        shape, strides = pytree.tree_map(example, (list(val.shape), list(val.stride())))
+        empty = torch.empty_strided(shape, strides, dtype=val.dtype)
+        return empty.zero_() if is_zero else empty
+    if isinstance(val, torch.SymInt):
+        return 2 if val.node.hint is None else int(val.node.hint)
+    return val

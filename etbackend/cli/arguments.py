@@ -67,7 +67,9 @@ def parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
     lower.add_argument("--data-path", metavar="PTD", help="write the weights to this file instead")
     lower.add_argument("--keep-zero-state", action="store_true", help="write out large zeros too")
-    lower.add_argument("--shared-arenas", action="store_true", help="the methods share one memory")
+    lower.add_argument(
+        "--shared-arenas", action="store_true", help="the application's methods share their memory"
+    )
     lower.add_argument("--artifacts", metavar="FOLDER", help="write the compiler's other files")
 
     explain = _lowering(command(commands.explain), measures=True)

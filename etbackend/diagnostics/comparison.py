@@ -167,7 +167,7 @@ def compare(
     running = narrowing.load(lowered, native)[method]
     options, program = {"tolerance": tolerance, "native": native}, lowered.exported_program(method)
     stepwise.check_edges(model, program, running.flatten(sequence[0], kwargs or {}))
-    ours, theirs = ([_copy((args, kwargs or {})) for args in sequence] for _ in range(2))
+    ours, theirs = ([tensors.clones((args, kwargs or {})) for args in sequence] for _ in range(2))
     # The runtime goes first, since it says best what is wrong with an input.
     results = [pytree.tree_leaves(running(*own[0], **own[1])) for own in ours]
     expected = _run_eagerly(model, method, theirs)
@@ -185,7 +185,7 @@ def compare(
     found = {place: numerics.difference(*pair, tolerance) for place, pair in pairs.items()}
     error = max((each.error for each in found.values()), default=0.0)
     mismatches = [Mismatch(*place, each.problem) for place, each in found.items() if each.problem]
-    flat = [running.flatten(*_copy((args, kwargs or {}))) for args in sequence]
+    flat = [running.flatten(*tensors.clones((args, kwargs or {}))) for args in sequence]
     if stepwise.has_integers(program):
         judged, culprit = stepwise.judge(lowered, method, flat, options | {"steps": steps}, narrow)
         plain = Comparison(False, len(sequence), error, tuple(mismatches), culprit)
@@ -236,11 +236,9 @@ def _run_eagerly(model: Any, method: str, calls: Sequence[Any]) -> list[list[Any
     copy = functools.cache(tensors.copy)  # Tensors hash by identity, so ties hold.
     with tracing.exclusively(), restoring_arrays(model), restoring(model), torch.no_grad():
         substitute(model, lambda found: copy(found.value))
-        return [pytree.tree_leaves(_copy(function(*args, **kwargs))) for args, kwargs in calls]
-
-
-def _copy(values: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
+        return [
+            pytree.tree_leaves(tensors.clones(function(*args, **kwargs))) for args, kwargs in calls
+        ]
 
 
 def _no_culprit(

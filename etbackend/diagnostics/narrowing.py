@@ -1,6 +1,6 @@
 """From a wrong output to the delegate, and then to the operators, that make it wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
 from etbackend import constraints, runtime
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import graphs, meta
 from etbackend._ir.reference import Reference
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import members
@@ -70,14 +70,9 @@ def narrow(
     calls: Sequence[Sequence[Any]],
     options: Mapping[str, Any],
 ) -> Culprit | None:
-    """Run the program with every intermediate value as an output, and check each step alone."""
-    manager = copy_manager(manager)
-    program = manager.exported_program(method)
-    reference = Reference(programs.copy_program(program))
-    taps = tap(program)
-    running = load(manager, options["native"])[method]
-    for number, inputs in enumerate(calls):
-        actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
+    """Check each step alone, on the values that the runtime gave it."""
+    reference = Reference(manager.exported_program(method))
+    for number, actual in enumerate(tapped(manager, method, calls, options["native"])):
 
         def check(node: fx.Node, expected: Any, actual: Mapping[str, Any] = actual) -> Any:
             if node.name not in actual:
@@ -87,18 +82,25 @@ def narrow(
             return actual[node.name]
 
         try:
-            reference(inputs, check)
+            reference(calls[number], check)
         except _Found as found:
             node, problem = found.args
             return blame(reference, number, node, problem, options)
     return None
 
 
-def tap(program: ExportedProgram) -> list[str]:
+def tapped(
+    manager: EdgeProgramManager, method: str, calls: Sequence[Sequence[Any]], native: bool | None
+) -> Iterator[dict[str, Any]]:
+    """Make each call in the runtime, and yield each tensor that it computes, by node name."""
+    manager = copy_manager(manager)
+    program = manager.exported_program(method)
     computed = [node for node in program.graph.nodes if node.op == "call_function"]
-    nodes = [node for node in computed if isinstance(node.meta.get("val"), Tensor)]
-    return_too(program, nodes)
-    return [node.name for node in nodes]
+    nodes = {node.name: node for node in computed if isinstance(node.meta.get("val"), Tensor)}
+    return_too(program, list(nodes.values()))
+    running = load(manager, native)[method]
+    for inputs in calls:
+        yield dict(zip(nodes, running.execute(inputs)[-len(nodes) :], strict=False))
 
 
 def return_too(program: ExportedProgram, nodes: Sequence[fx.Node]) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from etbackend import _text, numerics
+from etbackend import numerics
 from etbackend._compat import pytree
-from etbackend._ir import programs, quantization
+from etbackend._ir import programs, quantization, tensors
 from etbackend._ir.reference import Reference, as_calls
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
@@ -73,9 +73,9 @@ def signal_to_noise(
             exported[shapes] = Reference(programs.with_own_tensors(program))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
         record = _recorder({tap.reference for tap in taps}, wanted)
-        outputs = _run(exported[shapes], _inputs(args, kwargs, exported[shapes].program), record)
+        outputs = exported[shapes](_inputs(args, kwargs, exported[shapes].program), record)
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
-            results = _run(run, inputs, _comparer(taps, wanted, totals, is_alone))
+            results = run(tensors.clones(inputs), _comparer(taps, wanted, totals, is_alone))
             for index, (got, want) in enumerate(zip(results, outputs, strict=False)):
                 if isinstance(want, Tensor) and want.is_floating_point() and _is_like(got, want):
                     totals[index] += _energies(got, want)
@@ -102,29 +102,19 @@ def _energies(got: Tensor, want: Tensor) -> Tensor:
 def _is_like(given: Any, val: Any) -> bool:
     if not isinstance(given, Tensor) or not isinstance(val, Tensor):
         return isinstance(given, Tensor) == isinstance(val, Tensor)
-    sizes = zip(given.shape, val.shape, strict=False)
-    fits = all(size == own for own, size in sizes if isinstance(size, int))
-    return fits and (given.dtype, given.dim()) == (val.dtype, val.dim())
-
-
-def _run(reference: Reference, inputs: Sequence[Any], observe: Callable[..., Any]) -> list[Any]:
-    return reference(pytree.tree_map_only(Tensor, Tensor.clone, inputs), observe)
+    return given.dtype == val.dtype and tensors.fits(given.shape, val.shape)
 
 
 def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
     inputs = pytree.tree_leaves((args, programs.in_its_order(program, kwargs)))
     vals = programs.input_vals(program)
     if len(inputs) != len(vals) or not all(map(_is_like, inputs, vals)):
-        given, wanted = (", ".join(map(_kind, each)) for each in (inputs, vals))
+        given, wanted = (", ".join(map(tensors.kind, each)) for each in (inputs, vals))
         raise EtBackendError(
             f"The program takes {wanted}, and the model is given {given}. Give inputs like the "
             "example, and a program that was quantized without integer_io."
         )
-    return inputs
-
-
-def _kind(x: Any) -> str:
-    return _text.signature(x.dtype, x.shape) if isinstance(x, Tensor) else type(x).__name__
+    return tensors.clones(inputs)
 
 
 def _recorder(names: set[str], values: dict[str, Tensor]) -> Callable[..., Any]:

@@ -24,7 +24,6 @@ from etbackend.compiling import read_graph
 from etbackend.diagnostics import narrowing, repro
 from etbackend.diagnostics.narrowing import Culprit
 from etbackend.errors import EtBackendError, summary
-from etbackend.lowering.manager import copy_manager
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.quantization import edges_of
 
@@ -107,16 +106,10 @@ def judge(
     wants_repro: bool,
 ) -> tuple[list[Judged], Culprit | None]:
     """Return the integer operators, the worst first, and whatever is most at fault."""
-    manager = copy_manager(manager)
-    program = manager.exported_program(method)
-    reference = _Stepwise(programs.copy_program(program), options)
-    taps = narrowing.tap(program)
-    running = narrowing.load(manager, options["native"])[method]
-    elsewhere = None
-    for number, inputs in enumerate(calls):
+    reference, elsewhere = _Stepwise(manager.exported_program(method), options), None
+    for number, actual in enumerate(narrowing.tapped(manager, method, calls, options["native"])):
         reference.call = number
-        actual = dict(zip(taps, running.execute(inputs)[-len(taps) :], strict=False))
-        faults = reference.check(inputs, actual)
+        faults = reference.check(calls[number], actual)
         if faults and not elsewhere:
             elsewhere = reference.blame(*faults[0])
     judged = sorted(reference.findings.values(), key=lambda each: each.rank, reverse=True)

@@ -1,7 +1,6 @@
 """Recompute the constants that a pass may have folded, to learn what they were made from."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node, Tracer
 from etbackend import _compat
 from etbackend._ir.attributes import named_tensors
 from etbackend._ir.quantization import operator_name
+from etbackend._ir.tensors import example
 from etbackend.fx.attributes import fetch, share_copy
 from etbackend.fx.quantized import stored
 from etbackend.fx.strays import register_stray_tensors
@@ -37,16 +37,10 @@ def _trace(graph_module: GraphModule, model: nn.Module) -> GraphModule:
         tracer = Tracer()
         tracer.proxy_buffer_attributes = True
         return GraphModule(twin, tracer.trace(twin))
-    args, kwargs = [_example(value) for value in inputs], {}
+    args, kwargs = [example(value, is_zero=True) for value in inputs], {}
     if spec := _compat.input_spec(graph_module):
         args, kwargs = spec.unflatten(args)
     return torch.export.export(twin, tuple(args), kwargs).module()
-
-
-def _example(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return torch.zeros([_example(size) for size in value.shape], dtype=value.dtype)
-    return value.node.hint if isinstance(value, torch.SymInt) else value
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from etbackend.forms.form import Choices, Form
 from etbackend.forms.wrap import wrap
 from etbackend.legalization import fusing, regrets, simplifying
 from etbackend.legalization.budget import Weight, facts_of
-from etbackend.legalization.cancel import cancel, worklist
+from etbackend.legalization.cancel import Canceller
 from etbackend.legalization.choosing import Job
 from etbackend.legalization.writing import Writer, Written
 from etbackend.rewrites.rule import Declined
@@ -89,12 +89,12 @@ class Attempt:
                 meta.leave_out(copies[node], REWRITE, Reason(reason))
 
     def _cancel_after_rewriting(self) -> None:
-        work = worklist(self.program, self._target, self._job.budget.store)
+        work = Canceller(self.program, self._target, self._job.budget.store)
         work.folds_weights = bool(self.rewrites)
         work.disposable.update(part for rewrite in self.rewrites for part in rewrite.parts)
         for node, refusal in self._job.refusals.items():
             (work.disposable if meta.is_rewritable(refusal) else work.fixed).add(self._copies[node])
-        cancel(work, self._target)
+        work.cancel()
 
     def _unfused(self, outline: Outline) -> Vetoes:
         fused = {part.fx for unit in outline.units for part in unit.parts[1:]}
@@ -116,11 +116,11 @@ class Attempt:
         if not required:
             return []
         optional = self._also_taken_in(form, [u for u in units if form.name not in u.assumed])
-        work = worklist(self.program, self._target, self._job.budget.store, form)
+        work = Canceller(self.program, self._target, self._job.budget.store, form)
         chosen = form.choose(Choices(units, required, optional, outline.refusals), work)
         wrapped = wrap(chosen, form, inner, work)
         self._show(f"wrap_{form.name}")
-        cancel(work, self._target, form)
+        work.cancel()
         simplifying.end_step(f"cancel_{form.name}", self.program, self._target)
         return wrapped
 

@@ -19,44 +19,42 @@ from etbackend.target import Target
 Step = Callable[[fx.Node, Worklist], None]
 
 
-def worklist(
-    program: ExportedProgram, target: Target, store: Store, new: Form | None = None
-) -> Worklist:
-    """Return one in which nothing is disposable, but for the conversions of a `new` form."""
-    forms = target.forms
+class Canceller(Worklist):
+    """At first nothing is disposable, but for the conversions of a `new` exact form."""
 
-    def commutes(node: fx.Node) -> bool:
-        return any(form.converts(node) and form.commutes(node) for form in forms)
+    def __init__(
+        self, program: ExportedProgram, target: Target, store: Store, new: Form | None = None
+    ) -> None:
+        def commutes(node: fx.Node) -> bool:
+            return any(form.converts(node) and form.commutes(node) for form in target.forms)
 
-    work = Worklist(program, target, store, commutes)
-    units = Units(Views(programs.stored(program)), forms)
-    for body in graphs.bodies(program.graph_module):
-        work.fixed.update(units.owners(body.graph))
-    if new:
-        work.suffix = new.suffix
-        work.disposable = set(filter(new.converts, graphs.operators(program.graph_module)))
-    return work
+        super().__init__(program, target, store, commutes)
+        active = (f for f in target.forms if f is new or (f.edits and not f.is_exact))
+        self._forms = [Rank(), Width(), *active]
+        units = Units(Views(programs.stored(program)), target.forms)
+        for body in graphs.bodies(program.graph_module):
+            self.fixed.update(units.owners(body.graph))
+        if new:
+            self.suffix = new.suffix
+            self.disposable = set(filter(new.converts, graphs.operators(program.graph_module)))
 
+    def cancel(self) -> None:
+        """Apply the steps of rank, width, integers and the new form, until none applies.
 
-def cancel(work: Worklist, target: Target, new: Form | None = None) -> None:
-    """Apply the steps of rank, width, integers and a `new` exact form, until none applies.
-
-    A step runs only when the earlier ones have nothing left to do. So a conversion is folded before
-    it is merged, and nothing is moved past one that would have cancelled.
-    """
-    active = (form for form in target.forms if form is new or (form.edits and not form.is_exact))
-    forms = [Rank(), Width(), *active]
-    work.disposable -= work.fixed
-    steps: list[tuple[Form, Step]] = [(form, form.fold) for form in forms]
-    for form in forms:
-        steps += [(form, form.merge), (form, _drop_or_share)]
-    steps += [(form, form.move_past) for form in forms]
-    work.changed = graphs.operators(work.program.graph_module)[::-1]
-    while work.changed:
-        _drain(work, steps)
-        work.editor.finish()
-        for form in forms:
-            form.finish(work)
+        A step runs only when the earlier ones have nothing left to do. So a conversion is folded
+        before it is merged, and nothing is moved past one that would have cancelled.
+        """
+        self.disposable -= self.fixed
+        steps: list[tuple[Form, Step]] = [(form, form.fold) for form in self._forms]
+        for form in self._forms:
+            steps += [(form, form.merge), (form, _drop_or_share)]
+        steps += [(form, form.move_past) for form in self._forms]
+        self.changed = graphs.operators(self.program.graph_module)[::-1]
+        while self.changed:
+            _drain(self, steps)
+            self.editor.finish()
+            for form in self._forms:
+                form.finish(self)
 
 
 def _drain(work: Worklist, steps: Sequence[tuple[Form, Step]]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.node import map_arg
 
 from etbackend._compat import pytree
-from etbackend._ir import decomposition
+from etbackend._ir import tensors
 from etbackend.errors import EtBackendError, summary
 from etbackend.legalization.calls import Call
 from etbackend.numerics import difference
@@ -94,7 +94,7 @@ def _problem(
 def _sample(call: Call, change: Change, ends: tuple[int, int], generator: torch.Generator) -> Any:
     values = {}
     for node, fact in call.operands.items():
-        like = decomposition.example(node.meta["val"])
+        like = tensors.example(node.meta["val"])
         if fact.value is not None or not isinstance(like, Tensor):
             values[node] = like if fact.value is None else fact.value
         elif like.is_floating_point() or like.is_complex():

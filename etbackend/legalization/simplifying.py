@@ -25,7 +25,7 @@ from etbackend.legalization import idiom_matching
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget, Weight, facts_of
 from etbackend.legalization.calls import Call
-from etbackend.legalization.cancel import cancel, worklist
+from etbackend.legalization.cancel import Canceller
 from etbackend.legalization.search import Search
 from etbackend.legalization.searches import Searches
 from etbackend.legalization.writing import Writer
@@ -44,9 +44,9 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
     editing.sweep(program.graph_module)
     records += _absorb_into_layers(refusals, searches, budget, own)
     if records:
-        work = worklist(program, target, budget.store)
+        work = Canceller(program, target, budget.store)
         work.folds_weights = False
-        cancel(work, target)
+        work.cancel()
     end_step("simplify", program, target)
     log(program, target, records)
 

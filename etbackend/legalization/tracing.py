@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
-from etbackend import _compat, _text
+from etbackend import _compat
 from etbackend._compat import OpOverload, exir, pytree
-from etbackend._ir import binding, constants, graphs, traits
+from etbackend._ir import binding, constants, graphs, tensors, traits
 from etbackend._ir.prelude import SMALL
 from etbackend.backend.declarations import Unsupported
 from etbackend.backend.operators import overload, spellings
@@ -82,16 +82,12 @@ def _checked(found: tuple[Any, ...], call: Call) -> list[Tensor | None]:
     for index, wanted in enumerate(call.results):
         got = found[index] if wanted is not None and index < len(found) else None
         require(wanted is None or got is not None or index == 0)
-        if wanted is not None and _kind(got) != _kind(wanted):
-            raise TypeError(f"it gives {_kind(got)} where {_kind(wanted)} is expected")
+        if wanted is not None and tensors.kind(got) != tensors.kind(wanted):
+            raise TypeError(
+                f"it gives {tensors.kind(got)} where {tensors.kind(wanted)} is expected"
+            )
         results.append(got)
     return results
-
-
-def _kind(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return repr(value)
-    return _text.signature(value.dtype, map(exir.simplified, value.shape))
 
 
 class _Recorder(_compat.TorchDispatchMode):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from etbackend import _compat, _text
+from etbackend import _compat
 from etbackend._compat import pytree
 from etbackend._ir import tensors
 from etbackend._ir.attributes import Attribute, Path, attributes
@@ -105,14 +105,10 @@ def _write_back(
     result = pytree.tree_map_only(Tensor, detached, result)
     copies = []
     for place, (old, new) in writes.items():
-        if _kind(old) == _kind(new):
+        if tensors.kind(old) == tensors.kind(new):
             copies.append((old, detached(new)))
         else:
-            effects.misfits[place] = f"from {_kind(old)} to {_kind(new)}"
+            effects.misfits[place] = f"from {tensors.kind(old)} to {tensors.kind(new)}"
     for old, new in copies:
         old.copy_(new)
     return result
-
-
-def _kind(value: object) -> str:
-    return _text.signature(value.dtype, value.shape) if isinstance(value, Tensor) else repr(value)

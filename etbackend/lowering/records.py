@@ -7,7 +7,7 @@ import torch
 from executorch.exir import EdgeProgramManager
 
 from etbackend._compat import exir, pytree
-from etbackend._ir import programs
+from etbackend._ir import programs, tensors
 from etbackend.errors import EtBackendError
 from etbackend.passes.runner import Method
 
@@ -40,4 +40,4 @@ def checked_constants(given: object, methods: Collection[str]) -> dict[str, Any]
                     f"The constant method {name!r} would return {leaf!r}, which a .pte cannot "
                     "hold. Give numbers, strings, dtypes and tensors, or lists of them."
                 )
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), dict(given))
+    return tensors.clones(dict(given))

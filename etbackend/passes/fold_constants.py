@@ -5,7 +5,7 @@ import networkx
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import constants, editing, graphs, traits
+from etbackend._ir import constants, costs, editing, graphs, traits
 from etbackend._ir.constants import Constant, Store
 from etbackend._ir.traits import Trait
 from etbackend.backend.views import dim_order
@@ -59,7 +59,7 @@ def _constants(program: ExportedProgram, kept: Collection[fx.Node], counts_unrea
         if _is_needless_copy(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
             node.graph.erase_node(node)
-        elif not found.sources or sum(map(_nbytes, results)) <= size:
+        elif not found.sources or sum(map(costs.nbytes, results)) <= size:
             known[node] = found
     return known
 
@@ -78,7 +78,7 @@ def _worth_folding(known: Known) -> Iterator[list[fx.Node]]:
     for nodes in by_group.values():
         sources = {key: entry for node in nodes for key, entry in known[node].sources.items()}
         freed = sum(sources[key].tensor.nbytes for key in sources.keys() - staying)
-        added = sum({known[node].recipe: _nbytes(node) for node in nodes}.values())
+        added = sum({known[node].recipe: costs.nbytes(node) for node in nodes}.values())
         if added <= freed and all(isinstance(node.meta["val"], Tensor) for node in nodes):
             yield nodes
 
@@ -87,7 +87,3 @@ def _is_needless_copy(node: fx.Node) -> bool:
     if not traits.is_idle(node) or any(user.op == "output" for user in node.users):
         return False
     return dim_order(graphs.val(node.all_input_nodes[0])) == dim_order(node.meta["val"])
-
-
-def _nbytes(node: fx.Node) -> int:
-    return sum(val.numel() * val.element_size() for val in graphs.result_vals(node))

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir
 from etbackend._ir import editing, graphs, meta, programs, quantization, traits
 from etbackend._ir.constants import Store
-from etbackend.legalization.cancel import cancel, worklist
+from etbackend.legalization.cancel import Canceller
 from etbackend.legalization.idiom_matching import decomposed_linears
 from etbackend.passes.runner import Method
 from etbackend.target import integer_rules
@@ -60,9 +60,9 @@ def propagate_qdq(methods: Sequence[Method]) -> None:
     wanting = [(m, each) for m in methods for each in m.targets if each and integer_rules(each)]
     store = Store(method.program for method, _ in wanting)
     for method, target in wanting:
-        work = worklist(method.program, target, store)
+        work = Canceller(method.program, target, store)
         work.folds_weights = not method.keeps_transposes
-        cancel(work, target)
+        work.cancel()
 
 
 def mark_followers(program: ExportedProgram) -> None:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _progress
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import graphs, meta, programs, tensors
 from etbackend._ir.reference import Reference
 from etbackend.errors import EtBackendError, summary
 from etbackend.quantization import masks
@@ -46,7 +46,7 @@ def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:
     first = None
     for number, call in enumerate(calls):
         _progress.report(f"{doing} {number + 1} of {len(calls)}")
-        args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, call)
+        args, kwargs = tensors.clones(call)
         try:
             with torch.no_grad():
                 results = function(*args, **kwargs)
@@ -55,7 +55,7 @@ def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:
                 f"The model fails on calibration call {number} ({summary(error)}). Give inputs "
                 "that it can run."
             ) from error
-        first = first if number else pytree.tree_map_only(Tensor, Tensor.clone, results)
+        first = first if number else tensors.clones(results)
     return first
 
 

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _progress, _text
 from etbackend._compat import pytree
-from etbackend._ir import programs
+from etbackend._ir import programs, tensors
 from etbackend.errors import EtBackendError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -121,11 +121,16 @@ class _Input:
             )
         if x.dim() == val.dim() - 1:  # One member of a batch.
             x = x[None]
-        if x.dim() == val.dim() + 1 and _fits(x.shape[1:], val.shape):  # Several, stacked.
+        if x.dim() == val.dim() + 1 and tensors.fits(x.shape[1:], val.shape):  # Several, stacked.
             self.pieces, self.batches = x.unbind(), len(x)
-        elif _fits(x.shape, val.shape):
+        elif tensors.fits(x.shape, val.shape):
             self.pieces = (x,)
-        elif x.dim() == val.dim() and _fits(x.shape[1:], val.shape[1:]) and len(x) and len(val):
+        elif (
+            x.dim() == val.dim()
+            and tensors.fits(x.shape[1:], val.shape[1:])
+            and len(x)
+            and len(val)
+        ):
             # A short batch is filled up with rows that it has already.
             rows = torch.arange(math.ceil(len(x) / len(val)) * len(val)) % len(x)
             self.pieces, self.batches = x[rows].split(len(val)), len(x) / len(val)
@@ -138,12 +143,9 @@ class _Input:
         return self.pieces[0 if self.batches is None else index]
 
     def misfit(self) -> EtBackendError:
-        given, val = self.value, self._val
-        is_tensor = isinstance(given, Tensor)
-        kind = _text.signature(given.dtype, given.shape) if is_tensor else type(given).__name__
         return EtBackendError(
-            f"{self._place} is a {kind}, and the example is a "
-            f"{_text.signature(val.dtype, val.shape)}. Give samples like the example, with batches "
+            f"{self._place} is a {tensors.kind(self.value)}, and the example is a "
+            f"{tensors.kind(self._val)}. Give samples like the example, with batches "
             "of one size, or export with dynamic_shapes."
         )
 
@@ -155,11 +157,6 @@ def _batches(inputs: Sequence[_Input]) -> Iterator[list[Any]]:
         raise odd[0].misfit()
     for index in range(len(split[0].pieces) if split else 1):
         yield [each.piece(index) for each in inputs]
-
-
-def _fits(shape: Sequence[int], wanted: Sequence[Any]) -> bool:
-    pairs = zip(shape, wanted, strict=False)
-    return len(shape) == len(wanted) and all(a == b for a, b in pairs if isinstance(b, int))
 
 
 def _kind(x: Tensor) -> tuple[bool, bool]:

@@ -1,12 +1,10 @@
 """Training mode: refusing it, or going from it to a program for inference and back."""
 
-from typing import Any
-
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._ir import binding, decomposition, graphs, programs
+from etbackend._ir import binding, graphs, programs, tensors
 from etbackend.errors import EtBackendError, warn
 from etbackend.fx.attributes import share_copy
 from etbackend.lowering import capture, exporting
@@ -29,7 +27,7 @@ def export_for_inference(module: fx.GraphModule) -> ExportedProgram:
             "model, and export it in eval mode."
         )
     vals = [node.meta["val"] for node in inputs]
-    args, kwargs = structure.unflatten(list(map(_example, vals)))
+    args, kwargs = structure.unflatten([tensors.example(val, is_zero=True) for val in vals])
     shapes = exporting.dynamic_shapes_like(vals, args, kwargs)
     return capture.capture_one(module, args, kwargs, shapes)
 
@@ -84,8 +82,3 @@ def _leave_training(module: fx.GraphModule) -> bool:
                 module.graph.erase_node(step)
     module.recompile()
     return bool(found)
-
-
-def _example(val: Any) -> Any:
-    example = decomposition.example(val)
-    return example.zero_() if isinstance(example, Tensor) else example
