@@ -8,7 +8,7 @@ from support import Model, edge, operators
 from etbackend import AutoTagPartitioner
 from etbackend._ir import graphs, programs
 from etbackend._ir.constants import Store
-from etbackend.legalization.cancel import cancel, worklist
+from etbackend.legalization.cancel import Canceller
 
 pytestmark = pytest.mark.unit
 
@@ -23,10 +23,10 @@ def rounded(x):
 def cancelled(function, is_disposable=True):
     program = edge(Model(lambda m, x: function(x.sin()).cos()), (X,)).exported_program()
     target = AutoTagPartitioner(npu()).as_target()
-    work = worklist(program, target, Store([program]))
+    work = Canceller(program, target, Store([program]))
     if is_disposable:
         work.disposable.update(graphs.operators(program.graph_module))
-    cancel(work, target)
+    work.cancel()
     programs.restore_invariants(program)
     torch.testing.assert_close(program.module()(X), function(X.sin()).cos(), rtol=0, atol=0)
     return [name.split(".")[1].split("_")[0] for name in operators(program)[1:-1]]

@@ -3,13 +3,14 @@
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
-from support import Foreign, Model, delegated_ops, host_ops
+from support import Foreign, Model, delegated_ops, delegates, host_ops
 
 import etbackend
 from etbackend._ir import graphs, meta
 from etbackend.target import Outline, Target
 
 TAKEN = {"aten.add.Tensor", "aten.mul.Tensor", "aten.sigmoid.default"}
+FOR_PRODUCTS = {"aten.mm.default", "aten.permute_copy.default", "aten.view_copy.default"}
 
 
 class AsTarget(Target):
@@ -20,7 +21,7 @@ class AsTarget(Target):
         return {
             node: meta.Refusal(self.name, meta.Kind.UNDECLARED, "no", name, node.name)
             for node, name in names.items()
-            if name not in TAKEN
+            if name not in TAKEN | FOR_PRODUCTS
         }
 
     def plan(self, program, is_final=False):
@@ -34,7 +35,7 @@ class Vendor(Partitioner):
 
     def partition(self, program):
         for node in program.graph.nodes:
-            if graphs.op_name(node) in TAKEN:
+            if graphs.op_name(node) in TAKEN | FOR_PRODUCTS:
                 node.meta["delegation_tag"] = "all"
         tag_constant_data(program)
         return PartitionResult(program, {"all": DelegationSpec(Foreign.__name__, [])})
@@ -56,3 +57,13 @@ def test_its_graph_is_rewritten_for_it():
         "aten.neg.default",
         "aten.square.default",
     }
+
+
+def test_it_finds_a_weights_transpose_in_front_of_a_product():
+    model, x = torch.nn.Conv2d(4, 6, 1).eval(), torch.randn(1, 4, 3, 3)
+    lowered = etbackend.lower(model, (x,), Legalized())
+    (delegate,) = delegates(lowered)
+    (product,) = (n for n in delegate.original_module.graph.nodes if graphs.family(n) == "mm")
+    transpose = product.args[1]
+    assert (transpose.target, transpose.args[0].op) == (graphs.PERMUTE, "placeholder")
+    torch.testing.assert_close(lowered.exported_program().module()(x), model(x))

@@ -81,6 +81,23 @@ def test_a_tied_weight_is_stored_once(product):
     assert run.whole and len(run.pte) < 1.1 * model.table.weight.nbytes
 
 
+def test_a_weight_is_stored_once_if_only_one_of_its_products_is_rewritten():
+    def one_row(node):
+        return "mm" not in node.op or node.output.shape[0] == 1
+
+    model = Model(lambda m, x, y: (x @ m.w, y @ m.w), w=weight(128, 96))
+    backend = chip("mm view permute convolution", check=one_row)
+    run = Run(backend, model, (torch.randn(1, 128), torch.randn(5, 128)))
+    assert {"mm", "convolution"} <= set(run.whole) and len(run.pte) < 1.2 * model.w.nbytes
+
+
+def test_a_rewrite_does_not_give_the_host_three_casts_for_one_operator():
+    backend = chip("maximum add.Tensor", dtypes=(torch.float32, torch.int32))
+    run = Run(backend, Model(lambda m, x: (x + 1, x.argmax(1).maximum(x.argmin(1)))), (X,))
+    assert (run.delegates, run.host) == ([["add"]], ["argmax", "argmin", "maximum"])
+    assert "a rewrite would add more to the host than it took" in run.report
+
+
 def test_a_weight_is_not_folded_into_one_of_its_readers():
     def forward(m, x):
         return m.second(m.convolution(m.first(m.convolution(x))))

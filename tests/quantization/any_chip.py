@@ -68,7 +68,7 @@ class Simulator(Backend):
         return run
 
     def kernel(self, name, args, is_nhwc, dynamic):
-        first = next(iter(args))
+        first = "mat1" if "mat1" in args else next(iter(args))
         if "quantize_per_tensor" in name:
             return [args[first]]
         if dynamic:

@@ -105,6 +105,14 @@ def test_a_chip_gets_integer_nodes(schemes, form, bits, block):
 
 
 @slow
+@once
+def test_a_transposed_weight_takes_the_scales_of_its_blocks_along():
+    backend, model = chip(op("addmm", quantized=WEIGHT_INT4)), quantized(nn.Linear(64, 6))
+    run = Deployed(backend, model, (torch.randn(3, 64),), least=100)
+    assert run.whole == ["addmm"] and run.nodes[0].args["mat2"].quantization.block_size == (32, 1)
+
+
+@slow
 def test_what_is_refused_runs_on_the_host_and_stays_integers():
     backend = chip(op("linear", "embedding", quantized=WEIGHT_INT4), op("embedding", "relu"))
     model = language_model(bits=8)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported, op, pattern
 from etbackend.errors import EtBackendWarning
-from etbackend.quantization import INT8
+from etbackend.quantization import DYNAMIC_INT4, DYNAMIC_INT8, INT8, WEIGHT_INT4, WEIGHT_INT8
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -90,6 +90,42 @@ def test_a_net_in_one_dimension_keeps_few_transposes(backend, transposes, scheme
     x, given = torch.randn(2, 3, 20), backend(scheme)
     run = Deployed.quantized(given, line(), x) if scheme else Deployed(given, line(), (x,))
     assert run.whole.count("permute") == transposes
+
+
+@pytest.mark.parametrize("scheme", [None, INT8], ids=["float", "int8"])
+def test_an_image_keeps_its_layout_as_it_loses_and_gains_an_axis(scheme):
+    def forward(m, x):
+        return m.last(m.line(m.first(x).squeeze(2).relu()).unsqueeze(-1))
+
+    layers = {"first": nn.Conv2d(3, 4, (6, 1)), "line": nn.Conv1d(4, 4, 3)}
+    model = Model(forward, **layers, last=nn.Conv2d(4, 2, (3, 1)))
+    backend = npu(scheme, op("squeeze.dims", "unsqueeze", quantized=scheme and scheme.shared()))
+    run = Deployed.quantized(backend, model, X) if scheme else Deployed(backend, model, (X,))
+    assert run.whole.count("permute") == 2
+
+
+def test_an_operand_that_is_quantized_on_each_call_is_transposed_first():
+    declared = op("convolution", quantized=DYNAMIC_INT8), op("permute", "add.Tensor")
+    layers = {"a": nn.Conv2d(3, 4, 3), "b": nn.Conv2d(3, 4, 3)}
+    model = Model(lambda m, x: m.a(x) + m.b(x), **layers)
+    run = Deployed.quantized(chip(*declared, channels_last=True), model, X)
+    assert run.whole == ["permute", "convolution", "convolution", "add", "permute"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "transposes"), [(WEIGHT_INT8, 1), (WEIGHT_INT4, 2), (DYNAMIC_INT4, 2)]
+)
+def test_a_weight_takes_in_the_last_transpose_unless_it_has_blocks(scheme, transposes):
+    declared = op("addmm", quantized=scheme), op("convolution", "permute", "view.default")
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Flatten(), nn.Linear(192, 5))
+    run = Deployed.quantized(chip(*declared, channels_last=True, legalize=True), model, X)
+    assert run.whole.count("permute") == transposes
+
+
+def test_a_pools_unread_indices_have_its_layout_too():
+    backend = chip(op("max_pool2d_with_indices", "permute"), channels_last=True)
+    _, pool, _ = Deployed(backend, nn.MaxPool2d(2), (X,), least=100).nodes
+    assert [value.shape for value in pool.outputs] == [(2, 3, 4, 3)] * 2
 
 
 def test_a_chip_that_reduces_only_over_height_and_width_is_asked_in_nhwc():
