@@ -11,7 +11,6 @@ from etbackend.backend import Backend, Graph, base, device
 from etbackend.errors import EtBackendError, summary
 from etbackend.named_backend import NamedBackend
 from etbackend.runtime import bridge, native
-from etbackend.sample import SampleBackend
 
 
 class Lookups:
@@ -20,7 +19,7 @@ class Lookups:
     def __init__(self, backends: Backend | Iterable[Backend]) -> None:
         given = backends if isinstance(backends, Iterable) else [backends]
         registered = [runtime.backend for runtime in bridge.registered.values()]
-        known = (SampleBackend(), *registered, *map(base.instance, given))
+        known = (*registered, *map(base.instance, given))
         self._known = {backend.id: backend for backend in known}
 
     @functools.cached_property
