@@ -208,5 +208,5 @@ def split_state(owned: Mapping[str, list[Stored]], shared: Mapping[str, str]) ->
 
 def _fault(kind: str, entry: Stored, text: str) -> Fault:
     tensor = entry.tensor
-    about = f"{_text.signature(tensor.dtype, tensor.shape)}, {_text.size(tensor.nbytes)}"
+    about = f"{tensors.kind(tensor)}, {_text.size(tensor.nbytes)}"
     return Fault(kind, entry.name, f"{entry.name!r} ({about}) {text}")

@@ -1,4 +1,4 @@
-"""Questions about a tensor's memory."""
+"""Questions about a tensor's memory and type, and copies and examples of one."""
 
 import hashlib
 from collections.abc import Sequence

@@ -73,7 +73,8 @@ def signal_to_noise(
             exported[shapes] = Reference(programs.with_own_tensors(program))
         taps, wanted = finding.taps(quantized, exported[shapes].program), dict[str, Tensor]()
         record = _recorder({tap.reference for tap in taps}, wanted)
-        outputs = exported[shapes](_inputs(args, kwargs, exported[shapes].program), record)
+        in_its_order = _inputs(args, kwargs, exported[shapes].program)
+        outputs = exported[shapes](tensors.clones(in_its_order), record)
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
             results = run(tensors.clones(inputs), _comparer(taps, wanted, totals, is_alone))
             for index, (got, want) in enumerate(zip(results, outputs, strict=False)):
@@ -114,7 +115,7 @@ def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
             f"The program takes {wanted}, and the model is given {given}. Give inputs like the "
             "example, and a program that was quantized without integer_io."
         )
-    return tensors.clones(inputs)
+    return inputs
 
 
 def _recorder(names: set[str], values: dict[str, Tensor]) -> Callable[..., Any]:

@@ -111,7 +111,7 @@ class _Input:
             return
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             self.value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
-        if not isinstance(self.value, Tensor) or _kind(self.value) != _kind(val):
+        if not isinstance(self.value, Tensor) or _dtype_class(self.value) != _dtype_class(val):
             raise self.misfit()
         x = self.value.detach().to("cpu", val.dtype, copy=True)
         if x.isnan().any() or x.eq(math.inf).any():
@@ -121,16 +121,12 @@ class _Input:
             )
         if x.dim() == val.dim() - 1:  # One member of a batch.
             x = x[None]
+        has_its_rows = x.dim() == val.dim() and tensors.fits(x.shape[1:], val.shape[1:])
         if x.dim() == val.dim() + 1 and tensors.fits(x.shape[1:], val.shape):  # Several, stacked.
             self.pieces, self.batches = x.unbind(), len(x)
         elif tensors.fits(x.shape, val.shape):
             self.pieces = (x,)
-        elif (
-            x.dim() == val.dim()
-            and tensors.fits(x.shape[1:], val.shape[1:])
-            and len(x)
-            and len(val)
-        ):
+        elif has_its_rows and len(x) and len(val):
             # A short batch is filled up with rows that it has already.
             rows = torch.arange(math.ceil(len(x) / len(val)) * len(val)) % len(x)
             self.pieces, self.batches = x[rows].split(len(val)), len(x) / len(val)
@@ -159,6 +155,6 @@ def _batches(inputs: Sequence[_Input]) -> Iterator[list[Any]]:
         yield [each.piece(index) for each in inputs]
 
 
-def _kind(x: Tensor) -> tuple[bool, bool]:
-    """A dtype is converted only to one of its kind. Bytes for floats may be pixels, unscaled."""
+def _dtype_class(x: Tensor) -> tuple[bool, bool]:
+    """A dtype is converted only to one of its class. Bytes for floats may be pixels, unscaled."""
     return x.is_floating_point(), x.is_complex()

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etbackend import _compat, _text
+from etbackend import _compat
 from etbackend._compat import OpOverload, exir, pytree
+from etbackend._ir.tensors import kind
 from etbackend.errors import EtBackendError
 
 # Operators whose samples are filed under other names.
@@ -58,7 +59,7 @@ class Call:
         return pytree.tree_leaves(self.op(*self.args, **self.kwargs))
 
     def __str__(self) -> str:
-        shown = self.map(lambda x: _text.signature(x.dtype, x.shape))
+        shown = self.map(kind)
         parts = [*map(str, shown.args), *(f"{key}={x}" for key, x in shown.kwargs.items())]
         return f"{self.op}({', '.join(parts)})".replace("'", "")
 
