@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from etbackend.quantization import quantize
     from etbackend.rewrites import rewrite
     from etbackend.saving import save
+    from etbackend.simulation import Simulator
 
 __all__ = [
     "AutoTagPartitioner",
     "Backend",
     "EtBackendError",
     "OwnershipError",
+    "Simulator",
     "Unsupported",
     "compare",
     "explain",
@@ -47,6 +49,7 @@ _HOMES = {
     "quantization": ("quantize",),
     "rewrites": ("rewrite",),
     "saving": ("save",),
+    "simulation": ("Simulator",),
     **dict.fromkeys(("partitioners", "runtime", "sample", "serialization", "testing"), ()),
 }
 

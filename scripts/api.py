@@ -13,7 +13,7 @@ from typing import Any
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/api.md"
 PACKAGES = """backend cli diagnostics errors fx lowering numerics partitioners partitioning
-    quantization runtime runtime.native sample saving serialization testing"""
+    quantization runtime runtime.native sample saving serialization simulation testing"""
 MODULES = ["etbackend", *(f"etbackend.{name}" for name in PACKAGES.split())]
 _SPECIAL = ("__bool__", "__call__", "__enter__", "__getitem__")
 

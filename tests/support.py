@@ -119,3 +119,14 @@ class Foreign(BackendDetails):
     @staticmethod
     def preprocess(edge_program, compile_specs):
         return PreprocessResult(b"foreign")
+
+
+class Emitting(etbackend.Simulator):
+    """Also calls the declared methods, so that a test can look at the nodes that they get."""
+
+    def compile(self, graph):
+        for node in graph.nodes:
+            self.emit(node)
+        for value in graph.constants:
+            assert (value.data.dtype, value.data.shape) == (value.dtype, value.shape)
+        return super().compile(graph)

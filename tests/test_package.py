@@ -16,8 +16,8 @@ from support import ROOT, python
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
 LAYERS += ["rewrites", "forms", "matching", "target", "legalization", "host"]
 LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
-LAYERS += ["quantization", "runtime", "named_backend", "sample", "diagnostics", "testing", "cli"]
-LAYERS += ["__main__", "partitioners"]
+LAYERS += ["quantization", "runtime", "named_backend", "simulation", "sample", "diagnostics"]
+LAYERS += ["testing", "cli", "__main__", "partitioners"]
 
 
 def imports(path):

@@ -85,7 +85,7 @@ def _is_dead(node: fx.Node) -> bool:
 def _takes_any_layout(node: fx.Node) -> bool:
     """False for the results, control flow, delegates, and most operators that are not ATen's."""
     op = exir.unwrap(node.target)
-    is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops")
+    is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "dim_order_ops", "etbackend")
     if quantization.is_per_tensor(node):
         return True
     return is_aten and "as_strided" not in str(op) and not traits.obstacle(node)

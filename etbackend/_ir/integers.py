@@ -40,10 +40,10 @@ class Quantization:
         scale, zero_point = self._spread(real.dim())
         return ((real / scale).round() + zero_point).clamp(self.min, self.max).to(self.dtype)
 
-    def dequantize(self, integers: Tensor) -> Tensor:
-        """Return the real numbers, in float32."""
+    def dequantize(self, integers: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the real numbers."""
         scale, zero_point = self._spread(integers.dim())
-        return ((integers.double() - zero_point) * scale).float()
+        return ((integers.double() - zero_point) * scale).to(dtype)
 
     def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return how many elements along each dimension share a scale, in a tensor of this shape.

@@ -47,7 +47,7 @@ NAME = "etbackend_name"  # On a get_attr: the user's name for the tensor.
 ORIGINS = "etbackend_origins"  # On a computed constant: see `Stored.origins`.
 
 # Written by legalization.
-TABLE = "etbackend_table"  # On a stored tensor that was computed from shapes, and is no weight.
+PRECOMPUTED = "etbackend_precomputed"  # On a stored tensor that is made from shapes, not weights.
 _MERGED = "etbackend_merged"  # The handles of the other operators that a node has taken in.
 REWRITTEN = Mark("etbackend_rewritten")  # On the parts of a rewrite.
 _LEFT_OUT = Mark("etbackend_left_out")  # A `Reason` for each step that passed a node over.

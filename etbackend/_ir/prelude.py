@@ -34,5 +34,5 @@ def nodes(program: ExportedProgram) -> set[fx.Node]:
 def _is_table(entry: programs.Stored) -> bool:
     tensor = entry.tensor
     is_small = tensor.is_floating_point() and tensor.nbytes <= SMALL
-    is_table = tensor.dtype in INDEX_DTYPES or is_small or meta.TABLE in entry.node.meta
+    is_table = tensor.dtype in INDEX_DTYPES or is_small or meta.PRECOMPUTED in entry.node.meta
     return is_table and not entry.is_state

@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from etbackend.backend.graph import Node
 from etbackend.backend.operators import Operator, resolve
-from etbackend.backend.schemes import RESCALE, Scheme
+from etbackend.backend.schemes import RESCALE, TABLE, Scheme
 from etbackend.errors import EtBackendError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -64,7 +64,7 @@ def op(
     *operators: Operator,
     check: Check | None = None,
     preserve: bool = True,
-    quantized: Scheme | None = None,
+    quantized: Scheme | Sequence[Scheme] | None = None,
 ) -> Callable[[Method], Method]:
     """Declare that the decorated method emits these operators.
 
@@ -73,16 +73,18 @@ def op(
         check: Called with the `Node`, or with the backend and the node if it takes two
             arguments. Returns True, or False or `Unsupported(reason)` to leave it to the host.
         preserve: Keep the operator whole where ExecuTorch would decompose it.
-        quantized: Declare the operator's integer form in this scheme. An operator may have one
-            declaration in float, and one for each scheme. The first that fits takes a node.
+        quantized: Declare the operator's integer form in this scheme, or in each of a list in order
+            of preference. An operator may have one declaration in float, and one for each scheme.
     """
     if not operators:
         raise EtBackendError('@op needs at least one operator, as in @op("aten.relu").')
-    return _declare(Declaration((resolve(operators),), check, preserve, quantized))
+    return _declare(Declaration((resolve(operators),), check, preserve), quantized)
 
 
 def pattern(
-    *steps: Operator | list[Operator], check: Check | None = None, quantized: Scheme | None = None
+    *steps: Operator | list[Operator],
+    check: Check | None = None,
+    quantized: Scheme | Sequence[Scheme] | None = None,
 ) -> Callable[[Method], Method]:
     """Declare that the decorated method emits a chain of operators, taken whole or not at all.
 
@@ -92,29 +94,39 @@ def pattern(
     """
     if len(steps) < 2:
         raise EtBackendError("@pattern needs at least two steps. For one operator, use @op.")
-    return _declare(Declaration(tuple(map(resolve, steps)), check, True, quantized))
+    return _declare(Declaration(tuple(map(resolve, steps)), check, True), quantized)
 
 
 def declared_on(method: object) -> tuple[Declaration, ...]:
     return getattr(method, "__etbackend_declarations__", ())
 
 
-def _declare(declaration: Declaration) -> Callable[[Method], Method]:
-    if not isinstance(declaration.scheme, Scheme | None):
-        raise EtBackendError(
-            f"`quantized` takes a scheme, not {declaration.scheme!r}. "
-            "Give one such as etbackend.quantization.INT8."
-        )
-    if declaration.scheme and declaration.scheme.operand and declaration.steps != ({RESCALE},):
+def _declare(declaration: Declaration, quantized: Any) -> Callable[[Method], Method]:
+    schemes = [None] if quantized is None else _schemes_in(quantized)
+    if any(each and each.operand for each in schemes) and declaration.steps != ({RESCALE},):
         raise EtBackendError(
             "Only RESCALE reads one scheme and writes another. Declare it in an @op of its own."
         )
+    has_table = any(TABLE in step for step in declaration.steps)
+    if has_table and not all(each and each.is_static for each in schemes):
+        raise EtBackendError("A TABLE looks up integers. Declare it with a scheme such as INT8.")
+    declared = [replace(declaration, scheme=each) for each in schemes]
 
     def decorate(method: Method) -> Method:
-        vars(method)["__etbackend_declarations__"] = (declaration, *declared_on(method))
+        vars(method)["__etbackend_declarations__"] = (*declared, *declared_on(method))
         return method
 
     return decorate
+
+
+def _schemes_in(quantized: object) -> list[Any]:
+    given = list(quantized) if isinstance(quantized, list | tuple) else [quantized]
+    if not given or not all(isinstance(each, Scheme) for each in given):
+        raise EtBackendError(
+            f"`quantized` takes a scheme or a list of them, not {quantized!r}. "
+            "Give one such as etbackend.quantization.INT8."
+        )
+    return list(dict.fromkeys(given))
 
 
 def reason_in(answer: object, asked: str, subject: Node | None = None) -> str | None:

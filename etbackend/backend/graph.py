@@ -1,7 +1,7 @@
 """The graph that a backend sees: values, nodes, and the partition that they form."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from etbackend import _text
+from etbackend._ir import tables
 from etbackend._ir.integers import Quantization
 from etbackend.backend.schemes import Scheme
 from etbackend.backend.weights import WeightStore
@@ -117,6 +118,13 @@ class Node:
     def output(self) -> Value:
         """The first result, which for most operators is the only one."""
         return self.outputs[0]
+
+    @property
+    def function(self) -> Callable[[Tensor], Tensor]:
+        """For a `TABLE`, what it computes of real numbers. Give it to `lookup_table`."""
+        if self.op != tables.NAME:
+            raise EtBackendError(f"{self.op} is no TABLE, and has no function. Go by its `op`.")
+        return tables.function(self.args["steps"])
 
     @property
     def label(self) -> str:

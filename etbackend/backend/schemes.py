@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from etbackend._ir import tables
 from etbackend.errors import EtBackendError
 
 
@@ -129,6 +130,8 @@ class Scheme:
 
 RESCALE = "quantized_decomposed.quantize_per_tensor.default"
 """Declared with a scheme, the operator that takes integers from one scale to another."""
+TABLE = tables.NAME
+"""Declared with a scheme, any function of one tensor, element by element. See `Node.function`."""
 
 _CHANNELS = Integers(8, symmetric=True, narrow=True, per="channel")
 _BLOCKS = Integers(4, symmetric=True, block_size=32)
@@ -145,6 +148,8 @@ INT8_INT4 = Scheme(Integers(8), Integers(4, symmetric=True, per="channel"))
 """`INT8`, with weights of 4 bits."""
 INT16 = Scheme(Integers(16, symmetric=True), _CHANNELS)
 """`INT8`, with symmetric int16 activations."""
+INT16_INT4 = Scheme(INT16.activations, INT8_INT4.weights)
+"""`INT16`, with weights of 4 bits."""
 WEIGHT_INT8 = Scheme(None, _CHANNELS)
 """Floats, with the weights of `INT8`."""
 WEIGHT_INT4 = Scheme(None, _BLOCKS)

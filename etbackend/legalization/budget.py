@@ -53,7 +53,7 @@ def facts_of(program: ExportedProgram, own: Collection[Weight], most: int) -> di
     facts = dict.fromkeys(prelude.nodes(program), Fact(Role.PRELUDE))
     for node, entry in programs.stored(program).items():
         tensor = entry.tensor
-        is_small_table = meta.TABLE in node.meta and tensor.nbytes <= prelude.SMALL
+        is_small_table = meta.PRECOMPUTED in node.meta and tensor.nbytes <= prelude.SMALL
         is_read = tensor.numel() == 1 or tensor.dtype in prelude.INDEX_DTYPES or is_small_table
         if entry.is_state:
             continue

@@ -146,7 +146,7 @@ def _fold_tables(
     values: dict[str, Any] = {}
     for node in reversed(folded):
         table = budget.store.hold(known[node], node, f"{graphs.users_call(node)[1]}_table", values)
-        table.meta[meta.TABLE] = True
+        table.meta[meta.PRECOMPUTED] = True
         node.replace_all_uses_with(table)
     return [graphs.rewrite_of(node, "computed ahead of time") for node in refusals if node in gone]
 

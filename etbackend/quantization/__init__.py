@@ -10,7 +10,9 @@ from etbackend.backend.schemes import (
     INT8_PER_TENSOR,
     INT8_SYMMETRIC,
     INT16,
+    INT16_INT4,
     RESCALE,
+    TABLE,
     UINT8,
     WEIGHT_INT4,
     WEIGHT_INT8,
@@ -18,7 +20,14 @@ from etbackend.backend.schemes import (
     Integers,
     Scheme,
 )
-from etbackend.quantization.arithmetic import activation_bounds, fixed_point, lookup_table, rescale
+from etbackend.quantization.arithmetic import (
+    activation_bounds,
+    fixed_point,
+    interpolate,
+    interpolated_table,
+    lookup_table,
+    rescale,
+)
 from etbackend.quantization.edges import Edges, edges_of, with_integer_io
 from etbackend.quantization.packing import pack, unpack
 from etbackend.quantization.pipeline import quantize
@@ -33,7 +42,9 @@ __all__ = [
     "INT8_PER_TENSOR",
     "INT8_SYMMETRIC",
     "INT16",
+    "INT16_INT4",
     "RESCALE",
+    "TABLE",
     "UINT8",
     "WEIGHT_INT4",
     "WEIGHT_INT8",
@@ -46,6 +57,8 @@ __all__ = [
     "activation_bounds",
     "edges_of",
     "fixed_point",
+    "interpolate",
+    "interpolated_table",
     "lookup_table",
     "pack",
     "quantize",

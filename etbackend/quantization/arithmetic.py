@@ -52,12 +52,41 @@ def lookup_table(
 
     Where the function is not defined, the entry stands for 0.
     """
+    return _entries(function, torch.arange(operand.min, operand.max + 1), operand, result)
+
+
+def interpolated_table(
+    function: Callable[[Tensor], Tensor], operand: Quantization, result: Quantization
+) -> Tensor:
+    """Return the 513 entries of a table on int16, as TOSA and Ethos-U have it.
+
+    They are the results for every 128th integer, from -32768 up to 32768.
+    """
+    if operand.dtype != torch.int16:
+        raise EtBackendError(
+            f"An interpolated table reads int16, and this operand is {operand.dtype}. Use "
+            "lookup_table for it."
+        )
+    return _entries(function, torch.arange(-(2**15), 2**15 + 1, 128), operand, result)
+
+
+def interpolate(table: Tensor, integers: Tensor) -> Tensor:
+    """Look up int16 in an `interpolated_table`: the low seven bits weigh two neighbours."""
+    place = integers.long() + 2**15
+    below, above = table.long()[place >> 7], table.long()[(place >> 7) + 1]
+    return (below + ((above - below) * (place & 127) + 64 >> 7)).to(table.dtype)
+
+
+def _entries(
+    function: Callable[[Tensor], Tensor],
+    integers: Tensor,
+    operand: Quantization,
+    result: Quantization,
+) -> Tensor:
     if operand.scale.dim() or result.scale.dim():
         raise EtBackendError("A table needs one scale for its operand, and one for its result.")
-    real = (
-        torch.arange(operand.min, operand.max + 1).double() - operand.zero_point
-    ) * operand.scale
-    return result.quantize(function(real).nan_to_num(0.0, math.inf, -math.inf))
+    real = function(operand.dequantize(integers, torch.float64))
+    return result.quantize(real.nan_to_num(0.0, math.inf, -math.inf))
 
 
 def activation_bounds(node: Node) -> tuple[int, int]:

@@ -7,10 +7,10 @@ from etbackend import Backend, Unsupported, op, serialization
 from etbackend.backend import Executor, Graph, Node, Weights, kernel_lookup
 from etbackend.quantization import DYNAMIC_INTX, WEIGHT_INTX
 from etbackend.runtime.native import LOADER, fallback_kernels
-from etbackend.sample import packed
-from etbackend.sample.interpreter import Interpreter
+from etbackend.sample import packed, packed_kernels
 from etbackend.sample.operators import COMPLEX, CORE, WHOLE
 from etbackend.sample.own_kernels import has_own_kernel
+from etbackend.simulation import Interpreter
 
 
 def _can_run(node: Node) -> bool | Unsupported:
@@ -58,7 +58,7 @@ class SampleBackend(Backend):
         return () if type(self) is SampleBackend else None
 
     def load(self, blob: bytes, weights: Weights) -> Executor:
-        return Interpreter(serialization.read(blob, weights))
+        return Interpreter(serialization.read(blob, weights), CORE | WHOLE, packed_kernels.KERNELS)
 
     @kernel_lookup
     def _registry_kernels(self, blob: bytes) -> set[str]:

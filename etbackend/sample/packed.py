@@ -31,7 +31,7 @@ def can_pack(node: Node) -> bool | Unsupported:
         return Unsupported("a zero point of its weight does not fit in int8")
     if (node.least_scale or 0) > torch.finfo(node.output.dtype).tiny:
         return Unsupported("its tokens' scales have an eps, which the format has no place for")
-    reason = serialization.why_not_writable(replace(node, scheme=None))
+    reason = serialization.why_not_writable(node)
     return Unsupported(reason) if reason else True
 
 

@@ -1,5 +1,6 @@
 """The Python runtime's kernels for packed weights. They unpack only the rows that are in use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +78,7 @@ def _round_tokens(x: Tensor) -> Tensor:
     return (((x * scale.reciprocal()).round() + zero_point).clamp(-128, 127) - zero_point) * scale
 
 
-KERNELS = {
+KERNELS: dict[str, Callable[..., Tensor]] = {
     "etbackend.packed_embedding.default": _embedding,
     "etbackend.packed_linear.default": _linear,
 }

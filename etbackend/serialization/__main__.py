@@ -7,7 +7,9 @@ from pathlib import Path
 from etbackend._files import write_texts
 from etbackend.serialization import generate_python, schema_path
 
-_UNCALLED = re.compile(r".*(AsNumpy|IsNone|Identifier|Trailer|SizeOf|Start(?!State).+|RootAs.+)")
+_UNCALLED = re.compile(
+    r".*((?<!Scales)(?<!Points)AsNumpy|IsNone|Identifier|Trailer|SizeOf|Start(?!State).+|RootAs.+)"
+)
 
 
 def bindings() -> str:

@@ -5,12 +5,13 @@ import torch
 from etbackend.serialization import graph_generated as fb
 
 IDENTIFIER = b"ETBG"
-VERSION = 2
+VERSION = 3
 """The newest format version that this release writes and reads."""
 
 FIRST_VERSION = 1
 SINCE = {"etbackend.packed_linear.default": 2, "etbackend.packed_embedding.default": 2}
 """The operators that the first lacks. A blob has the lowest version that has all of its own."""
+INTEGER_NODES_SINCE = 3
 
 MAX_RANK = 16  # ExecuTorch's own limit.
 MAX_NODES = 1 << 20

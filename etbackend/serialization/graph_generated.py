@@ -39,6 +39,112 @@ class Kind(object):
     Layout = 10
     Device = 11
 
+class Quantization(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Quantization()
+        x.Init(buf, n + offset)
+        return x
+
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    def Scales(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 8))
+        return 0
+
+    def ScalesAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Float64Flags, o)
+        return 0
+
+    def ScalesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    def ZeroPoints(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 8))
+        return 0
+
+    def ZeroPointsAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Int64Flags, o)
+        return 0
+
+    def ZeroPointsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    def Min(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
+        return 0
+
+    def Max(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
+        return 0
+
+    def Axis(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, o + self._tab.Pos)
+        return -1
+
+    def BlockSize(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 8))
+        return 0
+
+    def BlockSizeLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+def QuantizationStart(builder):
+    builder.StartObject(6)
+
+def QuantizationAddScales(builder, scales):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(scales), 0)
+
+def QuantizationAddZeroPoints(builder, zeroPoints):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(zeroPoints), 0)
+
+def QuantizationAddMin(builder, min):
+    builder.PrependInt64Slot(2, min, 0)
+
+def QuantizationAddMax(builder, max):
+    builder.PrependInt64Slot(3, max, 0)
+
+def QuantizationAddAxis(builder, axis):
+    builder.PrependInt32Slot(4, axis, -1)
+
+def QuantizationAddBlockSize(builder, blockSize):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(blockSize), 0)
+
+def QuantizationEnd(builder):
+    return builder.EndObject()
+
 class Value(object):
     __slots__ = ['_tab']
 
@@ -115,8 +221,17 @@ class Value(object):
             return self._tab.String(o + self._tab.Pos)
         return None
 
+    def Quantization(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Quantization()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
 def ValueStart(builder):
-    builder.StartObject(7)
+    builder.StartObject(8)
 
 def ValueAddName(builder, name):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
@@ -138,6 +253,9 @@ def ValueAddDimOrder(builder, dimOrder):
 
 def ValueAddDataKey(builder, dataKey):
     builder.PrependUOffsetTRelativeSlot(6, flatbuffers.number_types.UOffsetTFlags.py_type(dataKey), 0)
+
+def ValueAddQuantization(builder, quantization):
+    builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(quantization), 0)
 
 def ValueEnd(builder):
     return builder.EndObject()
@@ -226,6 +344,179 @@ def ArgumentAddItems(builder, items):
 def ArgumentEnd(builder):
     return builder.EndObject()
 
+class Integers(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Integers()
+        x.Init(buf, n + offset)
+        return x
+
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    def Bits(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint8Flags, o + self._tab.Pos)
+        return 0
+
+    def IsSigned(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def Symmetric(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def Narrow(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def Per(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    def BlockSize(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+def IntegersStart(builder):
+    builder.StartObject(6)
+
+def IntegersAddBits(builder, bits):
+    builder.PrependUint8Slot(0, bits, 0)
+
+def IntegersAddIsSigned(builder, isSigned):
+    builder.PrependBoolSlot(1, isSigned, 0)
+
+def IntegersAddSymmetric(builder, symmetric):
+    builder.PrependBoolSlot(2, symmetric, 0)
+
+def IntegersAddNarrow(builder, narrow):
+    builder.PrependBoolSlot(3, narrow, 0)
+
+def IntegersAddPer(builder, per):
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(per), 0)
+
+def IntegersAddBlockSize(builder, blockSize):
+    builder.PrependUint32Slot(5, blockSize, 0)
+
+def IntegersEnd(builder):
+    return builder.EndObject()
+
+class Scheme(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Scheme()
+        x.Init(buf, n + offset)
+        return x
+
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    def Activations(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Integers()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    def Weights(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Integers()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    def Operand(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Integers()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    def Dynamic(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def SharesScale(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def AsGiven(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def FixedScale(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return 0.0
+
+    def FixedZeroPoint(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
+        return 0
+
+def SchemeStart(builder):
+    builder.StartObject(8)
+
+def SchemeAddActivations(builder, activations):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(activations), 0)
+
+def SchemeAddWeights(builder, weights):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(weights), 0)
+
+def SchemeAddOperand(builder, operand):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(operand), 0)
+
+def SchemeAddDynamic(builder, dynamic):
+    builder.PrependBoolSlot(3, dynamic, 0)
+
+def SchemeAddSharesScale(builder, sharesScale):
+    builder.PrependBoolSlot(4, sharesScale, 0)
+
+def SchemeAddAsGiven(builder, asGiven):
+    builder.PrependBoolSlot(5, asGiven, 0)
+
+def SchemeAddFixedScale(builder, fixedScale):
+    builder.PrependFloat64Slot(6, fixedScale, 0.0)
+
+def SchemeAddFixedZeroPoint(builder, fixedZeroPoint):
+    builder.PrependInt64Slot(7, fixedZeroPoint, 0)
+
+def SchemeEnd(builder):
+    return builder.EndObject()
+
 class Node(object):
     __slots__ = ['_tab']
 
@@ -304,8 +595,29 @@ class Node(object):
             return self._tab.VectorLen(o)
         return 0
 
+    def ChannelsLast(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    def Scheme(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Scheme()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    def LeastScale(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
 def NodeStart(builder):
-    builder.StartObject(6)
+    builder.StartObject(9)
 
 def NodeAddOp(builder, op):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(op), 0)
@@ -324,6 +636,15 @@ def NodeAddOutputs(builder, outputs):
 
 def NodeAddParts(builder, parts):
     builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(parts), 0)
+
+def NodeAddChannelsLast(builder, channelsLast):
+    builder.PrependBoolSlot(6, channelsLast, 0)
+
+def NodeAddScheme(builder, scheme):
+    builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(scheme), 0)
+
+def NodeAddLeastScale(builder, leastScale):
+    builder.PrependFloat64Slot(8, leastScale, None)
 
 def NodeEnd(builder):
     return builder.EndObject()

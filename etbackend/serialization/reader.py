@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from etbackend.backend import Dim, Graph, Node, Value, Weights
+from etbackend.backend import Dim, Graph, Node, Quantization, Value, Weights
+from etbackend.backend.schemes import Integers, Scheme
 from etbackend.errors import EtBackendError, IncompatibleBlobError
 from etbackend.serialization import format
 from etbackend.serialization import graph_generated as fb
@@ -103,7 +105,42 @@ class _Reader:
         value = Value(name, format.DTYPES[table.Dtype()], shape, tuple(order), table.IsScalar())
         largest = max(value.nbytes, *sizes, 0)
         _require(largest <= format.MAX_TENSOR_BYTES, f"{name!r} is larger than the limit")
-        return value
+        form = table.Quantization()
+        return replace(value, quantization=self.quantization(form, value)) if form else value
+
+    def quantization(self, table: Any, value: Value) -> Quantization:
+        sizes, axis = value.max_shape, table.Axis() if table.Axis() >= 0 else None
+        block_size = tuple(self.vector(table, "BlockSize", int)) or None
+        shape = [] if axis is None else [sizes[axis]]
+        if block_size:
+            _require(min(block_size) > 0, f"{value.name!r} has bad blocks")
+            shape = [whole // part for whole, part in zip(sizes, block_size, strict=True)]
+        self.spend(table.ScalesLength() + table.ZeroPointsLength())
+        scale = torch.tensor(np.reshape(table.ScalesAsNumpy(), shape), dtype=torch.float64)
+        zero_point = torch.zeros(shape, dtype=torch.int64)
+        if table.ZeroPointsLength():
+            zero_point = torch.tensor(np.reshape(table.ZeroPointsAsNumpy(), shape))
+        low, high, limits = table.Min(), table.Max(), torch.iinfo(value.dtype)
+        is_usable = bool(scale.isfinite().all() and scale.gt(0).all())
+        _require(
+            is_usable and limits.min <= low < high <= limits.max, f"{value.name!r} has bad scales"
+        )
+        return Quantization(value.dtype, scale, zero_point, low, high, axis, block_size)
+
+    def scheme(self, table: Any) -> Scheme:
+        kinds = (table.Activations(), table.Weights(), table.Operand())
+        fixed = (table.FixedScale(), table.FixedZeroPoint()) if table.FixedScale() else None
+        try:
+            activations, weights, operand = (each and self.integers(each) for each in kinds)
+            dynamic, shares_scale, as_given = table.Dynamic(), table.SharesScale(), table.AsGiven()
+            return Scheme(activations, weights, dynamic, shares_scale, fixed, operand, as_given)
+        except EtBackendError as error:
+            raise _damaged("it has a scheme that cannot be") from error
+
+    def integers(self, table: Any) -> Integers:
+        per: Any = self.text(table.Per())
+        flags = table.IsSigned(), table.Symmetric(), table.Narrow()
+        return Integers(table.Bits(), *flags, per, table.BlockSize() or None)
 
     def hold(self, index: int, constant: bool) -> Value:
         value, key = self.values[index], self.text(self.root.Values(index).DataKey())
@@ -134,11 +171,24 @@ class _Reader:
         if table.PartsLength():
             _require(not is_part, "a pattern contains a pattern")
             parts = tuple(self.vector(table, "Parts", lambda part: self.node(part, is_part=True)))
-            return Node(op, parts[0].args, parts[-1].outputs, name, module, parts)
+            return replace(
+                parts[0],
+                op=op,
+                outputs=parts[-1].outputs,
+                name=name,
+                module=module,
+                parts=parts,
+                channels_last=any(part.channels_last for part in parts),
+            )
         args = self.vector(table, "Arguments", lambda a: (self.text(a.Name()), self.argument(a)))
         outputs = self.vector(table, "Outputs", self.define)
         _require(bool(outputs), f"{name!r} has no result")
-        return Node(op, dict(args), tuple(outputs), name, module)
+        node = Node(
+            op, dict(args), tuple(outputs), name, module, channels_last=table.ChannelsLast()
+        )
+        if scheme := table.Scheme():
+            return replace(node, scheme=self.scheme(scheme), least_scale=table.LeastScale())
+        return node
 
     def argument(self, table: Any, in_list: bool = False) -> Any:
         kind, integer = table.Kind(), table.Integer()

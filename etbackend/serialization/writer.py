@@ -9,7 +9,8 @@ import flatbuffers
 import torch
 
 from etbackend._ir import tensors
-from etbackend.backend import Dim, Graph, Node, Value
+from etbackend.backend import Dim, Graph, Node, Quantization, Value
+from etbackend.backend.schemes import Integers, Scheme
 from etbackend.errors import EtBackendError
 from etbackend.serialization import format
 from etbackend.serialization import graph_generated as fb
@@ -27,8 +28,6 @@ def seal(buffer: bytes) -> bytes:
 
 def why_not_writable(node: Node) -> str | None:
     """Return why the format cannot hold `node`, or None if it can."""
-    if node.scheme:
-        return "the format has no place for the scales of an integer node: make them its operands"
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in format.DTYPE_CODES:
             return f"{value.dtype} is not a dtype that ExecuTorch runs"
@@ -46,6 +45,11 @@ class _Writer:
         if len(parts) > format.MAX_NODES:
             raise EtBackendError(f"A partition can have at most {format.MAX_NODES} operators.")
         self.version = max([format.FIRST_VERSION, *(format.SINCE.get(p.op, 0) for p in parts)])
+        in_integers = [part for part in parts if part.scheme]
+        if in_integers:
+            self.version = max(self.version, format.INTEGER_NODES_SINCE)
+        self.scaled = {x for part in in_integers for x in (*part.inputs, *part.outputs)}
+        self.schemes = {s: self.scheme(s) for s in dict.fromkeys(p.scheme for p in parts) if s}
         read = [*(x for part in parts for x in part.inputs), *graph.outputs, *graph.state.values()]
         # An emitter may have replaced an integer weight with constants of its own.
         given = (value for value in graph.constants if not value.quantization)
@@ -87,6 +91,8 @@ class _Writer:
             fields["DimOrder"] = self.numbers("B", value.dim_order)
         if value.data is not None and (value.is_constant or not tensors.is_blank(value.data)):
             fields["DataKey"] = self.text(self.graph.store(value.data))
+        if value.quantization and value in self.scaled:
+            fields["Quantization"] = self.quantization(value.quantization)
         return self.table(
             "Value",
             Sizes=self.numbers("q", value.max_shape),
@@ -96,7 +102,46 @@ class _Writer:
             IsScalar=value.is_scalar,
         )
 
+    def quantization(self, form: Quantization) -> int:
+        vectors = {"Scales": form.scale}
+        if form.zero_point.any():
+            vectors["ZeroPoints"] = form.zero_point
+        if form.block_size:
+            vectors["BlockSize"] = torch.tensor(form.block_size)
+        held = {k: self.builder.CreateNumpyVector(x.flatten().numpy()) for k, x in vectors.items()}
+        axis = -1 if form.axis is None else form.axis
+        return self.table("Quantization", **held, Min=form.min, Max=form.max, Axis=axis)
+
+    def scheme(self, scheme: Scheme) -> int:
+        kinds = {
+            "Activations": scheme.activations,
+            "Weights": scheme.weights,
+            "Operand": scheme.operand,
+        }
+        scale, zero_point = scheme.fixed_output or (0, 0)
+        return self.table(
+            "Scheme",
+            **{name: self.integers(each) for name, each in kinds.items() if each},
+            FixedScale=scale,
+            FixedZeroPoint=zero_point,
+            Dynamic=scheme.dynamic,
+            SharesScale=scheme.shares_scale,
+            AsGiven=scheme.as_given,
+        )
+
+    def integers(self, integers: Integers) -> int:
+        return self.table(
+            "Integers",
+            Per=self.text(integers.per),
+            BlockSize=integers.block_size or 0,
+            Bits=integers.bits,
+            IsSigned=integers.signed,
+            Symmetric=integers.symmetric,
+            Narrow=integers.narrow,
+        )
+
     def node(self, node: Node) -> int:
+        fields: dict[str, Any]
         if node.parts:
             fields = {"Parts": self.tables([self.node(part) for part in node.parts])}
         elif reason := why_not_writable(node):
@@ -104,6 +149,11 @@ class _Writer:
         else:
             arguments = self.tables([self.argument(*item) for item in node.args.items()])
             fields = {"Arguments": arguments, "Outputs": self.indices(node.outputs)}
+            fields["ChannelsLast"] = node.channels_last
+            if node.scheme:
+                fields["Scheme"] = self.schemes[node.scheme]
+            if node.scheme and node.least_scale is not None:
+                fields["LeastScale"] = node.least_scale
         texts = {"Op": node.op, "Name": node.name, "Module": node.module}
         return self.table("Node", **{key: self.text(text) for key, text in texts.items()}, **fields)
 

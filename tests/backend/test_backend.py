@@ -25,7 +25,6 @@ from etbackend import AutoTagPartitioner, Backend, EtBackendError, Unsupported, 
 from etbackend import serialization as format
 from etbackend.backend import Dim
 from etbackend.sample import SampleBackend
-from etbackend.sample.interpreter import Interpreter
 
 X = torch.randn(2, 4)
 IMAGE = torch.randn(1, 2, 4, 4)
@@ -55,7 +54,7 @@ class Recording(Backend):
         return format.write(graph)
 
     def load(self, blob, weights):
-        return Interpreter(format.read(blob, weights))
+        return SampleBackend().load(blob, weights)
 
 
 def test_compile_sees_a_typed_graph_with_bound_arguments():

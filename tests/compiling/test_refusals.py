@@ -129,7 +129,7 @@ def test_nor_are_those_of_another_method_and_backend():
     assert [len(backend.compiled) for backend in backends.values()] == [1, 2]
 
 
-def refusing(*names, base=chips.example.Simulator, by_name=True):
+def refusing(*names, base=etbackend.Simulator, by_name=True):
     """Return a `compile` that refuses these operators, and only where they have the poison."""
 
     def compile(self, graph):
@@ -174,7 +174,7 @@ def test_what_no_rewrite_helps_is_on_the_host_as_it_was():
 def test_a_refused_part_of_a_rewrite_gets_another_rewrite_or_none():
     def compile(self, graph):
         bad = [node for node in graph.nodes if "sigmoid" in node.op]
-        return Unsupported("no table", bad) if bad else chips.example.Simulator.compile(self, graph)
+        return Unsupported("no table", bad) if bad else etbackend.Simulator.compile(self, graph)
 
     model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
     backend = chips.chip("linear sigmoid exp reciprocal mul.Tensor add.Tensor", compile=compile)

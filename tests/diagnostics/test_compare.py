@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 
@@ -13,7 +14,6 @@ from etbackend import AutoTagPartitioner, EtBackendError, serialization
 from etbackend._compat import exir
 from etbackend.backend import Node
 from etbackend.sample import SampleBackend
-from etbackend.sample.interpreter import Interpreter
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +39,8 @@ class Buggy(SampleBackend):
         return serialization.write(graph) + (b"F" if self.bug == "forgetful" else b"-")
 
     def load(self, blob, weights):
-        graph = serialization.read(blob[:-1], weights)
-        return (lambda *xs: Interpreter(graph)(*xs)) if blob[-1:] == b"F" else Interpreter(graph)
+        fresh = functools.partial(super().load, blob[:-1], weights)
+        return (lambda *xs: fresh()(*xs)) if blob[-1:] == b"F" else fresh()
 
 
 class Net(nn.Module):
@@ -66,9 +66,9 @@ def test_a_static_model_is_not_blamed_on_dynamic_shapes():
         id = "Buggy"
 
         def load(self, blob, weights):
-            graph = serialization.read(blob, weights)
+            run = super().load(blob, weights)
             error = next(loads) < 2  # The program, and the program with its values as outputs.
-            return lambda *inputs: [x + error for x in Interpreter(graph)(*inputs)]
+            return lambda *inputs: [x + error for x in run(*inputs)]
 
     model, loads = Model(lambda m, x: x.sin().cos().exp()), itertools.count()
     lowered = etbackend.lower(model, (X,), AutoTagPartitioner(WrongOnlyWhole()))

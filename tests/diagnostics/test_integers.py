@@ -16,6 +16,8 @@ from etbackend.diagnostics.noise import Layer, Noise
 from etbackend.named_backend import NamedBackend
 from etbackend.numerics import decibels
 from etbackend.quantization import DYNAMIC_INTX, edges_of, with_integer_io
+from etbackend.simulation import Interpreter
+from etbackend.simulation.computing import kernel_of
 from etbackend.testing import stages
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
@@ -42,9 +44,14 @@ class Faulty(Simulator):
 
     id, faults = Simulator.id, {}
 
-    def kernel(self, name, args, is_nhwc, dynamic):
-        results = super().kernel(name, args, is_nhwc, dynamic)
-        return list(map(self.faults.get(name.split(".")[1], torch.clone), results))
+    def load(self, blob, weights):
+        def kernel(node):
+            right, family = kernel_of(node), node.op.split(".")[1]
+            return lambda **args: self.faults.get(family, torch.clone)(right(**args))
+
+        graph = etbackend.serialization.read(blob, weights)
+        parts = (part for node in graph.nodes for part in node.operators)
+        return Interpreter(graph, (), {part.op: kernel(part) for part in parts})
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 import torch
-from support import ROOT, assert_runs_like, delegated_ops, host_ops
+from support import ROOT, Emitting, assert_runs_like, delegated_ops, host_ops
 
 import etbackend
 from etbackend import Unsupported, op
@@ -38,10 +38,9 @@ def chip(operators, *, rank=4, dtypes=(torch.float32,), dynamic=False, check=Non
     @op(*operators.split(), check=fits)
     def instruction(self, node):
         assert fits(node), f"the backend was given {node}, which it refuses"
-        return example.Simulator.instruction(self, node)
 
     members = {"id": "Chip", "legalize": True, "instruction": instruction} | members
-    return type("Chip", (example.Simulator,), members)()
+    return type("Chip", (Emitting,), members)()
 
 
 def short(names):

@@ -14,6 +14,7 @@ from torch import nn
 
 import etbackend
 from etbackend import AutoTagPartitioner
+from etbackend.simulation import Interpreter
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -106,11 +107,12 @@ def test_the_page_has_a_row_for_each_operator_short_paths_and_modules():
 
 
 def test_compare_and_the_profile_name_the_models_own_operator():
-    def instruction(self, node):
-        name, args, results = Twenty.instruction(self, node)
-        return name.replace("erf", "tanh"), args, results
+    def load(self, blob, weights):
+        kernels = {"aten.erf.default": lambda self: self.tanh()}
+        graph = etbackend.serialization.read(blob, weights)
+        return Interpreter(graph, {node.op for node in graph.nodes}, kernels)
 
-    backend = type("Wrong", (Twenty,), {"id": "Chip", "instruction": instruction})()
+    backend = type("Wrong", (Twenty,), {"id": "Chip", "load": load})()
 
     def forward(m, x):
         return F.gelu(x + 1)

@@ -164,7 +164,7 @@ def test_a_source_map_of_an_integer_chip_on_each_route(inspect, route):
         )
     else:
         lowered = to_edge_transform_and_lower(program, partitioner=[partitioner], **options)
-    (event,) = events(inspect(lowered, (x,), backend))
+    (event,) = (each for each in events(inspect(lowered, (x,), backend)) if each.name == "1")
     assert "convolution" in operators(event)
     assert "return F.linear(" in "".join(filter(None, event.stack_traces.values()))
 

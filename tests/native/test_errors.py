@@ -65,7 +65,7 @@ def with_longer_weight(graph):
         (lambda graph: serialization.write(graph)[:-9], "checksum does not match"),
         (lambda graph: b"ab", "checksum does not match"),
         (lambda graph: b"somebody else's bytes", "not written by etbackend.serialization"),
-        (newer, "format version 3, .* Upgrade etbackend"),
+        (newer, "format version 4, .* Upgrade etbackend"),
         (lambda g: serialization.write(replace(g, nodes=g.nodes[::-1])), "before it is defined"),
         (with_longer_weight, "Cannot load 'w'. The weight .* has 48 bytes"),
         (with_first_node(lambda node: replace(node, op="aten.mystery.default")), "aten.mystery"),

@@ -1,14 +1,11 @@
 """A chip of any scheme and layout, which knows only what its nodes and values say."""
 
-import io
-
 import torch
-from support import Model, graphs_of, host_ops, load
+from support import Emitting, Model, graphs_of, host_ops, load
 from torch import nn
 
 import etbackend
-from etbackend import Backend, Unsupported, op, pattern
-from etbackend.backend import Quantization, Value
+from etbackend import Unsupported, op, pattern
 from etbackend.numerics import decibels
 from etbackend.quantization import INT8
 
@@ -18,78 +15,8 @@ ARITHMETIC = "add.Tensor mul.Tensor mean.dim relu hardtanh clamp.default sigmoid
 MOVEMENT = "max_pool2d avg_pool2d view.default permute cat.default constant_pad_nd slice.Tensor"
 
 
-class Simulator(Backend):
-    """Runs PyTorch's kernel on what each value stands for, and rounds the result."""
-
+class Simulator(Emitting):
     id = "AnyChip"
-
-    def compile(self, graph):
-        def encode(x):
-            if isinstance(x, list | tuple):
-                return [encode(item) for item in x]
-            if not isinstance(x, Value):
-                return x
-            assert x.data is None or (x.data.dtype, x.data.shape) == (x.dtype, x.shape)
-            form = x.quantization and vars(x.quantization)
-            return {"name": x.name, "form": form, "data": x.data, "shape": x.max_shape}
-
-        steps = []
-        for node in graph.nodes:
-            self.emit(node)
-            for part in node.operators:
-                args = {name: encode(given) for name, given in part.args.items()}
-                dynamic = part.scheme and part.scheme.dynamic and part.scheme.activations.per
-                steps.append((part.op, args, encode(part.outputs), part.channels_last, dynamic))
-        buffer = io.BytesIO()
-        torch.save((encode(graph.inputs), encode(graph.outputs), steps), buffer)
-        return buffer.getvalue()
-
-    def load(self, blob, weights):
-        inputs, outputs, steps = torch.load(io.BytesIO(blob))
-
-        def run(*given):
-            values = {x["name"]: tensor for x, tensor in zip(inputs, given, strict=True)}
-
-            def real(x):
-                if not isinstance(x, dict):
-                    return [real(item) for item in x] if isinstance(x, list) else x
-                held = values[x["name"]] if x["data"] is None else x["data"]
-                return Quantization(**x["form"]).dequantize(held) if x["form"] else held
-
-            for name, args, results, is_nhwc, dynamic in steps:
-                args = {key: real(given) for key, given in args.items()}
-                for x, made in zip(
-                    results, self.kernel(name, args, is_nhwc, dynamic), strict=False
-                ):
-                    form = x["form"] and Quantization(**x["form"])
-                    values[x["name"]] = form.quantize(made) if form else made
-            return [values[x["name"]] for x in outputs]
-
-        return run
-
-    def kernel(self, name, args, is_nhwc, dynamic):
-        first = "mat1" if "mat1" in args else next(iter(args))
-        if "quantize_per_tensor" in name:
-            return [args[first]]
-        if dynamic:
-            args[first] = rounded(args[first], dynamic)
-        if is_nhwc:
-            args[first] = args[first].movedim(-1, 1)
-        if is_nhwc and "weight" in args:
-            weight = args["weight"]
-            args["weight"] = weight.movedim(-1, 0 if args.get("transposed") else 1)
-        space, packet, overload = name.split(".")
-        made = getattr(getattr(getattr(torch.ops, space), packet), overload)(**args)
-        made = [made] if isinstance(made, torch.Tensor) else made
-        return [x.movedim(1, -1).contiguous() if is_nhwc else x for x in made]
-
-
-def rounded(x, per):
-    rows = x if per == "token" else x.flatten()
-    low, high = rows.amin(-1, True).clamp(max=0), rows.amax(-1, True).clamp(min=0)
-    scale = (high - low) / 255
-    zero_point = (-128 - low / scale).round()
-    return (((x / scale).round() + zero_point).clamp(-128, 127) - zero_point) * scale
 
 
 def chip(*declarations, base=Simulator, **members):

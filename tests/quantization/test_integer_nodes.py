@@ -19,7 +19,7 @@ from torchao.quantization import (
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etbackend
-from etbackend import AutoTagPartitioner, EtBackendError, op, serialization
+from etbackend import AutoTagPartitioner, EtBackendError, op
 from etbackend import quantization as schemes
 from etbackend.errors import EtBackendWarning
 from etbackend.quantization import INT8, INT16, Integers, Scheme
@@ -218,11 +218,6 @@ def test_a_float_model_on_an_integer_chip_is_told_what_to_do():
     with pytest.warns(EtBackendWarning, match=r"etbackend.quantize\(\)"):
         run = Deployed(npu(), nn.Linear(8, 2), (X,))
     assert "takes it only in integers" in run.reasons
-
-
-def test_the_samples_format_refuses_an_integer_node(foreign):
-    node = Deployed(npu(), foreign, (X,)).nodes[0]
-    assert "scales" in serialization.why_not_writable(node)
 
 
 @pytest.mark.parametrize(

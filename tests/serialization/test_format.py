@@ -77,7 +77,7 @@ def test_damage_is_reported_through_the_runtime(lowered, blob):
 def test_a_blob_can_name_only_the_samples_operators(name):
     result = Value("y", torch.float32)
     graph = Graph((Node(name, {}, (result,)),), (), (result,), weights=WeightStore())
-    with pytest.raises(EtBackendError, match="not one of the sample backend's operators"):
+    with pytest.raises(EtBackendError, match="not one of the backend's operators"):
         SampleBackend().load(serialization.write(graph), Weights(lambda key: None))
 
 

@@ -202,6 +202,10 @@ Graph::Graph(std::string_view blob) {
                       ", which is newer than this release reads (", kFormatVersion,
                       "). Upgrade etbackend.");
   }
+  if (root.version() == 3) {  // Only a blob with integer nodes has this version.
+    fail_incompatible("This blob has integer nodes, which the C++ loader does not take. ",
+                      "Run it on its backend's Python runtime.");
+  }
   try {
     Reader(*this, root).read();
   } catch (const Failure& failure) {

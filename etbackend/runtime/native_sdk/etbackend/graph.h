@@ -10,7 +10,7 @@
 
 namespace etbackend {
 
-constexpr uint32_t kFormatVersion = 2;
+constexpr uint32_t kFormatVersion = 3;
 constexpr size_t kMaxNodes = 1 << 20;
 
 // One argument of an operator. Each accessor fails unless the argument has that type. A number
