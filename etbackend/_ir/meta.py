@@ -32,7 +32,8 @@ TAG = "delegation_tag"
 KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
-RESULT = frozenset({"val", "tensor_meta"})  # These describe a node's value, and not its origin.
+SPAN = "etbackend_span"  # Ours: the `Span` of a result that is to be quantized.
+RESULT = frozenset({"val", "tensor_meta", SPAN})  # These describe a value, and not its origin.
 HANDLE = "debug_handle"
 
 FEEDBACK = "etbackend_feedback"  # Under `lower`: see `_ir.feedback`.
@@ -60,6 +61,10 @@ TO_QUANTIZE = Mark("etbackend_to_quantize")  # Checks see it in integers. Any pr
 FAINT = Mark("etbackend_faint")  # On an operator whose results span little in calibration.
 QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: its name at the time.
 SCHEME = Mark("etbackend_scheme")  # On the same: its scheme's repr, which a .pt2 file can hold.
+MASK = "etbackend_mask"  # On what the host computes of a mask.
+KEPT = "etbackend_kept"  # On the booleans that say which scores a mask keeps: the softmax's axis.
+MASKING = "etbackend_masking"  # On what applies a mask. Its scores keep their scale.
+SATURATES = Mark("etbackend_saturates")  # On a result whose range stops where its reader is flat.
 CHOSEN = "etbackend_chosen"  # How an operator is to be annotated.
 BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 

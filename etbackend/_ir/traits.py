@@ -31,6 +31,7 @@ class Trait(Flag):
     PRODUCT = auto()
     CONVOLUTION = auto()
     POOL = auto()
+    NORM = auto()  # It has a gain as its `weight`, and perhaps a `bias`.
 
     MOVEMENT = RESHAPE | TRANSPOSE | FLIP | SLICE | BROADCAST
     """Each element of its results is one of its only tensor's."""
@@ -58,6 +59,7 @@ _TABLE = {
     Trait.PRODUCT: "mm bmm addmm baddbmm matmul linear",
     Trait.CONVOLUTION: """convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d
         conv_transpose3d""",
+    Trait.NORM: "layer_norm native_layer_norm rms_norm group_norm native_group_norm",
     Trait.POOL: " ".join(
         f"{kind}_pool{rank}d{indices}"
         for kind in ("max", "avg", "adaptive_max", "adaptive_avg", "_adaptive_avg")
@@ -139,10 +141,12 @@ _WITH_A_MATRIX = {
 
 
 def roles(node: fx.Node) -> Roles | None:
-    """Return them for a convolution, a product with a matrix, or a lookup in a table."""
-    if not has(node, Trait.CONVOLUTION | Trait.PRODUCT | Trait.LOOKUP):
+    """Return them for a convolution, a product with a matrix, a lookup, or a norm with a gain."""
+    if not has(node, Trait.CONVOLUTION | Trait.PRODUCT | Trait.LOOKUP | Trait.NORM):
         return None
     family, args = graphs.family(node), binding.arguments(node)
+    if has(node, Trait.NORM):
+        return Roles("input", "weight", "bias", 0) if args["weight"] else None
     if args.get("transposed") or "transpose" in family:
         return Roles("input", "weight", "bias", 1, args["groups"])
     if has(node, Trait.CONVOLUTION):

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from etbackend import numerics
 from etbackend._compat import pytree
-from etbackend._ir import programs, quantization, tensors
+from etbackend._ir import meta, programs, quantization, tensors
 from etbackend._ir.reference import Reference, as_calls
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
@@ -142,6 +142,9 @@ def _comparer(
         want = tap.arranged(want, value.shape) if tap.arrangement else want.reshape(value.shape)
         is_integer = quantization.is_quantize(node)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
+        if is_integer and meta.SATURATES.is_on(node.all_input_nodes[0]):  # That costs nothing.
+            ends = (torch.tensor(node.args[3:5]) - node.args[2]) * node.args[1]
+            want = want.clamp(*ends.tolist())
         sums[node] += _energies(got, want)
         if not is_alone:
             return value

@@ -1,6 +1,6 @@
 """Decides which nodes of a program to rewrite, and how. It changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, prelude, traits
+from etbackend._ir import graphs, meta, prelude, traits
 from etbackend._ir.meta import is_rewritable
 from etbackend.legalization import idiom_matching, ranges
 from etbackend.legalization.answers import Blocked, Solution
@@ -16,7 +16,7 @@ from etbackend.legalization.budget import Budget
 from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.searches import Searches
 from etbackend.legalization.tracing import GROWS
-from etbackend.rewrites import idioms
+from etbackend.rewrites import idioms, integer_idioms
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,10 @@ class Job:
     def _answer(
         self, node: fx.Node, facts: Mapping[fx.Node, Fact]
     ) -> tuple[Choice | str | None, list[fx.Node]]:
-        for match in idiom_matching.matches(node, idioms.RECOVERED):
+        for match in self._idioms(node):
             refused = [self.refusals[each] for each in match.nodes if each in self.refusals]
             is_free = self._quantized.keys().isdisjoint(match.nodes)
-            if refused and all(map(is_rewritable, refused)) and is_free:
+            if all(map(is_rewritable, refused)) and is_free:
                 call = Call.of(node, facts, match.arguments)
                 if isinstance(answer := self._solve(call, node, match.idiom), Choice):
                     return answer, match.nodes
@@ -84,6 +84,15 @@ class Job:
         if not is_rewritable(self.refusals.get(node)):
             return None, []
         return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
+
+    def _idioms(self, node: fx.Node) -> Iterator[idiom_matching.Match]:
+        """Yield those that end in `node`, and that would round badly or have a refused part."""
+        if self.target.rewriting.is_enabled and meta.TO_QUANTIZE.is_on(node):
+            found = idiom_matching.matches(node, integer_idioms.ALL)
+            yield from (match for match in found if all(map(meta.TO_QUANTIZE.is_on, match.nodes)))
+        for match in idiom_matching.matches(node, idioms.RECOVERED):
+            if not self.refusals.keys().isdisjoint(match.nodes):
+                yield match
 
     def _needless_expands(self, node: fx.Node) -> dict[fx.Node, fx.Node]:
         """Map each refused expansion that an elementwise `node` would do itself to its source."""

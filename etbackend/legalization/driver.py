@@ -88,3 +88,20 @@ def has_authors_rule(program: ExportedProgram, target: Target) -> Callable[[fx.N
         return isinstance(search.solve(Call.of(node, facts), node), Solution)
 
     return test
+
+
+def within_reach(program: ExportedProgram, target: Target) -> Callable[[fx.Node], bool]:
+    """Return a test for whether the target takes an operator, as it is or once it is rewritten."""
+    refusals, budget = target.refusals(program), Budget([program])
+    searches = Searches(program, target, budget.allowance)
+
+    @functools.cache
+    def facts() -> dict[fx.Node, Fact]:
+        return facts_of(program, budget.replaceable(), budget.allowance)
+
+    def test(node: fx.Node) -> bool:
+        if not target.rewriting.is_enabled or not meta.is_rewritable(refusals.get(node)):
+            return node not in refusals
+        return isinstance(searches.at(node).solve(Call.of(node, facts()), node), Solution)
+
+    return test

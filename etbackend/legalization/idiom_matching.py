@@ -8,7 +8,7 @@ from torch import fx
 
 from etbackend._ir import binding, graphs, quantization
 from etbackend.forms.integers import IntegerForm
-from etbackend.rewrites.idioms import Idiom, Pattern, linear
+from etbackend.rewrites.idioms import Either, Idiom, Pattern, linear
 from etbackend.target import Target
 
 _PLACING = {"dtype", "layout", "device", "pin_memory", "memory_format"}
@@ -24,14 +24,20 @@ class Match:
 
 def matches(last: fx.Node, idioms: Iterable[Idiom]) -> Iterator[Match]:
     """Yield the idioms that end in the node `last`."""
-    name = graphs.op_name(last).removeprefix("aten.")
     for idiom in idioms:
         for pattern in idiom.patterns:
-            if pattern[0] == name and _match(last, pattern, match := Match(idiom, {}, [])):
+            if _match(last, pattern, match := Match(idiom, {}, [])):
                 yield match
 
 
 def _match(value: Any, pattern: Pattern, match: Match) -> bool:
+    if isinstance(pattern, Either):
+        for each in pattern.patterns:
+            if _match(value, each, trial := Match(match.idiom, dict(match.arguments), [])):
+                match.arguments.update(trial.arguments)
+                match.nodes.extend(trial.nodes)
+                return True
+        return False
     if isinstance(pattern, str):
         return pattern == "_" or match.arguments.setdefault(pattern, value) == value
     if not isinstance(pattern, tuple):

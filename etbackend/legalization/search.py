@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, tables
 from etbackend.errors import EtBackendError, summary
 from etbackend.forms.width import changes_width
-from etbackend.legalization import checking
+from etbackend.legalization import checking, rounding
 from etbackend.legalization.answers import Answer, Blocked, Solution
 from etbackend.legalization.asking import Asker
 from etbackend.legalization.calls import Call, Role
 from etbackend.legalization.tracing import Body, trace
-from etbackend.rewrites import forms, rules_for
+from etbackend.rewrites import forms, integers, rules_for
 from etbackend.rewrites.rule import Declined, Rule
 from etbackend.target import Target
 
@@ -30,19 +30,18 @@ _BYTES = 256  # Of new constants, that cost as much as a launch.
 class Search:
     """The search for one program. Equal calls, as in the layers of a model, are solved once.
 
-    With `in_integers`, the backend is asked about the operators as they would be once quantized.
+    With `bits`, the backend is asked about the operators as they would be once quantized, and a
+    rule also costs for how badly it rounds at that width.
     """
 
-    def __init__(
-        self, target: Target, mode: Any, allowance: int, in_integers: bool = False
-    ) -> None:
-        self._target, self._in_integers = target, in_integers
+    def __init__(self, target: Target, mode: Any, allowance: int, bits: int | None = None) -> None:
+        self._target, self._in_integers = target, bits is not None
         self._trace = functools.partial(trace, target.rewriting, mode, allowance)
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
         self._roots: dict[object, Answer] = {}
-        self._price = functools.cache(functools.partial(_price, target))
-        self._asker = Asker(target, mode, in_integers)
+        self._price = functools.cache(functools.partial(_price, target, bits))
+        self._asker = Asker(target, mode, self._in_integers)
 
     def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
         """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
@@ -99,6 +98,8 @@ class Search:
         return [authors, right, [rule for rule in ours if rule.limit and rule not in right]]
 
     def _is_right(self, rule: Rule) -> bool:
+        if rule is integers.as_table and not self._target.declares(tables.NAME):
+            return False
         if rule.in_integers:
             return self._in_integers and not rule.adds_an_offset
         return not rule.limit
@@ -186,11 +187,12 @@ class Search:
         return is_early and has_data and not candidate.rule.is_authors
 
 
-def _price(target: Target, body: Body) -> float:
+def _price(target: Target, bits: int | None, body: Body) -> float:
     """Return the least that a rule can cost. A new table counts as a launch, and a number not."""
     made = (body.facts[node].value for node in body.facts.keys() - body.inputs if node.users)
-    tables = sum(value is not None and value.numel() > 1 for value in made)
-    return tables + sum(map(target.cost, filter(graphs.is_operator, body.graph.nodes)))
+    made_tables = sum(value is not None and value.numel() > 1 for value in made)
+    work = made_tables + sum(map(target.cost, filter(graphs.is_operator, body.graph.nodes)))
+    return work * rounding.factor(body, bits) if bits else work
 
 
 def _because(refusal: meta.Refusal, call: Call, body: Body) -> Blocked:

@@ -1,5 +1,7 @@
 """Which nodes are rewritten into float operators, which into integer ones, and which not at all."""
 
+import functools
+
 from torch import SymInt, fx
 from torch.export import ExportedProgram
 
@@ -11,19 +13,22 @@ from etbackend.legalization.search import Search
 from etbackend.target import Target, integer_rules
 
 _UNDOING = "a rewrite would undo its quantization"
+_OF_A_FLOAT = 24  # Bits, for a scheme that rounds only weights.
 
 
 class Searches:
     def __init__(self, program: ExportedProgram, target: Target, allowance: int) -> None:
         self.program, self.target, self._integers = program, target, integer_rules(target)
         mode = exir.fake_mode(program.graph)
-        self._in_float = Search(target, mode, allowance)
-        self._in_integers = Search(target, mode, allowance, in_integers=True)
+        self._at_width = functools.cache(functools.partial(Search, target, mode, allowance))
         self._quantized: set[fx.Node] = set()
 
     def at(self, node: fx.Node) -> Search:
-        is_integer = meta.TO_QUANTIZE.is_on(node) or node in self._quantized
-        return self._in_integers if is_integer else self._in_float
+        if not self._integers or not (meta.TO_QUANTIZE.is_on(node) or node in self._quantized):
+            return self._at_width(None)
+        scheme = meta.TO_QUANTIZE.of(node) or self._integers.schemes[0]
+        integers = scheme.activations if scheme.is_static else None
+        return self._at_width(integers.bits if integers else _OF_A_FLOAT)
 
     def beyond_help(self, refusals: meta.Refusals) -> dict[fx.Node, str]:
         """Return the nodes to leave alone, each with the reason if its refusal does not give it."""

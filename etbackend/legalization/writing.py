@@ -12,14 +12,15 @@ from torch.export import ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import graphs, meta, programs, traits
 from etbackend._ir.constants import Constant, Store
 from etbackend._ir.editing import Editor
+from etbackend._ir.spans import Span
 from etbackend.forms import rank
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Fact, Role
 from etbackend.rewrites.rule import require
-from etbackend.rewrites.tools import DYNAMIC
+from etbackend.rewrites.tools import DYNAMIC, SPAN
 
 _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 
@@ -63,6 +64,7 @@ class Writer:
                 result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[index]
                 self._now[old] = self._hold(result, node, written)
                 self._note_arrangement(self._now[old], written)
+                _note_span(self._now[old], old.meta.get(meta.SPAN), written)
                 self.editor.swap(old, self._now[old])
         return written
 
@@ -110,6 +112,8 @@ class Writer:
                     (node.args, node.kwargs), lambda n: self._hold(value(n), origin, written)
                 )
                 values[node] = self._add(node, read, origin, written, node in solution.on_host)
+            if graphs.is_operator(node):
+                _note_span(values[node], getattr(node.meta["val"], SPAN, None), written)
         return [result and value(result) for result in body.results]
 
     def _add(
@@ -141,6 +145,14 @@ class Writer:
             return value.node
         written.constants.append(value)
         return self._store.hold(value, before, value.name("_folded"))
+
+
+def _note_span(result: Any, span: Span | None, written: Written) -> None:
+    """It goes on the part that computes the result, since a view after that may be cancelled."""
+    if span and isinstance(result, fx.Node):
+        while traits.has(result, traits.Trait.MOVEMENT) and result in written.parts:
+            result = result.all_input_nodes[0]
+        result.meta[meta.SPAN] = span
 
 
 class Sizes:

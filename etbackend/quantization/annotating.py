@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from etbackend.backend.views import describe
 from etbackend.forms import fitting, qdq
 from etbackend.forms.form import Encoding
 from etbackend.quantization import observers
+from etbackend.quantization.flatness import Flatness
+from etbackend.quantization.groups import Group, Groups, Operand, Place
 
 _ANNOTATION = "quantization_annotation"
-
-Place = fx.Node | tuple[fx.Node, fx.Node]
-"""A result, or an operand with its reader."""
 
 
 @dataclass(frozen=True)
@@ -35,21 +34,12 @@ class Chosen:
     """Of its operands, by argument."""
 
 
-@dataclass(eq=False)
-class _Group:
-    """Places that have one scale."""
-
-    integers: Integers
-    fixed: tuple[float, int] | None = None
-    places: list[Place] = field(default_factory=list)
-
-
 def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
-    groups, specs = _Groups(), dict[Place, Any]()
+    groups, specs = Groups(), dict[Place, Any]()
     weights: dict[object, Place] = {}
     biases: dict[Place, list[observers.Bias]] = defaultdict(list)  # By a weight's first place.
     layers: list[tuple[Place, Place, fx.Node]] = []  # The weight, the operand and the bias.
-    operands: dict[fx.Node, list[Place]] = {}  # Of a unit, up to each of its operators.
+    operands: dict[fx.Node, list[Operand]] = {}  # Of a unit, up to each of its operators.
     for node, chosen in _chosen(module):
         scheme, args = chosen.scheme, binding.arguments(node)
         operands[node] = []
@@ -72,8 +62,8 @@ def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
             elif isinstance(encoding, qdq.Activation):
                 operands[node].append(place)
         if chosen.is_last and scheme.is_static:
-            groups.add_unit(scheme, list(dict.fromkeys(operands[node])), _results(node))
-    made = {group: _observer(observer, qat) for group in groups.of_place.values()}
+            groups.add_unit(node, scheme, list(dict.fromkeys(operands[node])), _results(node))
+    made = _observers(groups, observer, qat)
     for weight, read, bias in layers:
         if group := groups.of_place.get(read):
             scale = group.fixed[0] if group.fixed else made[group]
@@ -81,46 +71,11 @@ def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
     _write(module, specs, groups, made)
 
 
-class _Groups:
-    def __init__(self) -> None:
-        self.of_place: dict[Place, _Group] = {}
-        self._of_value: dict[tuple[fx.Node, Integers], _Group] = {}
-
-    def add_unit(self, scheme: Scheme, operands: list[Any], results: list[fx.Node]) -> None:
-        integers = scheme.activations
-        assert integers is not None
-        found = [self._of_value.setdefault((x, integers), _Group(integers)) for x, _ in operands]
-        shared = self._merged(found, integers) if scheme.shares_scale else None
-        for place, group in zip(operands, found, strict=True):
-            self._add(place, shared or group)
-        for result in results:
-            group = shared or _Group(integers, scheme.fixed_output)
-            self._of_value[result, integers] = group
-            self._add(result, group)
-
-    def _add(self, place: Place, group: _Group) -> None:
-        self.of_place[place] = group
-        group.places.append(place)
-
-    def _merged(self, groups: list[_Group], integers: Integers) -> _Group:
-        """Join groups into one. A fixed scale cannot widen, so among others it is left out."""
-        if len({group.fixed for group in groups}) == 1 and groups[0].fixed:
-            return groups[0]
-        free = [group for group in dict.fromkeys(groups) if not group.fixed]
-        if len(free) == 1:
-            return free[0]
-        merged = _Group(integers)
-        for place in (place for group in free for place in group.places):
-            self._add(place, merged)
-        self._of_value |= {key: merged for key, group in self._of_value.items() if group in free}
-        return merged
-
-
 def _write(
-    module: fx.GraphModule, specs: dict[Place, Any], groups: _Groups, made: Mapping[_Group, Any]
+    module: fx.GraphModule, specs: dict[Place, Any], groups: Groups, made: Mapping[Group, Any]
 ) -> None:
     """Annotate the nodes. A group's first place holds its spec, as torchao needs."""
-    roots: dict[_Group, Place] = {}
+    roots: dict[Group, Place] = {}
 
     def spec(place: Place) -> Any:
         group = groups.of_place.get(place)
@@ -136,13 +91,21 @@ def _write(
             node.meta[_ANNOTATION] = ao.QuantizationAnnotation(inputs, spec(node), False, True)
 
 
-def _observer(kind: Any, qat: bool) -> observers.Made:
-    if qat:
-        return observers.Made(pt2e.FakeQuantize.with_args(observer=kind, eps=observers.LEAST_SCALE))
-    return observers.Made(kind.with_args(eps=observers.LEAST_SCALE))
+def _observers(groups: Groups, kind: Any, qat: bool) -> dict[Group, observers.Made]:
+    made = {group: observers.Made() for group in groups.of_place.values()}
+    for group, each in made.items():
+        limit = None
+        if reader := groups.only_function(group):
+            result = groups.of_place[reader]
+            limit = Flatness.of(reader, result.fixed[0] if result.fixed else made[result])
+            for node in group.results:
+                meta.SATURATES.put(node)
+        observer = kind.with_args(spans=group.spans, limit=limit, eps=observers.LEAST_SCALE)
+        each.constructor = pt2e.FakeQuantize.with_args(observer=observer) if qat else observer
+    return made
 
 
-def _activation_spec(group: _Group, observer: observers.Made) -> Any:
+def _activation_spec(group: Group, observer: observers.Made) -> Any:
     form, qscheme = group.integers, _qscheme(group.integers, None)
     if group.fixed:
         return ao.FixedQParamsQuantizationSpec(

@@ -1,5 +1,6 @@
 """Running the calibration data, and refusing what no scale can come of."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,22 +13,28 @@ from etbackend._compat import pytree
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend._ir.reference import Reference
 from etbackend.errors import EtBackendError, summary
-from etbackend.quantization import masks
+from etbackend.quantization import unfit
+from etbackend.quantization.masks import Hiding, Masks
 from etbackend.quantization.samples import Call
 
 _FAINT = 0.5
+_FEW_KEPT = (1, 2, 4) * 4  # The scores that a mask keeps of a row, in each further call.
 
 
-def survey(program: ExportedProgram, calls: Sequence[Call]) -> tuple[Any, set[fx.Node]]:
-    """Make each call from the initial state. Return the first results, and what held a mask.
+def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tuple[Any, unfit.Seen]:
+    """Make each call from the initial state. Return the first results, and what was seen.
 
     It marks each `sigmoid` and `tanh` whose steps are too fine for a rule that rounds near 1.
     """
     stored, masked, largest = programs.stored(program), set(), dict[fx.Node, float]()
+    blank = set(filter(graphs.is_float, program.graph.nodes)) - stored.keys()
 
     def observe(node: fx.Node, value: Any) -> Any:
-        if node not in stored and masks.is_unfit(value):
+        masks.observe(node, value)
+        if node not in stored and unfit.is_unfit(value):
             masked.add(node)
+        if node in blank and (value.numel() < 2 or value.min() != value.max()):
+            blank.remove(node)
         if graphs.family(node) in ("sigmoid", "tanh") and value.numel():
             largest[node] = max(largest.get(node, 0.0), float(value.abs().max()))
         return value
@@ -38,7 +45,17 @@ def survey(program: ExportedProgram, calls: Sequence[Call]) -> tuple[Any, set[fx
     first = run(call, calls, "measuring sample")
     for node in (node for node, size in largest.items() if size < _FAINT):
         meta.FAINT.put(node)
-    return first, masked
+    return first, unfit.Seen(masked, blank)
+
+
+def calibrate(module: fx.GraphModule, calls: Sequence[Call]) -> None:
+    """Make every call. If the samples hardly use a mask, make some again with it at work."""
+    run(module, calls, "calibrating on sample")
+    if any(meta.KEPT in node.meta for node in module.graph.nodes):
+        for count, call in zip(_FEW_KEPT, itertools.cycle(calls)):
+            with torch.no_grad():
+                inputs = pytree.tree_leaves(tensors.clones(call))
+                Hiding(module, count).run(*inputs, enable_io_processing=False)
 
 
 def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:
@@ -76,7 +93,7 @@ def refuse_zeros(calls: Sequence[Call], chosen: ExportedProgram) -> None:
                 f"Input {inputs.index(sources[0])} is all zeros in the calibration data, so its "
                 "scales would fit no real input. Give inputs like those that the model will meet."
             )
-        if not from_data.isdisjoint(node.all_input_nodes):
+        if meta.MASK in node.meta or not from_data.isdisjoint(node.all_input_nodes):
             from_data.add(node)
         elif sources:
             from_zeros[node] = sources[0]

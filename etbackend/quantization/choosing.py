@@ -1,7 +1,7 @@
-"""Legalizes a float program for an integer backend, and chooses what to quantize."""
+"""Chooses what to quantize, of a program that has been prepared for an integer backend."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,21 +18,21 @@ from etbackend.backend.base import Backend, instance
 from etbackend.backend.graph import Node
 from etbackend.backend.schemes import Scheme
 from etbackend.backend.views import Views
-from etbackend.errors import EtBackendError, nearest, warn
-from etbackend.forms import propagation
+from etbackend.errors import EtBackendError, warn
 from etbackend.forms.integers import encodings
 from etbackend.legalization.driver import until_accepted
 from etbackend.lowering import prepare
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
-from etbackend.quantization import control_flow, masks
+from etbackend.quantization import control_flow, unfit
 from etbackend.quantization.annotating import Chosen
 from etbackend.target import Outline, Target, integer_rules, target_of
 
 Preference = Scheme | Mapping[str, Scheme] | None
 
 ONLY_MOVES = "it only moves the results of operators that are in float"
+_GUARDS = "it keeps the operand of a float operator away from 0, which rounding would undo"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Request:
         if wrong := [name for name in names if not isinstance(name, str)]:
             raise EtBackendError(
                 f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
-                "model.named_modules() lists them."
+                "model.namedmodules_of() lists them."
             )
         preferred = _preferred(prefer, target.name, declared.schemes)
         schemes = preferred.values() if "" in preferred else declared.schemes
@@ -72,42 +72,11 @@ class Request:
 
     def scheme_for(self, node: fx.Node) -> Scheme | None:
         """Return the preference of the innermost submodule that has one."""
-        return self.prefer.get(max(_modules(node) & self.prefer.keys(), key=len, default=""))
+        return self.prefer.get(max(modules_of(node) & self.prefer.keys(), key=len, default=""))
 
     def why_in_float(self, node: fx.Node) -> str | None:
-        name = next((name for name in self.in_float if name in _modules(node)), None)
+        name = next((name for name in self.in_float if name in modules_of(node)), None)
         return name and f"{name!r} was left in float"
-
-
-def as_edge(program: ExportedProgram, request: Request) -> Method:
-    """Convert a copy of an ATen program, and mark the operators that may be quantized."""
-    _check_names(program, "in_float", request.in_float)
-    _check_names(program, "prefer", [name for name in request.prefer if name])
-    method = replace(_on_edge(program, request), is_traced_again=True, is_to_be_quantized=True)
-    run(stages.ZERO_UNWRITTEN, [method])
-    module = method.program.graph_module
-    done = propagation.reading_integers(module)
-    for node in graphs.operators(module):
-        if reason := request.why_in_float(node):
-            meta.leave_in_float(node, reason)
-        elif node.graph is not module.graph:
-            meta.leave_in_float(node, "what is inside control flow is not quantized")
-        elif node not in done and not quantization.is_conversion(node):
-            meta.TO_QUANTIZE.put(node, request.scheme_for(node))
-    return method
-
-
-def legalized(method: Method, masked: Collection[fx.Node] | None = None) -> ExportedProgram:
-    """Return an edge program of the operators that the backend takes once they are quantized.
-
-    Args:
-        masked: The tensors in which calibration has met a mask.
-    """
-    masks.leave_in_float(method.program, masked)
-    run(stages.ON_EDGE + stages.FOR_A_PARTITIONER, [method])
-    run(stages.ZERO_UNWRITTEN + stages.TO_ATEN, [method])
-    masks.leave_in_float(method.program)  # A rewrite may bring huge constants of its own.
-    return method.program
 
 
 def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) -> ExportedProgram:
@@ -123,7 +92,9 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
             if reason := reasons.get(node.name) or vetoes.get(node.name):
                 meta.leave_in_float(node, reason)
         outline = target.plan(program)
-        return (program, outline), {node.name: ONLY_MOVES for node in _only_moving(outline)}
+        taken = {part.fx for unit in _in_integers(outline) for part in unit.operators}
+        guards = {node.name: _GUARDS for node in unfit.guards_of_the_host(taken, program.graph)}
+        return (program, outline), {n.name: ONLY_MOVES for n in _only_moving(outline)} | guards
 
     program, outline = until_accepted(attempt)
     for node, refusal in outline.refusals.items():
@@ -174,7 +145,7 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
 def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) -> dict[str, str]:
     """Return the operators that `lower` would find refused, now that `result` has their scales."""
     if mutation.written(result.graph):
-        program = _on_edge(result, request).program
+        program = on_edge(result, request).program
     else:  # It was made of `edge`, so `to_edge` would take long to change nothing.
         exir.relabel(program := programs.copy_program(result), like=edge)
     outline = request.target.plan(prepare(program, request.partitioner), is_final=True)
@@ -189,7 +160,7 @@ def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) 
     return found
 
 
-def _on_edge(program: ExportedProgram, request: Request) -> Method:
+def on_edge(program: ExportedProgram, request: Request) -> Method:
     method = Method(programs.copy_program(program), partitioners=[request.partitioner])
     run(stages.AFTER_EXPORT + stages.BEFORE_DECOMPOSITION + stages.TO_EDGE, [method])
     return method
@@ -216,7 +187,7 @@ def _only_moving(outline: Outline) -> list[fx.Node]:
     return [unit.fx for group in idle for unit in group]
 
 
-def _modules(node: fx.Node) -> set[str]:
+def modules_of(node: fx.Node) -> set[str]:
     """Return the submodules that a node is in, at every depth."""
     paths = [path.split(".") for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
@@ -239,13 +210,3 @@ def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[
                 "Give one that its @op declarations have as `quantized`."
             )
     return preferred
-
-
-def _check_names(program: ExportedProgram, option: str, names: Sequence[str]) -> None:
-    known = set().union(*map(_modules, graphs.operators(program.graph_module))) - {""}
-    for name in names:
-        if name not in known:
-            raise EtBackendError(
-                f"{option} names {name!r}, and the model runs no operator in a submodule of that "
-                f"name.{nearest(name, known)} model.named_modules() lists them."
-            )

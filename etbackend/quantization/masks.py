@@ -1,76 +1,214 @@
-"""Finds the tensors that no scale can hold: those with a mask, an infinity or NaN in them.
+"""Applies a softmax's mask in integers.
 
-Calibration may never use a mask, as when no sample is padded. So they are followed from the huge
-constants that they are made of, besides being seen in the data.
+The host makes three tensors of the mask, and the chip computes
+
+    softmax(scores * counts + offset) * weighs
+
+`counts` and `weighs` are 0 or 1. `offset` is minus infinity for a masked score, and so is the
+least integer. All this has the scale of the scores, so that nothing is rounded, and that range
+reaches just so far below them that a masked score takes no weight from the others.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import pytree
-from etbackend._ir import binding, graphs, meta, programs, traits
+from etbackend._compat import exir
+from etbackend._ir import binding, decomposition, editing, graphs, meta
+from etbackend._ir.spans import Span
+from etbackend.legalization import idiom_matching
+from etbackend.legalization.driver import within_reach
+from etbackend.quantization.mask_finding import (
+    ABSORBING,
+    NO_WEIGHT,
+    Builder,
+    Finder,
+    Source,
+    Terms,
+    aten,
+)
+from etbackend.rewrites import idioms
+from etbackend.target import Target, integer_rules
 
-_REASON = "one of its tensors may hold a mask, an infinity or NaN, which no scale can span"
-_MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
-_DWARFED = 100  # How far such a mask is below all else in its tensor.
-_HUGE = 1e30
-_PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad_nd full full_like
-    scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy"""
+_REASON = "it prepares a mask, which the host does in float"
+_SOFTMAXES = ("_softmax", "softmax", "_safe_softmax")
+_WITHOUT_DATA = 48.0  # The depth that scores are taken to make up, where there is no calibration.
 
 
-def leave_in_float(program: ExportedProgram, seen: Collection[fx.Node] | None = None) -> None:
-    """Keep every operator that makes or reads such a tensor from being quantized.
+@dataclass
+class _Mask:
+    """What calibration has shown of one offset, in all the layers that have it."""
 
-    Args:
-        seen: Those that calibration met. That settles it for what is the same on every call.
+    depth: float = 0.0
+    """The most by which it lowered a score that still had weight. That is a bias, and no mask."""
+    has_hidden_most: bool = False
+    """Whether it has hidden half of a row."""
+    last: Tensor | None = None
+
+
+class Masks:
+    """The masks of one program. Call `find`, let `observe` see any data, and then `apply`."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._build = target, Builder()
+        self._found: dict[fx.Node, Terms] = {}
+        self._masks: dict[fx.Node | None, _Mask] = {}
+        self._sources: dict[fx.Node, Source] = {}
+        self._has_data = False
+        self.unsafe: set[fx.Node] = set()
+        """What the softmaxes read that have a mask, and that the chip cannot have."""
+
+    def open_attention(self, program: ExportedProgram) -> None:
+        """Decompose each whole attention that the chip refuses, or would get a float mask in."""
+        declared = integer_rules(self._target)
+        nodes = [
+            n for n in _quantized(program) if graphs.family(n) == "scaled_dot_product_attention"
+        ]
+        refusals = self._target.refusals(program) if nodes else {}
+
+        def has_float_mask(node: fx.Node) -> bool:
+            is_integer = bool(declared and declared.takes_integers(graphs.op_name(node)))
+            return is_integer and graphs.is_float(binding.arguments(node)["attn_mask"])
+
+        decomposition.decompose(n for n in nodes if n in refusals or has_float_mask(n))
+
+    def find(self, program: ExportedProgram) -> None:
+        softmaxes = [node for node in program.graph.nodes if "softmax" in graphs.family(node)]
+        if not softmaxes:
+            return
+        finder = Finder(program, self._build)
+        self._sources = finder.sources
+        found = {node: finder.terms(node.all_input_nodes[0]) for node in softmaxes}
+        found = {node: terms for node, terms in found.items() if terms.has_mask}
+        is_taken = within_reach(program, self._target) if found else bool
+        for node, terms in found.items():
+            is_wanted = graphs.family(node) in _SOFTMAXES and meta.TO_QUANTIZE.is_on(node)
+            is_float32 = node.all_input_nodes[0].meta["val"].dtype == torch.float32
+            if is_wanted and is_float32 and is_taken(node):
+                self._found[node] = terms
+                self._masks[terms.offset] = _Mask()
+            else:
+                self.unsafe |= {node.all_input_nodes[0], *filter(None, terms[1:])}
+
+    def observe(self, node: fx.Node, value: Any) -> None:
+        self._has_data = True
+        if node in self._masks:
+            self._masks[node].last = value
+        if node in self._found and value.numel():
+            mask, dim = self._masks[self._found[node].offset], binding.arguments(node)["dim"]
+            assert mask.last is not None
+            offset = mask.last.expand(value.shape)
+            lowered = (offset.amax(dim, keepdim=True) - offset).nan_to_num(math.inf, math.inf)
+            has_weight = value > 2**-17
+            mask.depth = max(mask.depth, float(lowered.where(has_weight, 0).max()))
+            hidden = (lowered >= mask.depth + NO_WEIGHT).float().mean(dim)
+            mask.has_hidden_most |= bool(((hidden >= 0.5) & (hidden < 1)).any())
+
+    def apply(self, program: ExportedProgram) -> None:
+        for softmax, terms in self._found.items():
+            self._apply(softmax, terms)
+        editing.sweep(program.graph_module)
+        self._leave_on_the_host(program)
+
+    def _apply(self, softmax: fx.Node, terms: Terms) -> None:
+        build, shape = self._build, exir.largest_shape(softmax.meta["val"])
+        dim = binding.arguments(softmax)["dim"] % max(len(shape), 1)
+        counts, masked, weighs = self._prepare(softmax, terms, dim)
+        if terms.scores:
+            counted = build.chip(softmax, aten.mul.Tensor, terms.scores, counts)
+            masked = build.chip(softmax, aten.add.Tensor, counted, masked)
+            counted.meta[meta.MASKING] = masked.meta[meta.MASKING] = True
+        masked.meta[meta.SPAN] = Span(masked_terms=math.prod(shape[dim : dim + 1]))
+        guards = (idiom_matching.matches(user, [idioms.safe_softmax]) for user in softmax.users)
+        guarded = [match.nodes[0] for each in guards for match in each]
+        readers = list(softmax.users)
+        softmax.update_arg(0, masked)
+        weights = build.chip(softmax, aten.mul.Tensor, softmax, weighs)
+        softmax.append(weights)
+        weights.meta[meta.MASKING] = True
+        if self._varies(terms):  # It may come to keep only one score.
+            softmax.meta[meta.SPAN] = Span(high=1)
+        for reader in readers:
+            reader.replace_input_with(softmax, weights)
+        for guard in guarded:  # It gave a wholly masked row its zeros, as `weighs` now does.
+            guard.replace_all_uses_with(weights)
+
+    def _prepare(self, softmax: fx.Node, terms: Terms, dim: int) -> tuple[fx.Node, ...]:
+        """Return `counts`, `offset` and `weighs`."""
+        build, mask, offset = self._build, self._masks[terms.offset], terms.offset
+        assert offset is not None
+
+        def host(op: Any, *args: Any) -> fx.Node:
+            return build.host(softmax, op, *args)
+
+        while offset.meta["val"].dim() < softmax.meta["val"].dim():
+            offset = host(aten.unsqueeze_copy.default, offset, 0)
+        top = host(aten.amax.default, offset, [dim], True)
+        lowered = host(aten.sub.Tensor, offset, top)  # NaN in a row that is all minus infinity.
+        depth = mask.depth if self._has_data else _WITHOUT_DATA
+        kept = host(aten.gt.Scalar, lowered, -depth - NO_WEIGHT)
+        if self._has_data and self._varies(terms) and not mask.has_hidden_most:
+            kept.meta[meta.KEPT] = dim
+        is_alive = host(aten.gt.Scalar, top, -math.inf)
+        ends = build.number(softmax, -math.inf), build.number(softmax, 0.0)
+        floor = host(aten.where.self, is_alive, *ends)
+        counts = build.both(softmax, kept, host(aten.gt.Scalar, offset, ABSORBING))
+        return (
+            build.as_floats(softmax, build.both(softmax, terms.gate, counts)),
+            host(aten.where.self, kept, lowered, floor),
+            build.as_floats(softmax, kept),
+        )
+
+    def _varies(self, terms: Terms) -> bool:
+        """Whether a mask depends on the call."""
+        earlier = self._earlier({each for each in terms[1:] if each})
+        return any(self._sources.get(node, Source.CONSTANTS) > Source.CONSTANTS for node in earlier)
+
+    def _earlier(self, nodes: set[fx.Node]) -> set[fx.Node]:
+        """Return these, and all that they are computed from after the last layer."""
+        found, waiting = set(nodes), list(nodes)
+        for node in waiting:
+            if graphs.family(node) == "full_like":
+                continue
+            new = [
+                x
+                for x in node.all_input_nodes
+                if x not in found and self._sources.get(x) is not Source.LAYER
+            ]
+            found.update(new)
+            waiting += new
+        return found
+
+    def _leave_on_the_host(self, program: ExportedProgram) -> None:
+        made = self._build.on_host.intersection(program.graph.nodes)
+        for node in filter(graphs.is_operator, self._earlier(made)):
+            if node in made or any(map(graphs.is_float, (node, *node.all_input_nodes))):
+                meta.leave_in_float(node, _REASON)
+                node.meta[meta.MASK] = True
+
+
+def _quantized(program: ExportedProgram) -> Iterator[fx.Node]:
+    return filter(meta.TO_QUANTIZE.is_on, program.graph.nodes)
+
+
+class Hiding(fx.Interpreter):
+    """Runs a module as if its masks kept only a few scores of each row.
+
+    Attention then averages less, and so has larger results. Calibration must see those, even if
+    none of its samples is padded.
     """
-    stored, unfit = programs.stored(program), set[fx.Node]()
-    fixed = {node for node, entry in stored.items() if not entry.is_state}
-    for node in program.graph.nodes:
-        if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
-            fixed.add(node)
-        if node in stored:
-            is_mask = is_unfit(stored[node].tensor.detach())
-        elif seen is not None and (node in seen or node in fixed):
-            is_mask = node in seen
-        else:
-            is_mask = _passes_on(node, unfit)
-        if is_mask and not _pads_a_maximum(node):
-            unfit.add(node)
-    touching = {reader for node in unfit for reader in (graphs.producer(node), *node.users)}
-    softmaxes = [node for node in touching if graphs.family(node) == "_softmax"]
-    # This `where` gives a wholly masked row its zeros.
-    touching |= {u for node in softmaxes for u in node.users if graphs.family(u) == "where"}
-    for node in filter(meta.TO_QUANTIZE.is_on, touching):
-        meta.leave_in_float(node, _REASON)
 
+    def __init__(self, module: fx.GraphModule, count: int) -> None:
+        super().__init__(module)
+        self._count = count
 
-def _passes_on(node: fx.Node, unfit: Collection[fx.Node]) -> bool:
-    if not graphs.is_float(node):
-        return False
-    if traits.has(node, traits.Trait.MOVEMENT):
-        return node.all_input_nodes[0] in unfit
-    if graphs.family(node) not in _PASSING_ON.split():
-        return False
-    leaves: Sequence[Any] = pytree.tree_leaves((node.args, node.kwargs))
-    numbers = [leaf for leaf in leaves if isinstance(leaf, int | float)]
-    reads_one = any(arg in unfit for arg in node.all_input_nodes)
-    return reads_one or any(number < _MASK for number in numbers)
-
-
-def is_unfit(value: Any) -> bool:
-    if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
-        return False
-    low, high = map(float, value.aminmax())
-    return (low < _MASK and -low > _DWARFED * high) or not high < _HUGE
-
-
-def _pads_a_maximum(node: fx.Node) -> bool:
-    """Whether it pads a max pool with minus infinity, for which the least integer can stand."""
-    if not traits.has(node, traits.Trait.PAD) or binding.arguments(node)["value"] != -math.inf:
-        return False
-    return all(graphs.family(user).startswith("max_pool") for user in node.users)
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if meta.KEPT in n.meta:
+            return result & (result.cumsum(n.meta[meta.KEPT]) <= self._count)
+        return result

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e.utils import create_getattr_from_value
 
 from etbackend._ir.integers import Quantization
+from etbackend._ir.spans import Span
 from etbackend.backend.schemes import Integers
 
 LEAST_SCALE = 1e-15  # The product of two is still a normal float32.
@@ -19,8 +21,16 @@ _EMPTY_CHANNEL = 2**-12  # The scale of a channel of zeros, over that of the str
 _LARGEST_BIAS = 2**30  # Half of int32, which leaves room for the sum of the products.
 
 
+Limit = Callable[[float, float], tuple[float, float]]
+
+
 class _Careful:
-    """Passes over infinities, such as the padding of a max pool, which saturate anyway."""
+    """Passes over infinities, such as the padding of a max pool, which saturate anyway.
+
+    Args:
+        spans: What else is known of the range.
+        limit: Narrows the range in the end.
+    """
 
     quant_min: int
     quant_max: int
@@ -28,13 +38,33 @@ class _Careful:
     min_val: Tensor
     max_val: Tensor
 
+    def __init__(self, spans: Sequence[Span] = (), limit: Limit | None = None, **spec: Any) -> None:
+        super().__init__(**spec)
+        self.spans, self.limit, self.least = spans, limit, math.inf
+
     def forward(self, x: Tensor) -> Tensor:
-        super().forward(x.detach().nan_to_num(0.0, 0.0, 0.0))  # type: ignore[misc]
+        finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
+        super().forward(finite)  # type: ignore[misc]
+        if any(span.reach or span.is_rough for span in self.spans) and finite.any():
+            self.least = min(self.least, float(finite[finite != 0].abs().min()))
         return x
+
+    def _calculate_qparams(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """torchao's observers all come here with the range that they have chosen."""
+        if (self.spans or self.limit) and low <= high:
+            ends, steps = (float(low), float(high)), self.quant_max - self.quant_min
+            for span in self.spans:
+                ends = span.applied(*ends, self.least, steps)
+            ends = self.limit(*ends) if self.limit else ends
+            low, high = low.new_full(low.shape, ends[0]), high.new_full(high.shape, ends[1])
+        return super()._calculate_qparams(low, high)  # type: ignore[misc]
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         scale, zero_point = super().calculate_qparams()  # type: ignore[misc]
-        if self.min_val == self.max_val == 0:  # Any scale holds zeros, and a tiny one harms others.
+        if self.min_val == self.max_val == 0 and not any(
+            span.high or span.masked_terms for span in self.spans
+        ):
+            # Any scale holds zeros, and a tiny one harms others.
             scale = torch.full_like(scale, 1 / (self.quant_max - self.quant_min))
         if self.qscheme == torch.per_tensor_symmetric:
             zero_point = torch.full_like(zero_point, (self.quant_min + self.quant_max + 1) // 2)
@@ -61,16 +91,25 @@ class Made:
 
     __name__ = "Made"
 
-    def __init__(self, constructor: Any) -> None:
-        self._constructor = constructor
+    def __init__(self) -> None:
+        self.constructor: Any = None
         self.observer: Any = None
 
     def __call__(self, **spec: Any) -> Any:
-        self.observer = self._constructor.with_args(**spec)()
+        self.observer = self.constructor.with_args(**spec)()
         return self.observer
 
     def with_args(self, **spec: Any) -> Callable[[], Any]:
         return functools.partial(self, **spec)
+
+
+def scale_of(source: Made | float) -> Tensor | float | None:
+    """Return an observer's scale so far, or a fixed one. It is None before there is any data."""
+    if not isinstance(source, Made):
+        return source
+    observer = source.observer
+    seen = getattr(observer, "activation_post_process", observer).min_val.isfinite()
+    return observer.calculate_qparams()[0] if seen else None
 
 
 class Bias(NamedTuple):
@@ -79,14 +118,6 @@ class Bias(NamedTuple):
     values: Tensor
     operand: Made | float
     """What observes the layer's operand, or else that operand's fixed scale."""
-
-    def operands_scale(self) -> Tensor | float | None:
-        """Return None before there is any data."""
-        if not isinstance(self.operand, Made):
-            return self.operand
-        observer = self.operand.observer
-        seen = getattr(observer, "activation_post_process", observer).min_val.isfinite()
-        return observer.calculate_qparams()[0] if seen else None
 
 
 class Weight(pt2e.FakeQuantizeBase):
@@ -128,7 +159,7 @@ class Weight(pt2e.FakeQuantizeBase):
         strongest = torch.where(scale.max() > 0, scale.max(), 1 / most)
         scale = torch.where(scale > 0, scale, strongest * _EMPTY_CHANNEL).clamp(min=LEAST_SCALE)
         for bias in self.biases:
-            if (operand := bias.operands_scale()) is not None:
+            if (operand := scale_of(bias.operand)) is not None:
                 needed = bias.values.detach().to(scale.device).abs() / (operand * _LARGEST_BIAS)
                 # The groups of a transposed convolution have their scales in common.
                 scale = torch.maximum(scale, needed.reshape(-1, *scale.shape).amax(0))

@@ -23,6 +23,7 @@ from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
 from etbackend.quantization import choosing, edges, training
+from etbackend.quantization.preparing import Preparation
 from etbackend.quantization.quantizer import Quantizer
 from etbackend.quantization.samples import Call, calls_in
 
@@ -73,9 +74,9 @@ def quantize(
         calls = (
             [example] if is_optional and not calibration else calls_in(calibration, example, aten)
         )
-        method = choosing.as_edge(aten, request)
-        in_floats, masked = calibrating.survey(method.program, calls)
-        edge, vals = choosing.legalized(method, masked), programs.input_vals(aten)
+        preparation = Preparation(aten, request)
+        in_floats, seen = calibrating.survey(preparation.program, calls, preparation.masks)
+        edge, vals = preparation.legalized(seen), programs.input_vals(aten)
 
         def attempt(reasons: Mapping[str, str]) -> tuple[Any, dict[str, str]]:
             """A check may go by the scales, which are known only at the end."""
@@ -113,7 +114,7 @@ def _calibrated(
     module = prepare(module, {}, False)
     if has_table:
         module = share_table_observers(module)
-    calibrating.run(module, calls, "calibrating on sample")
+    calibrating.calibrate(module, calls)
     for entry in programs.stored(chosen).values():
         if entry.mutated:
             attributes.fetch(module, entry.name).detach().copy_(entry.tensor)

@@ -11,6 +11,7 @@ from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError
 from etbackend.lowering import sharing, tracing
 from etbackend.quantization import annotating, choosing, observers, training
+from etbackend.quantization.preparing import Preparation
 
 _OBSERVERS = {
     "minmax": observers.MinMax,
@@ -54,7 +55,7 @@ class Quantizer(ao.Quantizer):
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         """Return the model in the operators that the backend takes."""
         aten = training.export_for_inference(model)
-        edge = choosing.legalized(choosing.as_edge(aten, self.request))
+        edge = Preparation(aten, self.request).legalized()
         chosen = choosing.choose(edge, self.request.target, {})
         choosing.warn_if_empty(chosen)
         module = training.trainable(choosing.as_module(chosen, aten), chosen, model)

@@ -14,6 +14,7 @@ from etbackend.rewrites import (
     convolutions,
     forms,
     gathers,
+    integers,
     movement,
     norms,
     pools,
@@ -28,7 +29,7 @@ __all__ = ["BUILT_IN", "FAMILIES", "rewrite", "rules_for"]
 _MODULES = (activations, arithmetic, norms, reductions, pools, products, convolutions, movement)
 FAMILIES = {
     module: [value for value in vars(module).values() if isinstance(value, Rule)]
-    for module in (*_MODULES, gathers, forms)
+    for module in (*_MODULES, gathers, forms, integers)
 }
 BUILT_IN = [rule for rules in FAMILIES.values() for rule in rules]
 LOSSY = {rule.name: rule for rule in BUILT_IN if rule.limit}
@@ -67,5 +68,5 @@ def rules_for(op: OpOverload) -> tuple[Rule, ...]:
     if can_stay_whole(op) and not str(op).endswith("_copy.default"):
         own.append(_DECOMPOSED)
     if forms.is_elementwise(op):
-        own += forms.FOR_ELEMENTWISE
+        own += [*forms.FOR_ELEMENTWISE, integers.as_table]
     return (_RESPELLED, *own)

@@ -17,7 +17,7 @@ from etbackend.rewrites.rule import (
     require,
     rule,
 )
-from etbackend.rewrites.tools import aten, is_constant, is_known, number, single
+from etbackend.rewrites.tools import aten, is_constant, is_known, losing, number, single
 
 _BINARY = ("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "remainder", "fmod")
 _ROOTS = {"aten.sqrt.default": 0.5, "aten.rsqrt.default": -0.5, "aten.reciprocal.default": -1}
@@ -109,7 +109,7 @@ def div_by_two_reciprocals(x: Tensor, other: Tensor) -> Tensor:
 )
 def div_by_reciprocal(x: Tensor, other: Tensor) -> Tensor:
     """`x * reciprocal(y)`"""
-    return x * other.reciprocal()
+    return x * (other.reciprocal() if is_constant(other) else losing(other.reciprocal(), 11))
 
 
 @rule("reciprocal.default")

@@ -23,6 +23,13 @@ The arguments that a tuple leaves out must have their defaults, or say where a r
 """
 
 
+class Either:
+    """A pattern that is the first of several to match."""
+
+    def __init__(self, *patterns: Pattern) -> None:
+        self.patterns = patterns
+
+
 @dataclass(frozen=True)
 class Idiom:
     rule: Rule

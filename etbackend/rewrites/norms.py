@@ -6,13 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etbackend._compat import OpOverload
+from etbackend._compat import OpOverload, exir
+from etbackend._ir.spans import Span
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import aten, axes, axis, pad_axis, part, per_channel, static
+from etbackend.rewrites.tools import (
+    aten,
+    axes,
+    axis,
+    losing,
+    pad_axis,
+    part,
+    per_channel,
+    spanning,
+    static,
+)
 
 Weight = Tensor | None
 _NO_BFLOAT = (*WIDE, torch.float16)  # In bfloat16, the difference from the maximum is too coarse.
 _MOST_TERMS_IN_FLOAT16 = 2**14  # The reciprocal of a larger sum is subnormal.
+_NO_WEIGHT = -16.0  # A score this far below the top has a power that rounds to 0 in 16 bits.
 
 
 @rule("native_layer_norm.default", dtypes=WIDE)
@@ -21,7 +33,7 @@ def layer_norm_by_definition(
 ) -> tuple[Tensor, ...]:
     """Two means and an `rsqrt`."""
     normal, mean, scale = _normalize(x, list(range(-len(shape), 0)), eps)
-    return _affine(normal, weight, bias), mean, scale
+    return affine(normal, weight, bias), mean, scale
 
 
 @rule("native_layer_norm.default", dtypes=(torch.float16, torch.bfloat16))
@@ -36,7 +48,7 @@ def layer_norm_in_16_bits(
         x = x - x.mean(dims, keepdim=True)
     shrink = x.abs().amax(dims, keepdim=True).clamp(max(floor, least)).reciprocal()
     x, bottom = x * shrink, shrink * least * (floor / least)
-    return _affine(x * ((x * x).mean(dims, keepdim=True) + bottom * bottom).rsqrt(), weight, bias)
+    return affine(x * ((x * x).mean(dims, keepdim=True) + bottom * bottom).rsqrt(), weight, bias)
 
 
 @rule("native_layer_norm.default")
@@ -134,8 +146,16 @@ def variance_by_definition(op: OpOverload, args: Arguments) -> Any:
 @rule("_softmax.default", dtypes=_NO_BFLOAT)
 def softmax_by_definition(x: Tensor, dim: int, _: bool) -> Tensor:
     """`exp` of the difference from the maximum, over its sum."""
-    powers = _from_the_top(x, dim).exp()
-    return powers * powers.sum(dim, keepdim=True).reciprocal()
+    powers, total = powers_and_sum(x, dim)
+    return powers * spanning(total.reciprocal(), Span(high=1))
+
+
+def powers_and_sum(x: Tensor, dim: int, lost_bits: float | None = None) -> tuple[Tensor, Tensor]:
+    """The sum of n powers runs from 1 to n, so by default it loses the bits of n."""
+    powers = spanning(_from_the_top(x, dim), Span(low=_NO_WEIGHT)).exp()
+    count = exir.largest_shape(x)[dim]
+    total = spanning(powers.sum(dim, keepdim=True), Span(reach=count))
+    return powers, losing(total, math.log2(max(count, 1)) - 3 if lost_bits is None else lost_bits)
 
 
 @rule("_log_softmax.default", dtypes=_NO_BFLOAT)
@@ -204,15 +224,9 @@ def _from_the_top(x: Tensor, dim: int, at_least: float | None = None) -> Tensor:
     return x - (top if at_least is None else top.clamp(at_least))
 
 
-def _affine(x: Tensor, weight: Weight, bias: Weight) -> Tensor:
+def affine(x: Tensor, weight: Weight, bias: Weight) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
-
-
-@rule("_safe_softmax.default", in_integers=True)
-def safe_softmax_of_integers(x: Tensor, dim: int) -> Tensor:
-    """A plain softmax, if it is to be quantized. Integers hold no mask."""
-    return aten._softmax(x, dim, False)
 
 
 def _normalize(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:

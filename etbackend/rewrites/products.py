@@ -7,7 +7,7 @@ from torch import Tensor
 
 from etbackend._compat import OpOverload
 from etbackend.rewrites.rule import LONG_RANGE, WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import MOST_PIECES, aten, part, static
+from etbackend.rewrites.tools import MOST_PIECES, aten, losing, part, static
 
 Bias = Tensor | None
 _MOST_PRODUCTS = 1 << 22  # That are held at once, to be added up.
@@ -61,7 +61,8 @@ def bmm_as_sum(x: Tensor, other: Tensor) -> Tensor:
     """A broadcast multiplication and a `sum`, if it is small."""
     (batch, rows, terms), columns = x.shape, other.shape[2]
     require(x.numel() * columns <= _MOST_PRODUCTS)
-    return (x.reshape(batch, rows, terms, 1) * other.reshape(batch, 1, terms, columns)).sum(2)
+    products = x.reshape(batch, rows, terms, 1) * other.reshape(batch, 1, terms, columns)
+    return losing(products, 7).sum(2)
 
 
 @rule("addmm.default")

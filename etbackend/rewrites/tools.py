@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from etbackend import _compat
+from etbackend._ir.spans import Span
 from etbackend.rewrites.rule import require
 
 aten = torch.ops.aten
 DYNAMIC = "a rewrite would need a size that is dynamic"
 CONSTANT = "etbackend_is_constant"  # An attribute of the tensors that stand for weights.
+SPAN, LOST_BITS = "etbackend_span", "etbackend_lost_bits"  # Two more, for integers.
 MOST_TERMS_IN_FLOAT32 = 4096  # That can be added one by one before the rounding shows.
 MOST_PIECES = 128  # Of a tensor that a rule takes apart.
 
@@ -24,6 +26,18 @@ def is_known(tensor: Tensor) -> bool:
 
 def is_constant(tensor: Tensor) -> bool:
     return is_known(tensor) or hasattr(tensor, CONSTANT)
+
+
+def spanning(tensor: Tensor, span: Span) -> Tensor:
+    """Say what the range of a part's result must allow for, if that is quantized."""
+    setattr(tensor, SPAN, span)
+    return tensor
+
+
+def losing(tensor: Tensor, bits: float) -> Tensor:
+    """Say how many bits the rule's result may lose if this part is quantized. See `rounding`."""
+    setattr(tensor, LOST_BITS, bits)
+    return tensor
 
 
 def static(*sizes: Any) -> None:

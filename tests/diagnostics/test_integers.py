@@ -47,7 +47,12 @@ class Faulty(Simulator):
     def load(self, blob, weights):
         def kernel(node):
             right, family = kernel_of(node), node.op.split(".")[1]
-            return lambda **args: self.faults.get(family, torch.clone)(right(**args))
+
+            def faulty(**args):
+                result = right(**args)
+                return result if result.is_meta else self.faults.get(family, torch.clone)(result)
+
+            return faulty
 
         graph = etbackend.serialization.read(blob, weights)
         parts = (part for node in graph.nodes for part in node.operators)

@@ -1,0 +1,27 @@
+"""What the rounding of a rule's parts costs, beside their work.
+
+A part loses bits if the result depends on values of it that are far below its largest. A rule says
+so with `tools.losing`. A square needs no such word, since it always doubles the bits of a range.
+"""
+
+from torch import fx
+
+from etbackend._ir import graphs
+from etbackend.legalization.tracing import Body
+from etbackend.rewrites import tools
+
+_OF_A_SQUARE = 13
+_AS_BAD_AS_THE_WORK = 2**-7  # An error of this share of a result doubles a rule's cost.
+
+
+def factor(body: Body, bits: int) -> float:
+    """Return what the cost of a rule's own operators is multiplied by, at this width."""
+    lost = filter(None, map(_lost_bits, filter(graphs.is_operator, body.graph.nodes)))
+    return 1 + sum(2.0 ** (each - bits) for each in lost) / _AS_BAD_AS_THE_WORK
+
+
+def _lost_bits(node: fx.Node) -> float:
+    family = graphs.family(node)
+    is_square = family == "mul" and node.args[0] is node.args[1]
+    is_square = is_square or (family == "pow" and list(node.args[1:]) == [2])
+    return getattr(node.meta["val"], tools.LOST_BITS, _OF_A_SQUARE if is_square else 0)

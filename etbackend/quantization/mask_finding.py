@@ -1,0 +1,291 @@
+"""Parts what a softmax reads into its scores and its mask.
+
+A mask is told by where it comes from, and not by its values. It is any term that needs no layer:
+what the model computes from booleans, integers, constants or an input alone.
+"""
+
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from etbackend._compat import exir
+from etbackend._ir import binding, constants, graphs, meta, programs, traits
+from etbackend._ir.traits import Trait
+from etbackend.quantization import unfit
+
+aten = exir.edge_ops.aten
+NO_WEIGHT = 16.0
+"""A score that is this far below another has less than half a step of its weight, in 16 bits."""
+ABSORBING = -1e8  # In float32, scores that are added to this are lost.
+_LAYERS = Trait.PRODUCT | Trait.CONVOLUTION
+_KEEPING_A_MASK = Trait.POINTWISE | Trait.MOVEMENT | Trait.JOIN | Trait.PAD | Trait.LOOKUP
+
+
+class Source(IntEnum):
+    """The latest thing that a value is computed from."""
+
+    CONSTANTS = auto()
+    INTEGERS = auto()  # Or booleans, or sizes.
+    INPUT = auto()  # Of floats, or state.
+    LAYER = auto()
+
+
+class Terms(NamedTuple):
+    """A value as `scores * gate + offset`. Each is None where it would change nothing."""
+
+    scores: fx.Node | None
+    gate: fx.Node | None = None
+    """Booleans."""
+    offset: fx.Node | None = None
+
+    @property
+    def has_mask(self) -> bool:
+        return bool(self.gate or self.offset)
+
+
+class Builder:
+    """Adds nodes to a graph. Equal ones on the host are made once, for all the layers."""
+
+    def __init__(self) -> None:
+        self.on_host: set[fx.Node] = set()
+        self._made: dict[str, fx.Node] = {}
+
+    def host(self, before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        found = self._made.get(key := repr((str(op), args, kwargs)))
+        if found is None or before < found:
+            found = self._made[key] = graphs.add_call(before, op, *args, **kwargs)
+            graphs.inherit_place(found, before)
+            self.on_host.add(found)
+        return found
+
+    def chip(self, before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a node that is quantized as `before` is."""
+        node = graphs.add_call(before, op, *args, **kwargs)
+        node.meta |= {key: before.meta[key] for key in before.meta.keys() - meta.RESULT}
+        return node
+
+    def number(self, before: fx.Node, value: float) -> fx.Node:
+        return self.host(before, aten.scalar_tensor.default, value, dtype=torch.float32)
+
+    def as_floats(self, before: fx.Node, booleans: fx.Node) -> fx.Node:
+        one, zero = self.number(before, 1.0), self.number(before, 0.0)
+        return self.host(before, aten.where.self, booleans, one, zero)
+
+    def both(self, before: fx.Node, first: fx.Node | None, second: fx.Node) -> fx.Node:
+        return self.host(before, aten.logical_and.default, first, second) if first else second
+
+
+class Finder:
+    """It adds the nodes of the terms to the graph. Those that nothing comes to read are swept."""
+
+    def __init__(self, program: ExportedProgram, builder: Builder) -> None:
+        self._build, self._terms = builder, dict[fx.Node, Terms]()
+        self._known = constants.stored_in(program)
+        self.sources: dict[fx.Node, Source] = {}
+        stored, specs = programs.stored(program), programs.inputs(program)
+        for node in program.graph.nodes:
+            if entry := stored.get(node):
+                is_learnt = node in specs and specs[node].kind == InputKind.PARAMETER
+                is_learnt = is_learnt and not unfit.is_unfit(entry.tensor.detach())
+                found = Source.LAYER if is_learnt else Source.CONSTANTS
+                self.sources[node] = Source.INPUT if entry.is_state else found
+            else:
+                self.sources[node] = self._source(node)
+            if not graphs.is_float(node) and not list(filter(graphs.is_getitem, node.users)):
+                self.sources[node] = min(self.sources[node], Source.INTEGERS)
+
+    def terms(self, node: fx.Node) -> Terms:
+        if node not in self._terms:
+            found = self._parted(node) if graphs.is_operator(node) else None
+            self._terms[node] = found if found and found.has_mask else Terms(node)
+        return self._terms[node]
+
+    def _source(self, node: fx.Node) -> Source:
+        if node.op == "placeholder":
+            return Source.INPUT
+        if graphs.family(node) in ("full_like", "empty_like"):  # It reads only a shape.
+            latest = Source.CONSTANTS
+        else:
+            latest = max(
+                map(self.sources.__getitem__, node.all_input_nodes), default=Source.CONSTANTS
+            )
+        if latest is Source.CONSTANTS:
+            if not (found := constants.of_node(node, self._known)):
+                return Source.INTEGERS
+            self._known[node] = found
+        may_be_a_mask = traits.has(node, _KEEPING_A_MASK) or graphs.is_getitem(node)
+        return Source.LAYER if latest is Source.INPUT and not may_be_a_mask else latest
+
+    def _parted(self, node: fx.Node) -> Terms | None:
+        family, args = graphs.family(node), binding.arguments(node)
+        if not graphs.is_float(node) or not node.all_input_nodes:
+            return None
+        first = node.all_input_nodes[0]
+        if family == "where":
+            return self._chosen(node, args["condition"], args["self"], args["other"])
+        if family == "masked_fill":
+            return self._chosen(node, args["mask"], args["value"], args["self"])
+        if not graphs.is_float(first) or first.meta["val"].dtype != node.meta["val"].dtype:
+            return None
+        if family == "sub" and _is_own_maximum(args["other"], first):  # Softmax ignores the shift.
+            return self.terms(first) if _feeds_its_axis(node, args["other"]) else None
+        if family in ("add", "sub") and isinstance(args["other"], fx.Node):
+            return self._summed(node, first, args["other"])
+        if family in ("mul", "div"):
+            return self._scaled(node, family, args["self"], args["other"])
+        if traits.has(node, Trait.COPY | Trait.CAST) or self._is_idle_floor(family, args):
+            return self.terms(first)
+        return self._moved(node, first) if traits.has(node, Trait.MOVEMENT) else None
+
+    def _beside(self, node: Any, other: Any, before: fx.Node) -> Terms:
+        """Return the terms of one of two operands. The earlier or the smaller may be a mask."""
+        if not isinstance(node, fx.Node):
+            return Terms(None, None, self._build.number(before, node))
+        is_data = any(traits.has(user, _LAYERS) for user in node.users)
+        if self.sources[node] is Source.LAYER or is_data:
+            return self.terms(node)
+        if isinstance(other, fx.Node) and self._rank(node) > self._rank(other):
+            return self.terms(node)
+        return Terms(None, None, self._shared(node))
+
+    def _rank(self, node: fx.Node) -> tuple[Source, int]:
+        return self.sources[node], torch.Size(exir.largest_shape(node.meta["val"])).numel()
+
+    def _shared(self, mask: fx.Node) -> fx.Node:
+        """Attention makes its floats of one boolean mask anew in each layer."""
+        if graphs.family(mask) not in ("where", "scalar_tensor"):
+            return mask
+        args = fx.node.map_arg(mask.args, self._shared)
+        return self._build.host(mask, mask.target, *args, **mask.kwargs)
+
+    def _summed(self, node: fx.Node, first: fx.Node, second: fx.Node) -> Terms | None:
+        if not graphs.is_float(second) or second.meta["val"].dtype != first.meta["val"].dtype:
+            return None
+        left, right = (
+            Terms(each) if self._is_a_mild_constant(each) else self._beside(each, other, node)
+            for each, other in ((first, second), (second, first))
+        )
+        if not (left.has_mask or right.has_mask):
+            return None
+        factor = binding.arguments(node)["alpha"] * (-1 if graphs.family(node) == "sub" else 1)
+        offset = right.offset
+        if offset and factor != 1:
+            offset = self._build.host(
+                node, aten.mul.Tensor, offset, self._build.number(node, factor)
+            )
+        if left.offset:
+            offset = (
+                self._build.host(node, aten.add.Tensor, left.offset, offset)
+                if offset
+                else left.offset
+            )
+        if left.scores and right.scores:
+            operands = (self._gated(each, node) for each in (left, right))
+            return Terms(
+                self._build.chip(node, node.target, *operands, **node.kwargs), None, offset
+            )
+        if right.scores and factor != 1:
+            right = right._replace(
+                scores=self._build.chip(node, aten.mul.Scalar, right.scores, factor)
+            )
+        return (left if left.scores else right)._replace(offset=offset)
+
+    def _gated(self, terms: Terms, before: fx.Node) -> fx.Node | None:
+        if not terms.gate:
+            return terms.scores
+        gate = self._build.as_floats(before, terms.gate)
+        return self._build.chip(before, aten.mul.Tensor, terms.scores, gate)
+
+    def _chosen(
+        self, node: fx.Node, condition: fx.Node, if_true: Any, if_false: Any
+    ) -> Terms | None:
+        pairs = (if_true, if_false), (if_false, if_true)
+        first, second = (
+            self.terms(each) if isinstance(each, fx.Node) and not isinstance(other, fx.Node)
+            else self._beside(each, other, node)
+            for each, other in pairs
+        )  # fmt: skip
+        if first.scores and second.scores:
+            return None
+        zero = self._build.number(node, 0.0)
+        offsets = first.offset or zero, second.offset or zero
+        offset = self._build.host(node, aten.where.self, condition, *offsets)
+        if second.scores:
+            condition = self._build.host(node, aten.logical_not.default, condition)
+        kept = second if second.scores else first
+        return Terms(
+            kept.scores, kept.scores and self._build.both(node, kept.gate, condition), offset
+        )
+
+    def _scaled(self, node: fx.Node, family: str, first: fx.Node, second: Any) -> Terms | None:
+        if (
+            family == "mul"
+            and isinstance(second, fx.Node)
+            and self._rank(second) > self._rank(first)
+        ):
+            first, second = second, first
+        factor, terms = self._number(second), self.terms(first)
+        if factor is None or factor <= 0 or not terms.has_mask or node.kwargs:
+            return None
+        scores = terms.scores and self._build.chip(node, node.target, terms.scores, second)
+        offset = terms.offset and self._build.host(node, node.target, terms.offset, second)
+        return Terms(scores, terms.gate, offset)
+
+    def _moved(self, node: fx.Node, source: fx.Node) -> Terms | None:
+        terms, shape = self.terms(source), list(source.meta["val"].shape)
+        if not terms.has_mask or not all(isinstance(size, int) for size in shape):
+            return None
+
+        def moved(term: fx.Node | None, add: Any) -> fx.Node | None:
+            if term and list(term.meta["val"].shape) != shape:
+                term = add(node, aten.expand_copy.default, term, shape)
+            return term and add(node, node.target, term, *node.args[1:], **node.kwargs)
+
+        masks = (moved(each, self._build.host) for each in terms[1:])
+        return Terms(moved(terms.scores, self._build.chip), *masks)
+
+    def _is_idle_floor(self, family: str, args: dict[str, Any]) -> bool:
+        """Whether it only raises minus infinity to the least float, as some models do."""
+        if family == "clamp" and args["max"] is None:
+            floor = self._number(args["min"])
+        else:
+            floor = self._number(args["other"]) if family == "maximum" else None
+        return floor is not None and floor < ABSORBING
+
+    def _number(self, given: Any) -> float | None:
+        if not isinstance(given, fx.Node):
+            return given
+        is_one = self.sources[given] is Source.CONSTANTS and given.meta["val"].numel() == 1
+        return float(self._known[given].evaluate({})) if is_one else None
+
+    def _is_a_mild_constant(self, node: fx.Node) -> bool:
+        """Such a term hides nothing, and is quantized with the scores."""
+        if self.sources[node] is not Source.CONSTANTS:
+            return False
+        values = self._known[node].evaluate({})
+        return not values.numel() or bool(values.max() - values.min() <= NO_WEIGHT)
+
+
+def _is_own_maximum(top: Any, of: fx.Node) -> bool:
+    if not isinstance(top, fx.Node):
+        return False
+    call = graphs.producer(top)
+    return (
+        graphs.family(call) in ("amax", "max")
+        and call.args[0] is of
+        and bool(binding.arguments(call).get("keepdim"))
+    )
+
+
+def _feeds_its_axis(shifted: fx.Node, top: fx.Node) -> bool:
+    """Whether only a softmax reads it, along the axis of the maximum."""
+    reader, rank = graphs.only_reader(shifted), shifted.meta["val"].dim()
+    if not reader or "softmax" not in graphs.family(reader):
+        return False
+    dims = binding.arguments(graphs.producer(top))["dim"]
+    axis = binding.arguments(reader)["dim"] % rank
+    return axis in [dim % rank for dim in (dims if isinstance(dims, list) else [dims])]

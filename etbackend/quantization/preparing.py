@@ -1,0 +1,87 @@
+"""Turns a float program into the operators that a backend takes once they are quantized."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch.export import ExportedProgram
+
+from etbackend._ir import graphs, meta, quantization, tables
+from etbackend.errors import EtBackendError, nearest
+from etbackend.forms import propagation
+from etbackend.passes import stages
+from etbackend.passes.runner import Entry, Pass, each_program, run, stage
+from etbackend.quantization import tabulating, unfit
+from etbackend.quantization.choosing import Request, modules_of, on_edge
+from etbackend.quantization.masks import Masks
+from etbackend.rewrites import integer_idioms
+
+
+class Preparation:
+    """It begins with an edge copy of an ATen program, on which calibration may look around."""
+
+    def __init__(self, program: ExportedProgram, request: Request) -> None:
+        _check_names(program, "in_float", request.in_float)
+        _check_names(program, "prefer", [name for name in request.prefer if name])
+        self._request, self.masks = request, Masks(request.target)
+        self._method = replace(
+            on_edge(program, request), is_traced_again=True, is_to_be_quantized=True
+        )
+        self._run(stages.ZERO_UNWRITTEN)
+        self._mark_what_may_be_quantized()
+        if request.needs_data:
+            self._run(stage("EDGE", *map(_asking, (self.masks.open_attention, self.masks.find))))
+
+    @property
+    def program(self) -> ExportedProgram:
+        return self._method.program
+
+    def legalized(self, seen: unfit.Seen | None = None) -> ExportedProgram:
+        """Finish the program, with what calibration has shown of it if there was any."""
+        target = self._request.target
+
+        def make_tables(program: ExportedProgram) -> None:
+            spared = integer_idioms.NORMS if target.rewriting.is_enabled else ()
+            tabulating.tabulate(program, target, spared)
+
+        def join_tables(program: ExportedProgram) -> None:
+            tabulating.tabulate(program, target)
+
+        has_tables = target.declares(tables.NAME)
+        self._run(stage("EDGE", each_program(self.masks.apply)))
+        unfit.leave_in_float(self.program, self.masks.unsafe, seen)
+        self._run(stages.ON_EDGE)
+        self._run(stage("EDGE", _asking(make_tables)) if has_tables else [])
+        self._run(stages.FOR_A_PARTITIONER + stages.ZERO_UNWRITTEN)
+        unfit.leave_in_float(self.program)  # A rewrite may bring huge constants of its own.
+        self._run(stage("EDGE", _asking(join_tables)) if has_tables else [])
+        self._run(stages.TO_ATEN)
+        return self.program
+
+    def _run(self, entries: Sequence[Entry]) -> None:
+        run(entries, [self._method])
+
+    def _mark_what_may_be_quantized(self) -> None:
+        module, request = self.program.graph_module, self._request
+        done = propagation.reading_integers(module)
+        for node in graphs.operators(module):
+            if reason := request.why_in_float(node):
+                meta.leave_in_float(node, reason)
+            elif node.graph is not module.graph:
+                meta.leave_in_float(node, "what is inside control flow is not quantized")
+            elif node not in done and not quantization.is_conversion(node):
+                meta.TO_QUANTIZE.put(node, request.scheme_for(node))
+
+
+def _asking(function: Callable[[ExportedProgram], None]) -> Pass:
+    """Return a pass that asks the backend's checks."""
+    return replace(each_program(function), calls_author=True)
+
+
+def _check_names(program: ExportedProgram, option: str, names: Sequence[str]) -> None:
+    known = set().union(*map(modules_of, graphs.operators(program.graph_module))) - {""}
+    for name in names:
+        if name not in known:
+            raise EtBackendError(
+                f"{option} names {name!r}, and the model runs no operator in a submodule of that "
+                f"name.{nearest(name, known)} model.named_modules() lists them."
+            )

@@ -1,0 +1,149 @@
+"""Finds the tensors that no scale can hold: those with a mask, an infinity or NaN in them.
+
+Most masks are gone by then, since `masks` has parted them from their scores. Calibration may never
+use one of the others, as when no sample is padded. So they are followed from the huge constants
+that they are made of, and from the terms that calibration left blank.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import pytree
+from etbackend._ir import binding, graphs, meta, programs, traits
+
+_REASON = (
+    "one of its tensors may hold an infinity, NaN, or a mask that is not that of a softmax in "
+    "integers, and no scale can span those"
+)
+_MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
+_DWARFED = 100  # How far such a mask is below all else in its tensor.
+_HUGE = 1e30
+_GUARDS = ("add", "clamp", "maximum", "table")
+_PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad_nd full full_like
+    scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy"""
+
+
+class Seen(NamedTuple):
+    """What calibration has shown of a program's tensors."""
+
+    unfit: Collection[fx.Node]
+    blank: Collection[fx.Node]
+    """Those whose elements were equal to each other in every sample."""
+
+
+def leave_in_float(
+    program: ExportedProgram, masks: Collection[fx.Node] = (), seen: Seen | None = None
+) -> None:
+    """Keep every operator that makes or reads such a tensor from being quantized.
+
+    Args:
+        masks: Tensors that are known to be such.
+        seen: It settles the matter for what is the same on every call.
+    """
+    stored, unfit = programs.stored(program), set[fx.Node]()
+    fixed = {node for node, entry in stored.items() if not entry.is_state}
+    blank = _blank_terms(program, seen.blank) if seen else set()
+    for node in program.graph.nodes:
+        if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+        if node in stored:
+            is_mask = is_unfit(stored[node].tensor.detach())
+        elif node in masks or (node in blank and node not in fixed):
+            is_mask = True
+        elif seen and (node in seen.unfit or node in fixed):
+            is_mask = node in seen.unfit
+        else:
+            is_mask = _passes_on(node, unfit)
+        if is_mask and not _pads_a_maximum(node):
+            unfit.add(node)
+    touching = {reader for node in unfit for reader in (graphs.producer(node), *node.users)}
+    touching -= {node for node in touching if meta.MASKING in node.meta and node not in unfit}
+    softmaxes = [node for node in touching if graphs.family(node) == "_softmax"]
+    # This `where` gives a wholly masked row its zeros.
+    touching |= {u for node in softmaxes for u in node.users if graphs.family(u) == "where"}
+    for node in filter(meta.TO_QUANTIZE.is_on, touching):
+        meta.leave_in_float(node, _REASON)
+
+
+def _blank_terms(program: ExportedProgram, blank: Collection[fx.Node]) -> set[fx.Node]:
+    """Return the blank terms of what goes into an exponential, and what they are computed from."""
+    exponents, found = set[fx.Node](), set[fx.Node]()
+    for node in reversed(program.graph.nodes):
+        family = graphs.family(node)
+        is_layer = traits.has(node, traits.Trait.PRODUCT | traits.Trait.CONVOLUTION)
+        if is_layer or meta.MASKING in node.meta:
+            continue
+        if "softmax" in family or family in ("exp", "logsumexp") or node in exponents:
+            exponents.update(filter(graphs.is_float, node.all_input_nodes))
+        if node in found or (node in exponents and family in ("add", "sub", "minimum")):
+            found.update(arg for arg in node.all_input_nodes if arg in blank)
+    return found
+
+
+def _passes_on(node: fx.Node, unfit: Collection[fx.Node]) -> bool:
+    if not graphs.is_float(node):
+        return False
+    if traits.has(node, traits.Trait.MOVEMENT) or meta.MASKING in node.meta:
+        return node.all_input_nodes[0] in unfit
+    if graphs.family(node) not in _PASSING_ON.split():
+        return False
+    leaves: Sequence[Any] = pytree.tree_leaves((node.args, node.kwargs))
+    numbers = [leaf for leaf in leaves if isinstance(leaf, int | float)]
+    reads_one = any(arg in unfit for arg in node.all_input_nodes)
+    return reads_one or any(number < _MASK for number in numbers)
+
+
+def is_unfit(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
+        return False
+    low, high = map(float, value.aminmax())
+    return (low < _MASK and -low > _DWARFED * high) or not high < _HUGE
+
+
+def _pads_a_maximum(node: fx.Node) -> bool:
+    """Whether it pads a max pool with minus infinity, for which the least integer can stand."""
+    if not traits.has(node, traits.Trait.PAD) or binding.arguments(node)["value"] != -math.inf:
+        return False
+    return all(graphs.family(user).startswith("max_pool") for user in node.users)
+
+
+def guards_of_the_host(in_integers: Collection[fx.Node], graph: fx.Graph) -> list[fx.Node]:
+    """Return the integer operators that keep a float operator's operand away from 0.
+
+    The epsilon in `x / (y + eps)` is far less than a step. If the sum is rounded, it is lost.
+    """
+    found = []
+    for node in filter(graphs.is_operator, graph.nodes):
+        steps, operand = [], None if node in in_integers else _operand_with_a_pole(node)
+        while operand and _is_on_the_way(operand):
+            steps.append(operand)
+            operand = operand.all_input_nodes[0]
+        if operand and _is_a_guard(operand):
+            found += [step for step in (*steps, operand) if step in in_integers]
+    return found
+
+
+def _operand_with_a_pole(node: fx.Node) -> fx.Node | None:
+    family = graphs.family(node)
+    if family == "div":
+        return node.args[1] if isinstance(node.args[1], fx.Node) else None
+    is_inverse = family == "pow" and isinstance(node.args[1], int | float) and node.args[1] < 0
+    has_a_pole = is_inverse or family in ("reciprocal", "rsqrt", "log", "log2", "log10")
+    return node.all_input_nodes[0] if has_a_pole else None
+
+
+def _is_on_the_way(node: fx.Node) -> bool:
+    is_root = graphs.family(node) in ("sqrt", "pow") and len(node.all_input_nodes) == 1
+    return is_root or traits.has(node, traits.Trait.MOVEMENT)
+
+
+def _is_a_guard(node: fx.Node) -> bool:
+    """Whether it adds a number or bounds by one. A table may do either."""
+    sizes = sorted(
+        str(arg.meta["val"].numel()) != "1" for arg in filter(graphs.is_float, node.all_input_nodes)
+    )
+    return graphs.family(node) in _GUARDS and sizes[:-1] in ([], [False])
