@@ -10,8 +10,8 @@ from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Declaration
 from etbackend.backend.graph import Node, members
 from etbackend.backend.rules import most_integers_first
-from etbackend.backend.schemes import Scheme
-from etbackend.forms.form import Misfit
+from etbackend.backend.schemes import Scheme, is_narrower
+from etbackend.forms.form import Misfit, require
 from etbackend.forms.units import Units
 
 Veto = Callable[[Node], str | None]
@@ -85,6 +85,7 @@ class Matcher:
         refusals, misfits = [], []
         for rule in declared:
             try:
+                require(not _is_too_narrow(rule, chain[0]), "it is declared only in fewer bits")
                 offers = self._units.offers(chain, rule.emitter, rule.scheme)
             except Misfit as misfit:
                 misfits.append(misfit)
@@ -100,6 +101,11 @@ class Matcher:
                 refusals.append(Misfit(reason, meta.Kind.AUTHOR))
         answers = refusals or misfits
         return Misfit("; ".join(dict.fromkeys(map(str, answers))), answers[0].kind)
+
+
+def _is_too_narrow(rule: Declaration, node: fx.Node) -> bool:
+    preferred = meta.TO_QUANTIZE.of(node) if meta.INSISTS in node.meta else None
+    return bool(preferred and rule.scheme and is_narrower(rule.scheme, preferred))
 
 
 def _preferred_first(declared: Sequence[Declaration], node: fx.Node) -> Sequence[Declaration]:

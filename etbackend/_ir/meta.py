@@ -58,6 +58,7 @@ _REWRITES = Mark("etbackend_rewrites")  # The log of a graph's rewrites.
 
 # Written by quantization.
 TO_QUANTIZE = Mark("etbackend_to_quantize")  # Checks see it in integers. Any preferred scheme.
+INSISTS = "etbackend_insists"  # While rewrites are sought: it may not have fewer bits than that.
 FAINT = Mark("etbackend_faint")  # On an operator whose results span little in calibration.
 QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: its name at the time.
 SCHEME = Mark("etbackend_scheme")  # On the same: its scheme's repr, which a .pt2 file can hold.

@@ -128,6 +128,12 @@ class Scheme:
         return replace(self, operand=other.activations)
 
 
+def is_narrower(scheme: Scheme, than: Scheme) -> bool:
+    """Whether both are static, and the first has fewer bits for its activations."""
+    bits = [each.activations.bits for each in (scheme, than) if each.is_static and each.activations]
+    return len(bits) == 2 and bits[0] < bits[1]
+
+
 RESCALE = "quantized_decomposed.quantize_per_tensor.default"
 """Declared with a scheme, the operator that takes integers from one scale to another."""
 TABLE = tables.NAME

@@ -143,8 +143,11 @@ def _comparer(
         is_integer = quantization.is_quantize(node)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
         if is_integer and meta.SATURATES.is_on(node.all_input_nodes[0]):  # That costs nothing.
-            ends = (torch.tensor(node.args[3:5]) - node.args[2]) * node.args[1]
-            want = want.clamp(*ends.tolist())
+            given = quantization.arguments(node)
+            ends = [
+                (end - given["zero_point"]) * given["scale"] for end in quantization.limits(node)
+            ]
+            want = want.clamp(*ends)
         sums[node] += _energies(got, want)
         if not is_alone:
             return value

@@ -30,7 +30,7 @@ def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tup
     blank = set(filter(graphs.is_float, program.graph.nodes)) - stored.keys()
 
     def observe(node: fx.Node, value: Any) -> Any:
-        masks.observe(node, value)
+        value = masks.observe(node, value)
         if node not in stored and unfit.is_unfit(value):
             masked.add(node)
         if node in blank and (value.numel() < 2 or value.min() != value.max()):

@@ -95,7 +95,8 @@ class Masks:
             else:
                 self.unsafe |= {node.all_input_nodes[0], *filter(None, terms[1:])}
 
-    def observe(self, node: fx.Node, value: Any) -> None:
+    def observe(self, node: fx.Node, value: Any) -> Any:
+        """Return the value as it will be: a row that is wholly masked has zeros, and not NaN."""
         self._has_data = True
         if node in self._masks:
             self._masks[node].last = value
@@ -108,6 +109,8 @@ class Masks:
             mask.depth = max(mask.depth, float(lowered.where(has_weight, 0).max()))
             hidden = (lowered >= mask.depth + NO_WEIGHT).float().mean(dim)
             mask.has_hidden_most |= bool(((hidden >= 0.5) & (hidden < 1)).any())
+            return value.where(offset.amax(dim, keepdim=True) > -math.inf, 0)
+        return value
 
     def apply(self, program: ExportedProgram) -> None:
         for softmax, terms in self._found.items():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, quantization, tables
+from etbackend.backend.schemes import is_narrower
 from etbackend.errors import EtBackendError, nearest
 from etbackend.forms import propagation
 from etbackend.passes import stages
@@ -14,6 +15,7 @@ from etbackend.quantization import tabulating, unfit
 from etbackend.quantization.choosing import Request, modules_of, on_edge
 from etbackend.quantization.masks import Masks
 from etbackend.rewrites import integer_idioms
+from etbackend.target import integer_rules
 
 
 class Preparation:
@@ -50,8 +52,15 @@ class Preparation:
         self._run(stage("EDGE", each_program(self.masks.apply)))
         unfit.leave_in_float(self.program, self.masks.unsafe, seen)
         self._run(stages.ON_EDGE)
-        self._run(stage("EDGE", _asking(make_tables)) if has_tables else [])
-        self._run(stages.FOR_A_PARTITIONER + stages.ZERO_UNWRITTEN)
+        rewriting = stage("EDGE", _asking(make_tables)) if has_tables else []
+        rewriting += stages.FOR_A_PARTITIONER + stages.ZERO_UNWRITTEN
+        if self._lacks_a_preferred_width():  # A rewrite in those bits is better than fewer bits.
+            for node in self.program.graph.nodes:
+                node.meta[meta.INSISTS] = True
+            self._run(rewriting)
+            for node in self.program.graph.nodes:
+                node.meta.pop(meta.INSISTS, None)
+        self._run(rewriting)
         unfit.leave_in_float(self.program)  # A rewrite may bring huge constants of its own.
         self._run(stage("EDGE", _asking(join_tables)) if has_tables else [])
         self._run(stages.TO_ATEN)
@@ -59,6 +68,21 @@ class Preparation:
 
     def _run(self, entries: Sequence[Entry]) -> None:
         run(entries, [self._method])
+
+    def _lacks_a_preferred_width(self) -> bool:
+        """Whether one of its operators is declared only in fewer bits than it is wanted in."""
+        declared = integer_rules(self._request.target)
+        assert declared is not None
+        for node in self.program.graph.nodes:
+            schemes = [
+                rule.scheme
+                for rule in declared.singles.get(graphs.op_name(node), ())
+                if rule.scheme
+            ]
+            wanted = meta.TO_QUANTIZE.of(node)
+            if wanted and schemes and all(is_narrower(each, wanted) for each in schemes):
+                return True
+        return False
 
     def _mark_what_may_be_quantized(self) -> None:
         module, request = self.program.graph_module, self._request
