@@ -7,12 +7,14 @@ from collections.abc import Collection, Sequence
 from etbackend._ir import meta
 from etbackend.diagnostics.flow import Flow, Step
 from etbackend.diagnostics.placements import Advice
+from etbackend.diagnostics.reasons import Why
+from etbackend.target import Target
 
 _MOST_GAPS = 5  # Kinds of gap between delegates to look into. Each takes a few groupings.
 
 
 def advise(
-    flows: Sequence[Flow], backends: Sequence[str], urgent: Collection[str]
+    flows: Sequence[Flow], backends: Sequence[str], urgent: Collection[str], target: Target | None
 ) -> tuple[Advice, ...]:
     """Return the `urgent` operators, without which it will not load, and then the gains."""
     steps = [step for flow in flows for step in flow.steps]
@@ -23,7 +25,9 @@ def advise(
     for step in steps:
         if step.why and meta.Kind.NEIGHBOURS in step.why.kinds:
             willing.add(step)
-        elif step.why and meta.Kind.HOST_ONLY not in step.why.kinds and not step.is_conversion:
+        elif not step.why or meta.Kind.HOST_ONLY in step.why.kinds or step.is_conversion:
+            continue
+        elif step.why.operator in urgent or _is_lacking(step.why, target):
             wanted[step.why.operator][step] = step.why.call
 
     @functools.cache
@@ -51,6 +55,13 @@ def advise(
     if taken:
         gains.sort(key=lambda a: (-a.delegates_saved / len(a.ops), -a.bytes_saved / len(a.ops)))
     return tuple(sorted(gains, key=lambda a: a.op not in urgent))
+
+
+def _is_lacking(why: Why, target: Target | None) -> bool:
+    """To declare an operator cannot help if it is declared already, or must stay in float."""
+    if meta.Kind.EXCLUDED in why.kinds:
+        return True
+    return meta.Kind.FORM not in why.kinds and not (target and target.declares(why.operator))
 
 
 def _operators(steps: Sequence[Step], wanted: Collection[str]) -> frozenset[str]:

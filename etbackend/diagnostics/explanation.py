@@ -76,7 +76,8 @@ def _method(name: str, program: ExportedProgram) -> Method:
     blocks, cuts = _blocks(flows)
     missing = without_kernel(program)
     urgent = {why_on_host(node).operator for nodes in missing.values() for node in nodes}
-    advice = advise(flows, [delegate.backend_id for delegate in delegates.values()], urgent)
+    backends = [delegate.backend_id for delegate in delegates.values()]
+    advice = advise(flows, backends, urgent, program.graph_module.meta.get(meta.TARGET) or None)
     steps = [step for flow in flows for step in flow.steps if not step.is_absorbed]
     has_layout = any(Layout.of(exir.delegate_info(each)) for each in delegates.values())
     transposes = sum(graphs.family(step.node) == "permute_copy" for step in steps)

@@ -18,6 +18,8 @@ from etbackend.matching import Matcher
 from etbackend.partitioning import conversions
 from etbackend.target import Rewriting
 
+_UNDECLARED = "the backend does not declare it"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -94,7 +96,12 @@ class SupportChecker:
         if backend and node.op in rules(backend).operators:
             reason = meta.why_in_float(fx_node) or "the backend takes it only as part of a pattern"
         elif backend and policy.ops is None:
-            return policy.refuse(fx_node, Kind.UNDECLARED, "the backend does not declare it")
+            left_in_float = meta.why_in_float(fx_node)
+            if left_in_float not in (None, _UNDECLARED) and not rules(backend).has_floats:
+                return policy.refuse(
+                    fx_node, Kind.FORM, str(left_in_float)
+                )  # It is no use to declare it.
+            return policy.refuse(fx_node, Kind.UNDECLARED, _UNDECLARED)
         reason = reason or self._ask_supports(node)
         return policy.refuse(fx_node, Kind.AUTHOR, reason) if reason else node
 

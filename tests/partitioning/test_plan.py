@@ -190,8 +190,7 @@ def layers():
 def test_the_authors_reason_and_the_users_operator_survive_decomposition(route):
     lowered = lower_by(route, layers(), (X,), AutoTagPartitioner(Chip()))
     assert reasons(lowered) == {"wider than 4": {LINEAR: 2}}
-    (advice,) = etbackend.explain(lowered).methods[0].advice
-    assert (advice.op, advice.nodes) == (LINEAR, 2)
+    assert not etbackend.explain(lowered).methods[0].advice  # The chip declares it already.
 
 
 def test_and_with_several_partitioners():
