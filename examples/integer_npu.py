@@ -12,7 +12,7 @@ MOVES = ["view.default", "permute", "cat.default", "slice.Tensor", "constant_pad
 
 
 def fits(node: Node) -> bool | Unsupported:
-    for value in (*node.inputs, *node.outputs):
+    for value in (*node.inputs, *(each for each in node.outputs if not each.is_unused)):
         if value.is_dynamic or value.is_scalar or 0 in value.shape or len(value.shape) > 4:
             return Unsupported("it takes static tensors of up to four dimensions")
         if not value.quantization and (value.dtype != torch.int32 or value is node.output):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from etbackend.diagnostics.placements import short_name
-from etbackend.rewrites import FAMILIES, forms, idioms
+from etbackend.rewrites import FAMILIES, forms, idioms, integer_idioms, integers
 from etbackend.rewrites.rule import ANY, FLOATS, NUMBERS, Rule
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/legalization.md"
@@ -27,11 +27,14 @@ def _tables() -> Iterator[str]:
         yield from (f"| {_operators(rule)} | {_result(rule)} | {_dtypes(rule)} |" for rule in rules)
     yield "\n### Several nodes at once\n"
     yield from (f"- {_result(idiom.rule)}" for idiom in (*idioms.RECOVERED, *idioms.ABSORBED))
+    yield from (f"- In integers: {_result(idiom.rule)}" for idiom in integer_idioms.ALL)
 
 
 def _operators(rule: Rule) -> str:
     if rule is forms.in_int32:
         return "Arithmetic, comparisons and movement on int64"
+    if rule is integers.as_table:
+        return "Any elementwise operator"
     names = [f"`{name}`" for name in sorted(set(map(short_name, rule.operators)))]
     return ", ".join(["Any elementwise operator"] * (rule in forms.FOR_ELEMENTWISE) + names)
 

@@ -64,6 +64,7 @@ QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: it
 SCHEME = Mark("etbackend_scheme")  # On the same: its scheme's repr, which a .pt2 file can hold.
 MASK = "etbackend_mask"  # On what the host computes of a mask.
 KEPT = "etbackend_kept"  # On the booleans that say which scores a mask keeps: the softmax's axis.
+MASK_VARIES = "etbackend_mask_varies"  # On a softmax whose mask depends on the call, and its parts.
 MASKING = "etbackend_masking"  # On what applies a mask. Its scores keep their scale.
 SATURATES = Mark("etbackend_saturates")  # On a result whose range stops where its reader is flat.
 CHOSEN = "etbackend_chosen"  # How an operator is to be annotated.

@@ -7,6 +7,9 @@ will move the values inside a rewrite.
 import math
 from dataclasses import dataclass
 
+NO_WEIGHT = 16.0
+"""A score that is this far below another has less than half a step of its weight, in 16 bits."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -17,8 +20,11 @@ class Span:
     """What is seen is widened by this factor."""
     reach: float = 0.0
     """It may grow this large. The range follows while its least value keeps two steps."""
-    is_rough: bool = False
-    """Whether its rounding cancels. It then saturates where its least value would vanish."""
+    rough: float = 0.0
+    """For a factor whose rounding cancels: it saturates at this many times its least value, or
+    sooner if that would be left with only a few steps."""
+    is_for_masks: bool = False
+    """Whether it holds only in a softmax whose mask differs from call to call."""
     masked_terms: int = 0
     """For a softmax's scores, how many a mask may send to the least integer."""
 
@@ -31,8 +37,9 @@ class Span:
         """
         low, high = min(low * self.room, self.low), max(high * self.room, self.high)
         high = max(high, min(self.reach, least * steps / 2))
-        if self.is_rough:
-            low, high = max(low, -least * steps / 8), min(high, least * steps / 8)
+        if self.rough:
+            most = least * min(self.rough, steps / 8)
+            low, high = max(low, -most), min(high, most)
         if self.masked_terms:  # So far below the others, they all weigh less than half a step.
             low -= math.log(2 * steps * self.masked_terms)
         return low, high

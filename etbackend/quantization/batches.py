@@ -27,7 +27,7 @@ def let_vary(module: fx.GraphModule) -> None:
     if not _treats_batches_apart(module, vals):
         for view, args in zip(views, before, strict=True):
             view.args = args
-        with module.graph.inserting_before(graphs.first_step(module.graph)):
+        with module.graph.inserting_before(inputs[-1].next):
             for node, val in zip(inputs, vals, strict=True):
                 module.graph.call_function(require_batch, (node, val.shape[0]))
     module.recompile()

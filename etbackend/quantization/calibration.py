@@ -26,15 +26,11 @@ def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tup
 
     It marks each `sigmoid` and `tanh` whose steps are too fine for a rule that rounds near 1.
     """
-    stored, masked, largest = programs.stored(program), set(), dict[fx.Node, float]()
-    blank = set(filter(graphs.is_float, program.graph.nodes)) - stored.keys()
+    seen, largest = unfit.Seen(program), dict[fx.Node, float]()
 
     def observe(node: fx.Node, value: Any) -> Any:
         value = masks.observe(node, value)
-        if node not in stored and unfit.is_unfit(value):
-            masked.add(node)
-        if node in blank and (value.numel() < 2 or value.min() != value.max()):
-            blank.remove(node)
+        seen.observe(node, value)
         if graphs.family(node) in ("sigmoid", "tanh") and value.numel():
             largest[node] = max(largest.get(node, 0.0), float(value.abs().max()))
         return value
@@ -45,7 +41,7 @@ def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tup
     first = run(call, calls, "measuring sample")
     for node in (node for node, size in largest.items() if size < _FAINT):
         meta.FAINT.put(node)
-    return first, unfit.Seen(masked, blank)
+    return first, seen
 
 
 def calibrate(module: fx.GraphModule, calls: Sequence[Call]) -> None:

@@ -35,7 +35,9 @@ class Group:
     @property
     def spans(self) -> list[Span]:
         values = [*self.results, *(_before_moves(value) for value, _ in self.operands)]
-        return list(dict.fromkeys(x.meta[meta.SPAN] for x in values if meta.SPAN in x.meta))
+        found = ((x.meta[meta.SPAN], x) for x in values if meta.SPAN in x.meta)
+        holding = (span for span, x in found if not span.is_for_masks or meta.MASK_VARIES in x.meta)
+        return list(dict.fromkeys(holding))
 
 
 class Groups:

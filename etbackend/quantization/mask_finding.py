@@ -14,12 +14,11 @@ from torch.export.graph_signature import InputKind
 
 from etbackend._compat import exir
 from etbackend._ir import binding, constants, graphs, meta, programs, traits
+from etbackend._ir.spans import NO_WEIGHT
 from etbackend._ir.traits import Trait
 from etbackend.quantization import unfit
 
 aten = exir.edge_ops.aten
-NO_WEIGHT = 16.0
-"""A score that is this far below another has less than half a step of its weight, in 16 bits."""
 ABSORBING = -1e8  # In float32, scores that are added to this are lost.
 _LAYERS = Trait.PRODUCT | Trait.CONVOLUTION
 _KEEPING_A_MASK = Trait.POINTWISE | Trait.MOVEMENT | Trait.JOIN | Trait.PAD | Trait.LOOKUP
@@ -84,6 +83,7 @@ class Finder:
 
     def __init__(self, program: ExportedProgram, builder: Builder) -> None:
         self._build, self._terms = builder, dict[fx.Node, Terms]()
+        self._firsts, self._by_call = dict[fx.Node, fx.Node](), dict[str, fx.Node]()
         self._known = constants.stored_in(program)
         self.sources: dict[fx.Node, Source] = {}
         stored, specs = programs.stored(program), programs.inputs(program)
@@ -156,11 +156,13 @@ class Finder:
         return self.sources[node], torch.Size(exir.largest_shape(node.meta["val"])).numel()
 
     def _shared(self, mask: fx.Node) -> fx.Node:
-        """Attention makes its floats of one boolean mask anew in each layer."""
-        if graphs.family(mask) not in ("where", "scalar_tensor"):
-            return mask
-        args = fx.node.map_arg(mask.args, self._shared)
-        return self._build.host(mask, mask.target, *args, **mask.kwargs)
+        """Return the first node that computes the same. Each layer may make its mask anew."""
+        is_early = self.sources.get(mask, Source.LAYER) < Source.LAYER
+        if mask not in self._firsts and is_early and _is_repeatable(mask):
+            given = fx.node.map_arg((mask.args, mask.kwargs), self._shared)
+            first = self._by_call.setdefault(repr((str(mask.target), given)), mask)
+            self._firsts[mask] = min(first, mask)
+        return self._firsts.get(mask, mask)
 
     def _summed(self, node: fx.Node, first: fx.Node, second: fx.Node) -> Terms | None:
         if not graphs.is_float(second) or second.meta["val"].dtype != first.meta["val"].dtype:
@@ -211,7 +213,7 @@ class Finder:
         )  # fmt: skip
         if first.scores and second.scores:
             return None
-        zero = self._build.number(node, 0.0)
+        zero, condition = self._build.number(node, 0.0), self._shared(condition)
         offsets = first.offset or zero, second.offset or zero
         offset = self._build.host(node, aten.where.self, condition, *offsets)
         if second.scores:
@@ -268,6 +270,11 @@ class Finder:
             return False
         values = self._known[node].evaluate({})
         return not values.numel() or bool(values.max() - values.min() <= NO_WEIGHT)
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    is_operator = graphs.is_operator(node) and not traits.obstacle(node)
+    return is_operator and constants.is_deterministic(exir.unwrap(node.target))
 
 
 def _is_own_maximum(top: Any, of: fx.Node) -> bool:

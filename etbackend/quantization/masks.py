@@ -20,12 +20,11 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import exir
 from etbackend._ir import binding, decomposition, editing, graphs, meta
-from etbackend._ir.spans import Span
+from etbackend._ir.spans import NO_WEIGHT, Span
 from etbackend.legalization import idiom_matching
 from etbackend.legalization.driver import within_reach
 from etbackend.quantization.mask_finding import (
     ABSORBING,
-    NO_WEIGHT,
     Builder,
     Finder,
     Source,
@@ -135,7 +134,7 @@ class Masks:
         softmax.append(weights)
         weights.meta[meta.MASKING] = True
         if self._varies(terms):  # It may come to keep only one score.
-            softmax.meta[meta.SPAN] = Span(high=1)
+            softmax.meta |= {meta.SPAN: Span(high=1), meta.MASK_VARIES: True}
         for reader in readers:
             reader.replace_input_with(softmax, weights)
         for guard in guarded:  # It gave a wholly masked row its zeros, as `weighs` now does.

@@ -45,7 +45,7 @@ class _Careful:
     def forward(self, x: Tensor) -> Tensor:
         finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
         super().forward(finite)  # type: ignore[misc]
-        if any(span.reach or span.is_rough for span in self.spans) and finite.any():
+        if any(span.reach or span.rough for span in self.spans) and finite.any():
             self.least = min(self.least, float(finite[finite != 0].abs().min()))
         return x
 
@@ -174,7 +174,7 @@ class Weight(pt2e.FakeQuantizeBase):
             return weight.reshape(rows, height, columns, width).transpose(1, 2).flatten(2)
         if self.form.axis is None:
             return weight.flatten()
-        return weight.movedim(self.form.axis, 0).flatten(1)
+        return weight.movedim(self.form.axis, 0).reshape(weight.shape[self.form.axis], -1)
 
 
 class Blocks(Weight):

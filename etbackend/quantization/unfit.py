@@ -7,7 +7,7 @@ that they are made of, and from the terms that calibration left blank.
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -24,15 +24,38 @@ _DWARFED = 100  # How far such a mask is below all else in its tensor.
 _HUGE = 1e30
 _GUARDS = ("add", "clamp", "maximum", "table")
 _PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad_nd full full_like
-    scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy"""
+    scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy
+    _log_softmax log_softmax"""
 
 
-class Seen(NamedTuple):
-    """What calibration has shown of a program's tensors."""
+class Seen:
+    """What calibration has shown of the tensors that a program is given or computes."""
 
-    unfit: Collection[fx.Node]
-    blank: Collection[fx.Node]
-    """Those whose elements were equal to each other in every sample."""
+    def __init__(self, program: ExportedProgram) -> None:
+        self._watched = (
+            set(filter(graphs.is_float, program.graph.nodes)) - programs.stored(program).keys()
+        )
+        self.unfit: set[fx.Node] = set()
+        self.blank = set(self._watched)
+        """Those whose elements were equal to each other in every sample."""
+        self._powers: set[fx.Node] = set()
+
+    def observe(self, node: fx.Node, value: Any) -> None:
+        if node not in self._watched:
+            return
+        if node in self.blank and (value.numel() < 2 or value.min() != value.max()):
+            self.blank.remove(node)
+        if is_unfit(value):
+            # A cube of an outlier is far below all the rest too, and is no mask.
+            is_power = graphs.family(node) == "pow" or not self._powers.isdisjoint(
+                node.all_input_nodes
+            )
+            is_merely_large = (
+                is_power
+                and value.abs().max() < _HUGE
+                and self.unfit.isdisjoint(node.all_input_nodes)
+            )
+            (self._powers if is_merely_large else self.unfit).add(node)
 
 
 def leave_in_float(

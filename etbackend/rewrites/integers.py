@@ -14,14 +14,17 @@ from torch import Tensor
 from etbackend._compat import OpOverload
 from etbackend._ir import tables
 from etbackend._ir.spans import Span
-from etbackend.rewrites.norms import Weight, affine, powers_and_sum
+from etbackend.rewrites.norms import OF_ONE_KEPT, Weight, affine, powers_and_sum
 from etbackend.rewrites.rule import Arguments, general, require, rule
 from etbackend.rewrites.tools import aten, is_constant, losing, polynomial, single, spanning
 
 _FLOAT32: dict[str, Any] = {"dtypes": (torch.float32,), "in_integers": True}
 _NEAR_ONE = Span(high=2)
 _OFF_A_LITTLE = Span(room=1.5)
-_ROUGH = Span(room=1.5, is_rough=True)
+_ROUGH = Span(room=1.5, rough=math.inf)
+# Over the first 256th of its range, an interpolated table of `rsqrt` is a straight line. If that
+# began any higher, it would overshoot.
+_ROUGH_ROOT = Span(room=1.5, rough=32)
 _LEAST_SIZE = 1e-12  # Of a row, if the norm has no epsilon.
 # A minimax fit of P in gelu(x) = x sigmoid(x P(x²)), within 3e-5 if P's operand stops at 5.
 _GELU = {"none": (1.594994, 7.403087e-2, -7.062125e-4), "tanh": (1.595769, 7.135482e-2)}
@@ -100,10 +103,10 @@ def _levelled_rms_norm(
     dims, floor = list(range(-len(shape), 0)), math.sqrt(_epsilon(eps))
     sizes = x.abs()
     first, second = (
-        spanning((size + max(floor, _LEAST_SIZE)).rsqrt(), _ROUGH)
+        spanning((size + max(floor, _LEAST_SIZE)).rsqrt(), _ROUGH_ROOT)
         for size in (sizes.amax(dims, keepdim=True), sizes.mean(dims, keepdim=True))
     )
-    factor = spanning(first * second, Span(room=2, is_rough=True))
+    factor = spanning(first * second, Span(room=2, rough=math.inf))
     rows = spanning(x * factor, _OFF_A_LITTLE)
     total = spanning(mean_square(rows, dims), _NEAR_ONE)
     if floor:  # The epsilon is scaled with its row.
@@ -128,8 +131,8 @@ def _epsilon(eps: float | None) -> float:
 @rule("_softmax.default", **_FLOAT32)
 def softmax_normalized_twice(x: Tensor, dim: int, _: bool) -> Tensor:
     """Its definition, over its own sum again. A long row's first sum has too few steps."""
-    powers, total = powers_and_sum(x, dim, lost_bits=0)
-    rough = spanning(powers * spanning(total.reciprocal(), Span(high=1)), _OFF_A_LITTLE)
+    powers, total = powers_and_sum(x, dim)
+    rough = spanning(powers * spanning(total.reciprocal(), OF_ONE_KEPT), _OFF_A_LITTLE)
     total = spanning(rough.sum(dim, keepdim=True), _NEAR_ONE)
     return rough * spanning(total.reciprocal(), _NEAR_ONE)
 

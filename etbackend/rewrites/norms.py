@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir.spans import Span
+from etbackend._ir.spans import NO_WEIGHT, Span
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
 from etbackend.rewrites.tools import (
     aten,
@@ -24,7 +24,8 @@ from etbackend.rewrites.tools import (
 Weight = Tensor | None
 _NO_BFLOAT = (*WIDE, torch.float16)  # In bfloat16, the difference from the maximum is too coarse.
 _MOST_TERMS_IN_FLOAT16 = 2**14  # The reciprocal of a larger sum is subnormal.
-_NO_WEIGHT = -16.0  # A score this far below the top has a power that rounds to 0 in 16 bits.
+OF_ONE_KEPT = Span(high=1, is_for_masks=True)
+_LONG_ROW = 256  # In a shorter one, to round every weight twice loses more than a coarse sum.
 
 
 @rule("native_layer_norm.default", dtypes=WIDE)
@@ -147,15 +148,15 @@ def variance_by_definition(op: OpOverload, args: Arguments) -> Any:
 def softmax_by_definition(x: Tensor, dim: int, _: bool) -> Tensor:
     """`exp` of the difference from the maximum, over its sum."""
     powers, total = powers_and_sum(x, dim)
-    return powers * spanning(total.reciprocal(), Span(high=1))
+    if (count := exir.largest_shape(x)[dim]) >= _LONG_ROW:  # The sum runs from 1 to that.
+        losing(total, math.log2(count))
+    return powers * spanning(total.reciprocal(), OF_ONE_KEPT)
 
 
-def powers_and_sum(x: Tensor, dim: int, lost_bits: float | None = None) -> tuple[Tensor, Tensor]:
-    """The sum of n powers runs from 1 to n, so by default it loses the bits of n."""
-    powers = spanning(_from_the_top(x, dim), Span(low=_NO_WEIGHT)).exp()
-    count = exir.largest_shape(x)[dim]
-    total = spanning(powers.sum(dim, keepdim=True), Span(reach=count))
-    return powers, losing(total, math.log2(max(count, 1)) - 3 if lost_bits is None else lost_bits)
+def powers_and_sum(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    powers = spanning(_from_the_top(x, dim), Span(low=-NO_WEIGHT)).exp()
+    of_all_kept = Span(reach=exir.largest_shape(x)[dim], is_for_masks=True)
+    return powers, spanning(powers.sum(dim, keepdim=True), of_all_kept)
 
 
 @rule("_log_softmax.default", dtypes=_NO_BFLOAT)

@@ -85,7 +85,8 @@ class Deployed:
         self.lowered = lowered or etbackend.lower(program, calls[0], partitioner)
         self.host = [short(n) for n in host_ops(self.lowered) if "." in n and "quantize" not in n]
         is_module = isinstance(program, torch.nn.Module)
-        reference, run = program if is_module else program.module(), load(self.lowered, backend)
+        reference = program if is_module else program.module()
+        self.loaded = run = load(self.lowered, backend)
         for call in calls:
             got, want = run(*call), reference(*call)
             pairs = zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]
