@@ -8,7 +8,7 @@ from etbackend.backend import Node, Value, Window
 
 # By how many bits a result can be finer than its operands. Then the kernels overflow or abort.
 REACH = {"convolution": 8, "linear": 8, "add": 6, "sub": 18, "mul": 15, "hardswish": 7, "bmm": 8}
-REACH_IN_16_BITS = {"convolution": 7, "linear": 7, "add": 6, "sub": 6, "mul": 1, "bmm": 7}
+REACH_IN_16_BITS = {"convolution": 7, "linear": 7, "add": 13, "sub": 13, "mul": 0, "bmm": 7}
 
 
 def family(node: Node) -> str:
@@ -25,8 +25,10 @@ def fits(node: Node) -> bool | Unsupported:
     scales = [value.quantization.scale.max() for value in node.inputs if value.quantization]
     is_product = family(node) in ("convolution", "linear", "mul", "bmm")
     largest = scales[0] * scales[:2][-1] if is_product else max(scales)
-    reach = REACH_IN_16_BITS if node.output.dtype == torch.int16 else REACH
-    is_near = largest < 2 ** reach.get(family(node), 22) * node.output.quantization.scale
+    reach = REACH.get(family(node), 22)
+    if node.inputs[0].dtype == torch.int16:
+        reach = REACH_IN_16_BITS.get(family(node), 15)
+    is_near = largest <= 2**reach * node.output.quantization.scale
     return is_near or Unsupported("its result is too small beside its operands")
 
 

@@ -33,7 +33,8 @@ KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
 SPAN = "etbackend_span"  # Ours: the `Span` of a result that is to be quantized.
-RESULT = frozenset({"val", "tensor_meta", SPAN})  # These describe a value, and not its origin.
+KEPT = "etbackend_kept"  # Ours: on the booleans that say what a mask keeps, the softmax's axis.
+RESULT = frozenset({"val", "tensor_meta", SPAN, KEPT})  # They describe a value, not its origin.
 HANDLE = "debug_handle"
 
 FEEDBACK = "etbackend_feedback"  # Under `lower`: see `_ir.feedback`.
@@ -63,7 +64,6 @@ FAINT = Mark("etbackend_faint")  # On an operator whose results span little in c
 QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: its name at the time.
 SCHEME = Mark("etbackend_scheme")  # On the same: its scheme's repr, which a .pt2 file can hold.
 MASK = "etbackend_mask"  # On what the host computes of a mask.
-KEPT = "etbackend_kept"  # On the booleans that say which scores a mask keeps: the softmax's axis.
 MASK_VARIES = "etbackend_mask_varies"  # On a softmax whose mask depends on the call, and its parts.
 MASKING = "etbackend_masking"  # On what applies a mask. Its scores keep their scale.
 SATURATES = Mark("etbackend_saturates")  # On a result whose range stops where its reader is flat.

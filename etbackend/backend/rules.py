@@ -50,6 +50,10 @@ class Rules:
             "or leave the operator out of the partitioner's `ops`."
         )
 
+    def rounds(self, op: str) -> bool:
+        """Whether an operator will be in integers, if the chip gets it at all."""
+        return not self.has_floats or self.takes_integers(op)
+
     def takes_integers(self, op: str) -> bool:
         return any(rule.scheme for rule in self.singles.get(op, ()))
 

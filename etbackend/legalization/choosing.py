@@ -17,6 +17,7 @@ from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.searches import Searches
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms, integer_idioms
+from etbackend.target import integer_rules
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Job:
 
     def _idioms(self, node: fx.Node) -> Iterator[idiom_matching.Match]:
         """Yield those that end in `node`, and that would round badly or have a refused part."""
-        if self.target.rewriting.is_enabled and meta.TO_QUANTIZE.is_on(node):
+        declared = integer_rules(self.target) if self.target.rewriting.is_enabled else None
+        if declared and declared.rounds("aten.mul.Tensor") and meta.TO_QUANTIZE.is_on(node):
             found = idiom_matching.matches(node, integer_idioms.ALL)
             yield from (match for match in found if all(map(meta.TO_QUANTIZE.is_on, match.nodes)))
         for match in idiom_matching.matches(node, idioms.RECOVERED):

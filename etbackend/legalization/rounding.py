@@ -7,6 +7,7 @@ so with `tools.losing`. A square needs no such word, since it always doubles the
 from torch import fx
 
 from etbackend._ir import graphs
+from etbackend.backend.rules import Rules
 from etbackend.legalization.tracing import Body
 from etbackend.rewrites import tools
 
@@ -14,9 +15,11 @@ _OF_A_SQUARE = 13
 _AS_BAD_AS_THE_WORK = 2**-7  # An error of this share of a result doubles a rule's cost.
 
 
-def factor(body: Body, bits: int) -> float:
+def factor(body: Body, bits: int, declared: Rules) -> float:
     """Return what the cost of a rule's own operators is multiplied by, at this width."""
-    lost = filter(None, map(_lost_bits, filter(graphs.is_operator, body.graph.nodes)))
+    operators = filter(graphs.is_operator, body.graph.nodes)
+    rounded = (node for node in operators if declared.rounds(graphs.op_name(node)))
+    lost = filter(None, map(_lost_bits, rounded))
     return 1 + sum(2.0 ** (each - bits) for each in lost) / _AS_BAD_AS_THE_WORK
 
 

@@ -19,7 +19,7 @@ from etbackend.legalization.calls import Call, Role
 from etbackend.legalization.tracing import Body, trace
 from etbackend.rewrites import forms, integers, rules_for
 from etbackend.rewrites.rule import Declined, Rule
-from etbackend.target import Target
+from etbackend.target import Target, integer_rules
 
 _log = logging.getLogger("etbackend.legalization")
 _DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
@@ -192,7 +192,8 @@ def _price(target: Target, bits: int | None, body: Body) -> float:
     made = (body.facts[node].value for node in body.facts.keys() - body.inputs if node.users)
     made_tables = sum(value is not None and value.numel() > 1 for value in made)
     work = made_tables + sum(map(target.cost, filter(graphs.is_operator, body.graph.nodes)))
-    return work * rounding.factor(body, bits) if bits else work
+    declared = integer_rules(target)
+    return work * rounding.factor(body, bits, declared) if bits and declared else work
 
 
 def _because(refusal: meta.Refusal, call: Call, body: Body) -> Blocked:

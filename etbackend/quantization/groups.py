@@ -1,6 +1,6 @@
 """Which tensors have one scale, and what is known of its range."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -14,6 +14,7 @@ from etbackend.quantization import flatness
 Operand = tuple[fx.Node, fx.Node]
 """A value, and its reader."""
 Place = fx.Node | Operand
+_BELOW_ANY_SCORE = Span(low=-1000)  # For a mask that a pattern adds to scores that have no scale.
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Group:
     integers: Integers
     fixed: tuple[float, int] | None = None
     places: list[Place] = field(default_factory=list)
+    known: list[Span] = field(default_factory=list)
 
     @property
     def results(self) -> list[fx.Node]:
@@ -37,7 +39,7 @@ class Group:
         values = [*self.results, *(_before_moves(value) for value, _ in self.operands)]
         found = ((x.meta[meta.SPAN], x) for x in values if meta.SPAN in x.meta)
         holding = (span for span, x in found if not span.is_for_masks or meta.MASK_VARIES in x.meta)
-        return list(dict.fromkeys(holding))
+        return list(dict.fromkeys([*self.known, *holding]))
 
 
 class Groups:
@@ -51,16 +53,16 @@ class Groups:
         """Add the unit that ends in the operator `last`."""
         integers = scheme.activations
         assert integers is not None
-        is_masking = meta.MASKING in last.meta and not (scheme.fixed_output or scheme.shares_scale)
-        if is_masking:
-            operands = sorted(operands, key=lambda each: meta.MASK in _before_moves(each[0]).meta)
-        found = [self._of_value.setdefault((x, integers), Group(integers)) for x, _ in operands]
-        if is_masking and operands:
-            shared: Group | None = self._add_masking(last, operands, found)
-        else:
-            shared = self._merged(found, integers) if scheme.shares_scale else None
-            for place, group in zip(operands, found, strict=True):
-                self._add(place, shared or group)
+        found = {x: self._of_value.setdefault((x[0], integers), Group(integers)) for x in operands}
+        shared = self._merged(list(found.values()), integers) if scheme.shares_scale else None
+        masks = {} if shared else {x: found.pop(x) for x in operands if _is_a_mask(x)}
+        for place, group in found.items():
+            self._add(place, shared or group)
+        if not shared and any(meta.MASKING in reader.meta for _, reader in operands):
+            keeps_scale = meta.MASKING in last.meta and not scheme.fixed_output
+            scores = (group for (_, reader), group in found.items() if meta.MASKING in reader.meta)
+            group = self._add_masks(masks, next(scores, None), integers, keeps_scale)
+            shared = group if keeps_scale else None
         for result in results:
             group = shared or Group(integers, scheme.fixed_output)
             self._of_value[result, integers] = group
@@ -77,19 +79,27 @@ class Groups:
             return None
         return reader if flatness.is_a_function(reader) else None
 
-    def _add_masking(self, node: fx.Node, operands: Sequence[Operand], found: list[Group]) -> Group:
-        """A mask rounds nothing. It multiplies by exactly 0 or 1, and adds at the scores' scale."""
-        integers, shared = found[0].integers, found[0]
-        self._add(operands[0], shared)
-        for place, group in zip(operands[1:], found[1:], strict=True):
-            if graphs.family(node) == "mul":
+    def _add_masks(
+        self,
+        masks: Mapping[Operand, Group],
+        scores: Group | None,
+        integers: Integers,
+        is_last: bool,
+    ) -> Group:
+        """A mask rounds nothing. It multiplies by exactly 0 or 1, and adds at the scores' scale.
+
+        Return the group of that scale. `scores` is None if they are inside the same pattern.
+        """
+        offsets = [place for place in masks if graphs.family(place[1]) != "mul"]
+        if not scores or (scores.fixed and offsets):
+            scores = Group(integers, known=[] if is_last else [_BELOW_ANY_SCORE])
+        for place, group in masks.items():
+            if place not in offsets:
                 group.fixed = 2.0 ** (2 - integers.bits), integers.middle
-                self._add(place, group)
-                continue
-            if place[0] in self.of_place:  # What the host has, it quantizes for each reader.
-                shared = self._merged([shared, group], integers)
-            self._add(place, shared)
-        return shared
+            elif place[0] in self.of_place:  # What the host has, it quantizes for each reader.
+                scores = self._merged([scores, group], integers)
+            self._add(place, scores if place in offsets else group)
+        return scores
 
     def _add(self, place: Place, group: Group) -> None:
         self.of_place[place] = group
@@ -107,6 +117,15 @@ class Groups:
             self._add(place, merged)
         self._of_value |= {key: merged for key, group in self._of_value.items() if group in free}
         return merged
+
+
+def _is_a_mask(operand: Operand) -> bool:
+    """It is the second operand of what applies it, unless a rule has put a constant there."""
+    value, reader = operand
+    inputs = reader.all_input_nodes
+    if meta.MASKING not in reader.meta or len(inputs) < 2:
+        return False
+    return value is ([x for x in inputs if meta.MASK in _before_moves(x).meta] or inputs)[-1]
 
 
 def _before_moves(node: fx.Node) -> fx.Node:

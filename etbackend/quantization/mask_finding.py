@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from etbackend._compat import exir
-from etbackend._ir import binding, constants, graphs, meta, programs, traits
+from etbackend._ir import binding, constants, graphs, meta, programs, quantization, traits
 from etbackend._ir.spans import NO_WEIGHT
 from etbackend._ir.traits import Trait
 from etbackend.quantization import unfit
@@ -107,12 +107,12 @@ class Finder:
     def _source(self, node: fx.Node) -> Source:
         if node.op == "placeholder":
             return Source.INPUT
-        if graphs.family(node) in ("full_like", "empty_like"):  # It reads only a shape.
-            latest = Source.CONSTANTS
-        else:
-            latest = max(
-                map(self.sources.__getitem__, node.all_input_nodes), default=Source.CONSTANTS
-            )
+        read = set(map(self.sources.__getitem__, node.all_input_nodes))
+        has_weights = traits.has(node, _LAYERS) and read != {Source.INTEGERS}
+        if has_weights or graphs.family(node) == "embedding" or quantization.is_dequantize(node):
+            return Source.LAYER
+        reads_only_a_shape = graphs.family(node) in ("full_like", "empty_like")
+        latest = Source.CONSTANTS if reads_only_a_shape else max(read, default=Source.CONSTANTS)
         if latest is Source.CONSTANTS:
             if not (found := constants.of_node(node, self._known)):
                 return Source.INTEGERS

@@ -21,6 +21,8 @@ from torch.export import ExportedProgram
 from etbackend._compat import exir
 from etbackend._ir import binding, decomposition, editing, graphs, meta
 from etbackend._ir.spans import NO_WEIGHT, Span
+from etbackend.backend.operators import resolve
+from etbackend.backend.schemes import TABLE
 from etbackend.legalization import idiom_matching
 from etbackend.legalization.driver import within_reach
 from etbackend.quantization.mask_finding import (
@@ -54,7 +56,9 @@ class Masks:
     """The masks of one program. Call `find`, let `observe` see any data, and then `apply`."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._build = target, Builder()
+        declared = integer_rules(target)
+        assert declared is not None
+        self._target, self._declared, self._build = target, declared, Builder()
         self._found: dict[fx.Node, Terms] = {}
         self._masks: dict[fx.Node | None, _Mask] = {}
         self._sources: dict[fx.Node, Source] = {}
@@ -64,14 +68,13 @@ class Masks:
 
     def open_attention(self, program: ExportedProgram) -> None:
         """Decompose each whole attention that the chip refuses, or would get a float mask in."""
-        declared = integer_rules(self._target)
         nodes = [
             n for n in _quantized(program) if graphs.family(n) == "scaled_dot_product_attention"
         ]
         refusals = self._target.refusals(program) if nodes else {}
 
         def has_float_mask(node: fx.Node) -> bool:
-            is_integer = bool(declared and declared.takes_integers(graphs.op_name(node)))
+            is_integer = self._declared.takes_integers(graphs.op_name(node))
             return is_integer and graphs.is_float(binding.arguments(node)["attn_mask"])
 
         decomposition.decompose(n for n in nodes if n in refusals or has_float_mask(n))
@@ -88,7 +91,7 @@ class Masks:
         for node, terms in found.items():
             is_wanted = graphs.family(node) in _SOFTMAXES and meta.TO_QUANTIZE.is_on(node)
             is_float32 = node.all_input_nodes[0].meta["val"].dtype == torch.float32
-            if is_wanted and is_float32 and is_taken(node):
+            if is_wanted and is_float32 and self._has_integer_powers() and is_taken(node):
                 self._found[node] = terms
                 self._masks[terms.offset] = _Mask()
             else:
@@ -117,15 +120,23 @@ class Masks:
         editing.sweep(program.graph_module)
         self._leave_on_the_host(program)
 
+    def _has_integer_powers(self) -> bool:
+        """Without them, a softmax that the chip takes is in float, and so may its mask be."""
+        return any(
+            map(self._declared.takes_integers, resolve((*_SOFTMAXES, "exp", "sigmoid", TABLE)))
+        )
+
     def _apply(self, softmax: fx.Node, terms: Terms) -> None:
         build, shape = self._build, exir.largest_shape(softmax.meta["val"])
         dim = binding.arguments(softmax)["dim"] % max(len(shape), 1)
         counts, masked, weighs = self._prepare(softmax, terms, dim)
+        span = Span(masked_terms=math.prod(shape[dim : dim + 1]))
         if terms.scores:
             counted = build.chip(softmax, aten.mul.Tensor, terms.scores, counts)
             masked = build.chip(softmax, aten.add.Tensor, counted, masked)
-            counted.meta[meta.MASKING] = masked.meta[meta.MASKING] = True
-        masked.meta[meta.SPAN] = Span(masked_terms=math.prod(shape[dim : dim + 1]))
+            counted.meta |= {meta.MASKING: True, meta.SPAN: span}
+            masked.meta[meta.MASKING] = True
+        masked.meta[meta.SPAN] = span
         guards = (idiom_matching.matches(user, [idioms.safe_softmax]) for user in softmax.users)
         guarded = [match.nodes[0] for each in guards for match in each]
         readers = list(softmax.users)

@@ -62,7 +62,7 @@ class _Careful:
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         scale, zero_point = super().calculate_qparams()  # type: ignore[misc]
         if self.min_val == self.max_val == 0 and not any(
-            span.high or span.masked_terms for span in self.spans
+            span.low or span.high or span.masked_terms for span in self.spans
         ):
             # Any scale holds zeros, and a tiny one harms others.
             scale = torch.full_like(scale, 1 / (self.quant_max - self.quant_min))

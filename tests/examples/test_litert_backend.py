@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import etbackend
 from etbackend._loading import import_file
 from etbackend.numerics import decibels
+from etbackend.quantization import INT8, INT16
 from etbackend.testing import conformance_test
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
@@ -31,9 +32,11 @@ test_hard_cases = pytest.mark.exhaustive(
 )
 
 
-def test_it_is_short_and_uses_public_names_only():
-    source, public = EXAMPLE.read_text(), {path for path, _ in api.names()}
-    assert len(source.splitlines()) <= 315
+@pytest.mark.parametrize("part", ["backend", "checks", "writer"])
+def test_it_is_short_and_uses_public_names_only(part):
+    source = EXAMPLE.with_name(f"litert_{part}.py").read_text()
+    public = {path for path, _ in api.names()}
+    assert len(source.splitlines()) <= 200
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("etbackend"):
             assert {f"{node.module}.{alias.name}" for alias in node.names} <= public
@@ -90,6 +93,28 @@ def test_a_net_with_squeeze_and_excite_is_one_delegate():
     assert {(each.data.ctypes.data - start) % 16 for each in file.buffers[1:]} == {0}
 
 
+@pytest.mark.parametrize("prefer", [INT16, {"": INT8, "depthwise": INT16}])
+def test_the_same_net_in_16_bits(prefer):
+    model, backend, x = squeeze_and_excite(), LiteRtBackend(), torch.randn(1, 3, 24, 32)
+    program = etbackend.quantize(model, (x,), backend, calibration=[(x,)], prefer=prefer)
+    run = Deployed(backend, program, (x,), least=60 if prefer == INT16 else 28)
+    assert run.whole and decibels(run.output, model(x)) > (38 if prefer == INT16 else 24)
+
+
+def test_a_transformer_in_16_bits_is_one_delegate_that_vela_takes(ethos):
+    def forward(m, tokens, keep):
+        return m.block(m.table(tokens), src_key_padding_mask=keep == 0)
+
+    block = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True)
+    model, backend = Model(forward, table=nn.Embedding(50, 32), block=block).eval(), ethos()
+    calls = [(torch.randint(50, (1, 12)), torch.ones(1, 12)) for _ in range(8)]
+    program = etbackend.quantize(model, calls[0], backend, calibration=calls, prefer=INT16)
+    padded = calls[0][0], (torch.arange(12) < 5).float()[None]
+    run = Deployed(backend, program, padded)
+    assert len(run.graphs) == 1 and {"embedding", "bmm", "_softmax", "rsqrt"} <= set(run.ops)
+    assert "Vela" not in run.reasons and decibels(run.output, model(*padded)) > 35
+
+
 NARROW = {
     "alone": lambda x: x.clamp(0, 1e-7),
     "after a sum": lambda x: (x + x).clamp(0, 1e-3),
@@ -97,10 +122,11 @@ NARROW = {
 }
 
 
+@pytest.mark.parametrize("scheme", [INT8, INT16])
 @pytest.mark.parametrize("name", NARROW)
-def test_a_narrow_clamp_does_not_overflow(name):
+def test_a_narrow_clamp_does_not_overflow(name, scheme):
     model, x = Model(lambda m, x: NARROW[name](x.tanh() * x)), torch.linspace(-20, 20, 256)
-    run = Deployed.quantized(LiteRtBackend(), model, x)
+    run = Deployed.quantized(LiteRtBackend(), model, x, prefer=scheme)
     assert decibels(run.output, model(x)) > 15
 
 

@@ -12,7 +12,7 @@ from etbackend.backend.operators import overload
 from etbackend.host.correction import Case
 from etbackend.host.kernels import CORRECTIONS
 from etbackend.numerics import difference
-from etbackend.rewrites import BUILT_IN, forms
+from etbackend.rewrites import BUILT_IN, forms, integers
 from etbackend.rewrites.rule import FLOATS, Declined, Rule, require
 from etbackend.testing.case import seeded
 
@@ -36,7 +36,9 @@ def plain_kernels():
 def cases(rule, dtypes):
     if rule is forms.in_int32:
         return [(overload(name), torch.int64) for name in sorted(ON_INTEGERS)]
-    names = rule.operators | (ELEMENTWISE if rule in forms.FOR_ELEMENTWISE else set())
+    names = rule.operators | (
+        ELEMENTWISE if rule in (*forms.FOR_ELEMENTWISE, integers.as_table) else set()
+    )
     dtypes = rule.dtypes or dtypes
     return [(overload(name), dtype) for name in sorted(names) for dtype in dtypes]
 
@@ -46,6 +48,8 @@ def results_of(rule, call):
         return None  # The search offers it only where the values provably fit.
     if rule.in_integers and not all(x.isfinite().all() for x in call.tensors):
         return None
+    if rule is integers.div_by_rough_reciprocal and not call.run()[0].isfinite().all():
+        return None  # Integers hold no infinite result either.
     try:
         with seeded():  # For dropout.
             return rule.apply(call.op, bind(call.op, call.args, call.kwargs))
@@ -81,6 +85,7 @@ def imprecise(rule, call, got, want, exact):
         slack = slack + 8 * limits.eps * operands[0].nan_to_num(0, 0)
     if rule.in_integers and not rule.limit:  # A step is of the operand's size, not the result's.
         slack = slack + 4 * limits.eps * operands[0]
+    slack = slack + (rule.tolerance or 0)  # An approximation says how near it is.
     if "near 0" in rule.limit:
         slack = slack + 2 * limits.eps
     if "of the bounds" in rule.limit:
@@ -122,7 +127,10 @@ def faults(rule, dtypes=(*FLOATS, torch.int64), more=()):
 
 
 @pytest.mark.parametrize("rule", BUILT_IN, ids=lambda rule: rule.name)
-def test_a_rule_gives_what_its_operator_does(rule):
+def test_a_rule_gives_what_its_operator_does(rule, monkeypatch):
+    monkeypatch.setattr(
+        integers, "is_constant", lambda x: x.numel() == 1
+    )  # No operand is fake here.
     found = list(faults(rule))
     assert not found, "\n".join([f"{len(found)} faults:", *found[:: len(found) // 4 + 1]])
 

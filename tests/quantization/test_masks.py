@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import etbackend
-from etbackend import op
+from etbackend import op, pattern
 from etbackend.numerics import decibels
 from etbackend.quantization import INT8, INT16, Quantizer
 
@@ -162,6 +162,42 @@ def test_pytorchs_own_layers():
     run = deployed(npus.with_tables(), model, calls(8))
     with torch.backends.mkldnn.flags(enabled=False):
         assert is_one_delegate(run) and closeness(run, model, calls(3)) > 30
+
+
+@slow
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "mul.Tensor add.Tensor",
+        "add.Tensor _softmax",
+        "mul.Tensor mul.Tensor",
+        "mul.Tensor mul.Tensor add.Tensor _softmax",
+    ],
+)
+def test_a_pattern_may_take_the_mask_with_its_neighbours(steps):
+    fused = pattern(*steps.split(), quantized=npus.BOTH)(lambda self, node: None)
+    backend = type("AnyChip", (type(npus.with_softmax()),), {"fused": fused})()
+    model = attending(FORMS["subtracted"], 0.5)
+    run = deployed(backend, model, calls(8))
+    assert steps.replace(".Tensor", "").replace(" ", "+") in run.ops
+    assert closeness(run, model, calls(3)) > 33
+
+
+@slow
+def test_scores_with_a_fixed_scale():
+    tanh = op("tanh", quantized=INT16.fixed(1 / 32768, 0))(lambda self, node: None)
+    backend = type("AnyChip", (type(npus.with_softmax()),), {"tanh": tanh})()
+    model = attending(lambda m, s, k: s.tanh() + (k - 1) * 1e4, 0.2)
+    run = deployed(backend, model, calls(8))
+    assert is_one_delegate(run) and closeness(run, model, calls(3)) > 33
+
+
+@slow
+def test_a_softmax_in_float_keeps_its_mask_in_float():
+    floats = op("_softmax", "add.Tensor")(lambda self, node: None)
+    model = attending(FORMS["added first"], 0.5)
+    run = deployed(npus.chip("linear bmm mul.Tensor", floats=floats), model, calls(8))
+    assert "amax" not in run.host and closeness(run, model, calls(5)) > 25
 
 
 @slow

@@ -163,13 +163,13 @@ def test_a_batch_norm_along_another_axis_is_not_folded():
     assert "mul" in run.whole and decibels(run.output, model(ROWS)) > 25
 
 
-def test_a_mask_is_not_rounded_but_the_padding_of_a_maximum_is():
+def test_a_constant_mask_and_the_padding_of_a_maximum_are_taken():
     mask = torch.zeros(8).index_fill(0, torch.tensor([1, 5]), torch.finfo(torch.float32).min)
     model = Model(lambda m, x: (x * x + m.mask).softmax(-1) * x, mask=mask)
     run = Deployed.quantized(
         npu(INT8, op("_softmax", quantized=INT8)), model, X, observer="histogram"
     )
-    assert run.host == ["add", "_softmax"] and "mask" in run.reasons
+    assert "_softmax" in run.whole and not run.output[..., [1, 5]].any()
     assert decibels(run.output, model(X)) > 25
 
     backend = npu(check=lambda node: "pool" not in node.op or not any(node.args["padding"]))

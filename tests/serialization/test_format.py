@@ -4,15 +4,19 @@ import struct
 import pytest
 import torch
 from etbackend.partitioners import SamplePartitioner
-from serialization.golden import assert_version_2_runs
+from quantization import npus
+from serialization.golden import IMAGE, assert_version_2_runs, version_3
 from support import ROOT, Model, delegates, load, weight
 
 import etbackend
 from etbackend import EtBackendError, serialization
 from etbackend.backend import Dim, Graph, Node, Value, Weights
 from etbackend.backend.weights import WeightStore
+from etbackend.numerics import decibels
+from etbackend.quantization import INT8, INT16
 from etbackend.sample import SampleBackend
 from etbackend.serialization import format, writer
+from etbackend.serialization import graph_generated as fb
 from etbackend.serialization.__main__ import bindings
 
 X = torch.arange(8.0).view(2, 4)
@@ -93,3 +97,38 @@ def test_the_golden_file_of_version_1_runs():
     # It returns relu(x @ w) + total, after adding one to total, which starts at ten.
     want = (X @ (torch.arange(12.0).view(4, 3) - 6)).relu()
     torch.testing.assert_close([program(X), program(X[:1])], [want + 11, want[:1] + 12])
+
+
+def test_the_golden_file_of_version_3_runs():
+    etbackend.runtime.register(npus.with_tables())
+    got = etbackend.runtime.load(ROOT / "tests/golden/v3.pte")(IMAGE)
+    assert decibels(got, version_3()(IMAGE)) > 30
+
+
+@pytest.fixture(scope="module")
+def in_integers():
+    return npus.deployed(npus.with_tables(), version_3(), [(IMAGE,)], {"": INT8, "head": INT16})
+
+
+def test_integer_nodes_survive(in_integers):
+    blob = delegates(in_integers.lowered)[0].processed_bytes
+
+    def described(node):
+        scales = [value.quantization for value in (*node.inputs, *node.outputs)]
+        return node.op, node.scheme, node.channels_last, scales
+
+    read = serialization.read(blob).nodes
+    assert list(map(described, read)) == list(map(described, in_integers.nodes))
+    assert {INT8, INT16, INT16.reading(INT8)} <= {node.scheme for node in read}
+    assert fb.Graph.GetRootAs(blob).Version() == 3
+
+
+def test_damage_behind_a_good_checksum_is_a_clear_error(in_integers):
+    blob, refused = delegates(in_integers.lowered)[0].processed_bytes[:-4], 0
+    for place in range(8, len(blob), 7):
+        damaged = blob[:place] + bytes([blob[place] ^ 0x81]) + blob[place + 1 :]
+        try:
+            serialization.read(writer.seal(damaged))
+        except EtBackendError:
+            refused += 1
+    assert refused > 100
