@@ -111,6 +111,15 @@ def test_the_guide_to_language_models_runs(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.once
+def test_the_guide_to_transformers_runs(tmp_path):
+    shutil.copy(ROOT / "examples/integer_npu.py", tmp_path)
+    text, printed = run_page("transformers", tmp_path)
+    assert "in 1 delegate" in printed and int(re.search(r"(\d+) dB to float", printed)[1]) > 35
+    assert f"in {len((tmp_path / 'integer_npu.py').read_text().splitlines())} lines" in text
+
+
+@pytest.mark.slow
 def test_the_page_on_executorchs_tools_runs(tmp_path):
     printed = run_page("executorch-tools", tmp_path)[1]
     assert "1/aten_relu_default ['aten.relu.default']" in printed and "[layer_norm]" in printed

@@ -63,7 +63,7 @@ def _evaluate(x: Tensor, steps: str) -> Tensor:
     return values[-1]
 
 
-_LIBRARY = torch.library.Library("etbackend", "DEF")
+_LIBRARY = torch.library.Library("etbackend", "FRAGMENT")
 _LIBRARY.define("table(Tensor input, str steps) -> Tensor", tags=[torch.Tag.pointwise])
 _LIBRARY.impl("table", _evaluate, "CompositeImplicitAutograd")
 OPERATOR = torch.ops.etbackend.table.default
