@@ -31,6 +31,8 @@ def check_name(name: str) -> None:
 def load(name: str) -> Mapping[str, Any]:
     import torch
 
+    import etbackend._ir.tables  # noqa: F401  # A quantized program may call this operator.
+
     if name.endswith(".pt2"):
         try:
             return {"model": torch.export.load(name)}

@@ -25,7 +25,7 @@ from etbackend.lowering import prepare
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
-from etbackend.quantization import control_flow, unfit
+from etbackend.quantization import control_flow, epsilons
 from etbackend.quantization.annotating import Chosen
 from etbackend.target import Outline, Target, integer_rules, target_of
 
@@ -93,7 +93,7 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
                 meta.leave_in_float(node, reason)
         outline = target.plan(program)
         taken = {part.fx for unit in _in_integers(outline) for part in unit.operators}
-        guards = {node.name: _GUARDS for node in unfit.guards_of_the_host(taken, program.graph)}
+        guards = {node.name: _GUARDS for node in epsilons.guards_of_the_host(taken, program.graph)}
         return (program, outline), {n.name: ONLY_MOVES for n in _only_moving(outline)} | guards
 
     program, outline = until_accepted(attempt)

@@ -4,33 +4,19 @@ A mask is told by where it comes from, and not by its values. It is any term tha
 what the model computes from booleans, integers, constants or an input alone.
 """
 
-from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from etbackend._compat import exir
-from etbackend._ir import binding, constants, graphs, meta, programs, quantization, traits
+from etbackend._ir import binding, graphs, meta, traits
 from etbackend._ir.spans import NO_WEIGHT
 from etbackend._ir.traits import Trait
-from etbackend.quantization import unfit
+from etbackend.quantization.mask_sources import LAYERS, Source, Sources
 
 aten = exir.edge_ops.aten
 ABSORBING = -1e8  # In float32, scores that are added to this are lost.
-_LAYERS = Trait.PRODUCT | Trait.CONVOLUTION
-_KEEPING_A_MASK = Trait.POINTWISE | Trait.MOVEMENT | Trait.JOIN | Trait.PAD | Trait.LOOKUP
-
-
-class Source(IntEnum):
-    """The latest thing that a value is computed from."""
-
-    CONSTANTS = auto()
-    INTEGERS = auto()  # Or booleans, or sizes.
-    INPUT = auto()  # Of floats, or state.
-    LAYER = auto()
 
 
 class Terms(NamedTuple):
@@ -81,44 +67,14 @@ class Builder:
 class Finder:
     """It adds the nodes of the terms to the graph. Those that nothing comes to read are swept."""
 
-    def __init__(self, program: ExportedProgram, builder: Builder) -> None:
-        self._build, self._terms = builder, dict[fx.Node, Terms]()
-        self._firsts, self._by_call = dict[fx.Node, fx.Node](), dict[str, fx.Node]()
-        self._known = constants.stored_in(program)
-        self.sources: dict[fx.Node, Source] = {}
-        stored, specs = programs.stored(program), programs.inputs(program)
-        for node in program.graph.nodes:
-            if entry := stored.get(node):
-                is_learnt = node in specs and specs[node].kind == InputKind.PARAMETER
-                is_learnt = is_learnt and not unfit.is_unfit(entry.tensor.detach())
-                found = Source.LAYER if is_learnt else Source.CONSTANTS
-                self.sources[node] = Source.INPUT if entry.is_state else found
-            else:
-                self.sources[node] = self._source(node)
-            if not graphs.is_float(node) and not list(filter(graphs.is_getitem, node.users)):
-                self.sources[node] = min(self.sources[node], Source.INTEGERS)
+    def __init__(self, sources: Sources, builder: Builder) -> None:
+        self._sources, self._build, self._terms = sources, builder, dict[fx.Node, Terms]()
 
     def terms(self, node: fx.Node) -> Terms:
         if node not in self._terms:
             found = self._parted(node) if graphs.is_operator(node) else None
             self._terms[node] = found if found and found.has_mask else Terms(node)
         return self._terms[node]
-
-    def _source(self, node: fx.Node) -> Source:
-        if node.op == "placeholder":
-            return Source.INPUT
-        read = set(map(self.sources.__getitem__, node.all_input_nodes))
-        has_weights = traits.has(node, _LAYERS) and read != {Source.INTEGERS}
-        if has_weights or graphs.family(node) == "embedding" or quantization.is_dequantize(node):
-            return Source.LAYER
-        reads_only_a_shape = graphs.family(node) in ("full_like", "empty_like")
-        latest = Source.CONSTANTS if reads_only_a_shape else max(read, default=Source.CONSTANTS)
-        if latest is Source.CONSTANTS:
-            if not (found := constants.of_node(node, self._known)):
-                return Source.INTEGERS
-            self._known[node] = found
-        may_be_a_mask = traits.has(node, _KEEPING_A_MASK) or graphs.is_getitem(node)
-        return Source.LAYER if latest is Source.INPUT and not may_be_a_mask else latest
 
     def _parted(self, node: fx.Node) -> Terms | None:
         family, args = graphs.family(node), binding.arguments(node)
@@ -145,24 +101,15 @@ class Finder:
         """Return the terms of one of two operands. The earlier or the smaller may be a mask."""
         if not isinstance(node, fx.Node):
             return Terms(None, None, self._build.number(before, node))
-        is_data = any(traits.has(user, _LAYERS) for user in node.users)
-        if self.sources[node] is Source.LAYER or is_data:
+        is_data = any(traits.has(user, LAYERS) for user in node.users)
+        if self._sources[node] is Source.LAYER or is_data:
             return self.terms(node)
-        if isinstance(other, fx.Node) and self._rank(node) > self._rank(other):
+        if not isinstance(other, fx.Node) or self._rank(node) > self._rank(other):
             return self.terms(node)
-        return Terms(None, None, self._shared(node))
+        return Terms(None, None, self._sources.first(node))
 
     def _rank(self, node: fx.Node) -> tuple[Source, int]:
-        return self.sources[node], torch.Size(exir.largest_shape(node.meta["val"])).numel()
-
-    def _shared(self, mask: fx.Node) -> fx.Node:
-        """Return the first node that computes the same. Each layer may make its mask anew."""
-        is_early = self.sources.get(mask, Source.LAYER) < Source.LAYER
-        if mask not in self._firsts and is_early and _is_repeatable(mask):
-            given = fx.node.map_arg((mask.args, mask.kwargs), self._shared)
-            first = self._by_call.setdefault(repr((str(mask.target), given)), mask)
-            self._firsts[mask] = min(first, mask)
-        return self._firsts.get(mask, mask)
+        return self._sources[node], torch.Size(exir.largest_shape(node.meta["val"])).numel()
 
     def _summed(self, node: fx.Node, first: fx.Node, second: fx.Node) -> Terms | None:
         if not graphs.is_float(second) or second.meta["val"].dtype != first.meta["val"].dtype:
@@ -173,27 +120,17 @@ class Finder:
         )
         if not (left.has_mask or right.has_mask):
             return None
+        host, chip, offset = self._build.host, self._build.chip, right.offset
         factor = binding.arguments(node)["alpha"] * (-1 if graphs.family(node) == "sub" else 1)
-        offset = right.offset
         if offset and factor != 1:
-            offset = self._build.host(
-                node, aten.mul.Tensor, offset, self._build.number(node, factor)
-            )
+            offset = host(node, aten.mul.Tensor, offset, self._build.number(node, factor))
         if left.offset:
-            offset = (
-                self._build.host(node, aten.add.Tensor, left.offset, offset)
-                if offset
-                else left.offset
-            )
+            offset = host(node, aten.add.Tensor, left.offset, offset) if offset else left.offset
         if left.scores and right.scores:
             operands = (self._gated(each, node) for each in (left, right))
-            return Terms(
-                self._build.chip(node, node.target, *operands, **node.kwargs), None, offset
-            )
+            return Terms(chip(node, node.target, *operands, **node.kwargs), None, offset)
         if right.scores and factor != 1:
-            right = right._replace(
-                scores=self._build.chip(node, aten.mul.Scalar, right.scores, factor)
-            )
+            right = right._replace(scores=chip(node, aten.mul.Scalar, right.scores, factor))
         return (left if left.scores else right)._replace(offset=offset)
 
     def _gated(self, terms: Terms, before: fx.Node) -> fx.Node | None:
@@ -205,32 +142,23 @@ class Finder:
     def _chosen(
         self, node: fx.Node, condition: fx.Node, if_true: Any, if_false: Any
     ) -> Terms | None:
-        pairs = (if_true, if_false), (if_false, if_true)
-        first, second = (
-            self.terms(each) if isinstance(each, fx.Node) and not isinstance(other, fx.Node)
-            else self._beside(each, other, node)
-            for each, other in pairs
-        )  # fmt: skip
+        first, second = self._beside(if_true, if_false, node), self._beside(if_false, if_true, node)
         if first.scores and second.scores:
             return None
-        zero, condition = self._build.number(node, 0.0), self._shared(condition)
+        zero, condition = self._build.number(node, 0.0), self._sources.first(condition)
         offsets = first.offset or zero, second.offset or zero
         offset = self._build.host(node, aten.where.self, condition, *offsets)
         if second.scores:
             condition = self._build.host(node, aten.logical_not.default, condition)
         kept = second if second.scores else first
-        return Terms(
-            kept.scores, kept.scores and self._build.both(node, kept.gate, condition), offset
-        )
+        gate = kept.scores and self._build.both(node, kept.gate, condition)
+        return Terms(kept.scores, gate, offset)
 
     def _scaled(self, node: fx.Node, family: str, first: fx.Node, second: Any) -> Terms | None:
-        if (
-            family == "mul"
-            and isinstance(second, fx.Node)
-            and self._rank(second) > self._rank(first)
-        ):
+        may_swap = family == "mul" and isinstance(second, fx.Node)
+        if may_swap and self._rank(second) > self._rank(first):
             first, second = second, first
-        factor, terms = self._number(second), self.terms(first)
+        factor, terms = self._sources.number(second), self.terms(first)
         if factor is None or factor <= 0 or not terms.has_mask or node.kwargs:
             return None
         scores = terms.scores and self._build.chip(node, node.target, terms.scores, second)
@@ -253,39 +181,24 @@ class Finder:
     def _is_idle_floor(self, family: str, args: dict[str, Any]) -> bool:
         """Whether it only raises minus infinity to the least float, as some models do."""
         if family == "clamp" and args["max"] is None:
-            floor = self._number(args["min"])
+            floor = self._sources.number(args["min"])
         else:
-            floor = self._number(args["other"]) if family == "maximum" else None
+            floor = self._sources.number(args["other"]) if family == "maximum" else None
         return floor is not None and floor < ABSORBING
-
-    def _number(self, given: Any) -> float | None:
-        if not isinstance(given, fx.Node):
-            return given
-        is_one = self.sources[given] is Source.CONSTANTS and given.meta["val"].numel() == 1
-        return float(self._known[given].evaluate({})) if is_one else None
 
     def _is_a_mild_constant(self, node: fx.Node) -> bool:
         """Such a term hides nothing, and is quantized with the scores."""
-        if self.sources[node] is not Source.CONSTANTS:
+        if (values := self._sources.value(node)) is None:
             return False
-        values = self._known[node].evaluate({})
         return not values.numel() or bool(values.max() - values.min() <= NO_WEIGHT)
-
-
-def _is_repeatable(node: fx.Node) -> bool:
-    is_operator = graphs.is_operator(node) and not traits.obstacle(node)
-    return is_operator and constants.is_deterministic(exir.unwrap(node.target))
 
 
 def _is_own_maximum(top: Any, of: fx.Node) -> bool:
     if not isinstance(top, fx.Node):
         return False
     call = graphs.producer(top)
-    return (
-        graphs.family(call) in ("amax", "max")
-        and call.args[0] is of
-        and bool(binding.arguments(call).get("keepdim"))
-    )
+    is_maximum = graphs.family(call) in ("amax", "max") and call.args[0] is of
+    return is_maximum and bool(binding.arguments(call).get("keepdim"))
 
 
 def _feeds_its_axis(shifted: fx.Node, top: fx.Node) -> bool:

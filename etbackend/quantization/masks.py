@@ -10,7 +10,6 @@ reaches just so far below them that a masked score takes no weight from the othe
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,14 +24,8 @@ from etbackend.backend.operators import resolve
 from etbackend.backend.schemes import TABLE
 from etbackend.legalization import idiom_matching
 from etbackend.legalization.driver import within_reach
-from etbackend.quantization.mask_finding import (
-    ABSORBING,
-    Builder,
-    Finder,
-    Source,
-    Terms,
-    aten,
-)
+from etbackend.quantization.mask_finding import ABSORBING, Builder, Finder, Terms, aten
+from etbackend.quantization.mask_sources import Source, Sources
 from etbackend.rewrites import idioms
 from etbackend.target import Target, integer_rules
 
@@ -53,7 +46,9 @@ class _Mask:
 
 
 class Masks:
-    """The masks of one program. Call `find`, let `observe` see any data, and then `apply`."""
+    """The masks of one program. Call `find_masks`, `observe` any data, and then `apply_masks`."""
+
+    _sources: Sources
 
     def __init__(self, target: Target) -> None:
         declared = integer_rules(target)
@@ -61,16 +56,16 @@ class Masks:
         self._target, self._declared, self._build = target, declared, Builder()
         self._found: dict[fx.Node, Terms] = {}
         self._masks: dict[fx.Node | None, _Mask] = {}
-        self._sources: dict[fx.Node, Source] = {}
         self._has_data = False
         self.unsafe: set[fx.Node] = set()
         """What the softmaxes read that have a mask, and that the chip cannot have."""
+        self.suspects: set[fx.Node] = set()
+        """What a layer's result meets on its way, that depends on the call and on no layer."""
 
     def open_attention(self, program: ExportedProgram) -> None:
         """Decompose each whole attention that the chip refuses, or would get a float mask in."""
-        nodes = [
-            n for n in _quantized(program) if graphs.family(n) == "scaled_dot_product_attention"
-        ]
+        wanted = filter(meta.TO_QUANTIZE.is_on, program.graph.nodes)
+        nodes = [node for node in wanted if graphs.family(node) == "scaled_dot_product_attention"]
         refusals = self._target.refusals(program) if nodes else {}
 
         def has_float_mask(node: fx.Node) -> bool:
@@ -79,19 +74,19 @@ class Masks:
 
         decomposition.decompose(n for n in nodes if n in refusals or has_float_mask(n))
 
-    def find(self, program: ExportedProgram) -> None:
+    def find_masks(self, program: ExportedProgram) -> None:
+        self._sources = sources = Sources(program)
+        late = (node for node, source in sources.items() if source is Source.LAYER)
+        met = {arg for node in late for arg in node.all_input_nodes if sources.varies(arg)}
+        self.suspects = set(filter(sources.varies, sources.since_the_last_layer(met)))
+        finder = Finder(sources, self._build)
         softmaxes = [node for node in program.graph.nodes if "softmax" in graphs.family(node)]
-        if not softmaxes:
-            return
-        finder = Finder(program, self._build)
-        self._sources = finder.sources
         found = {node: finder.terms(node.all_input_nodes[0]) for node in softmaxes}
-        found = {node: terms for node, terms in found.items() if terms.has_mask}
-        is_taken = within_reach(program, self._target) if found else bool
+        if not (found := {node: terms for node, terms in found.items() if terms.has_mask}):
+            return
+        is_taken = within_reach(program, self._target)
         for node, terms in found.items():
-            is_wanted = graphs.family(node) in _SOFTMAXES and meta.TO_QUANTIZE.is_on(node)
-            is_float32 = node.all_input_nodes[0].meta["val"].dtype == torch.float32
-            if is_wanted and is_float32 and self._has_integer_powers() and is_taken(node):
+            if self._may_be_in_integers(node) and is_taken(node):
                 self._found[node] = terms
                 self._masks[terms.offset] = _Mask()
             else:
@@ -114,17 +109,22 @@ class Masks:
             return value.where(offset.amax(dim, keepdim=True) > -math.inf, 0)
         return value
 
-    def apply(self, program: ExportedProgram) -> None:
+    def apply_masks(self, program: ExportedProgram) -> None:
         for softmax, terms in self._found.items():
             self._apply(softmax, terms)
         editing.sweep(program.graph_module)
-        self._leave_on_the_host(program)
+        made = self._build.on_host.intersection(program.graph.nodes)
+        for node in filter(graphs.is_operator, self._sources.since_the_last_layer(made)):
+            if node in made or any(map(graphs.is_float, (node, *node.all_input_nodes))):
+                meta.leave_in_float(node, _REASON)
+                node.meta[meta.MASK] = True
 
-    def _has_integer_powers(self) -> bool:
-        """Without them, a softmax that the chip takes is in float, and so may its mask be."""
-        return any(
-            map(self._declared.takes_integers, resolve((*_SOFTMAXES, "exp", "sigmoid", TABLE)))
-        )
+    def _may_be_in_integers(self, softmax: fx.Node) -> bool:
+        """On a chip with no such operator in integers, it is in float, and so may its mask be."""
+        powers = resolve((*_SOFTMAXES, "exp", "sigmoid", TABLE))
+        is_wanted = graphs.family(softmax) in _SOFTMAXES and meta.TO_QUANTIZE.is_on(softmax)
+        is_float32 = softmax.all_input_nodes[0].meta["val"].dtype == torch.float32
+        return is_wanted and is_float32 and any(map(self._declared.takes_integers, powers))
 
     def _apply(self, softmax: fx.Node, terms: Terms) -> None:
         build, shape = self._build, exir.largest_shape(softmax.meta["val"])
@@ -179,34 +179,8 @@ class Masks:
 
     def _varies(self, terms: Terms) -> bool:
         """Whether a mask depends on the call."""
-        earlier = self._earlier({each for each in terms[1:] if each})
-        return any(self._sources.get(node, Source.CONSTANTS) > Source.CONSTANTS for node in earlier)
-
-    def _earlier(self, nodes: set[fx.Node]) -> set[fx.Node]:
-        """Return these, and all that they are computed from after the last layer."""
-        found, waiting = set(nodes), list(nodes)
-        for node in waiting:
-            if graphs.family(node) == "full_like":
-                continue
-            new = [
-                x
-                for x in node.all_input_nodes
-                if x not in found and self._sources.get(x) is not Source.LAYER
-            ]
-            found.update(new)
-            waiting += new
-        return found
-
-    def _leave_on_the_host(self, program: ExportedProgram) -> None:
-        made = self._build.on_host.intersection(program.graph.nodes)
-        for node in filter(graphs.is_operator, self._earlier(made)):
-            if node in made or any(map(graphs.is_float, (node, *node.all_input_nodes))):
-                meta.leave_in_float(node, _REASON)
-                node.meta[meta.MASK] = True
-
-
-def _quantized(program: ExportedProgram) -> Iterator[fx.Node]:
-    return filter(meta.TO_QUANTIZE.is_on, program.graph.nodes)
+        earlier = self._sources.since_the_last_layer({each for each in terms[1:] if each})
+        return any(map(self._sources.varies, earlier))
 
 
 class Hiding(fx.Interpreter):

@@ -31,7 +31,9 @@ class Preparation:
         self._run(stages.ZERO_UNWRITTEN)
         self._mark_what_may_be_quantized()
         if request.needs_data:
-            self._run(stage("EDGE", *map(_asking, (self.masks.open_attention, self.masks.find))))
+            self._run(
+                stage("EDGE", *map(_asking, (self.masks.open_attention, self.masks.find_masks)))
+            )
 
     @property
     def program(self) -> ExportedProgram:
@@ -49,8 +51,11 @@ class Preparation:
             tabulating.tabulate(program, target)
 
         has_tables = target.declares(tables.NAME)
-        self._run(stage("EDGE", each_program(self.masks.apply)))
-        unfit.leave_in_float(self.program, self.masks.unsafe, seen)
+        if self._request.needs_data:
+            self._run(stage("EDGE", each_program(self.masks.apply_masks)))
+        blank = seen.blank if seen else self.masks.suspects  # Without data, any may be blank.
+        masks = self.masks.unsafe | unfit.blank_terms(self.program, blank)
+        unfit.leave_in_float(self.program, masks, seen)
         self._run(stages.ON_EDGE)
         rewriting = stage("EDGE", _asking(make_tables)) if has_tables else []
         rewriting += stages.FOR_A_PARTITIONER + stages.ZERO_UNWRITTEN

@@ -34,7 +34,9 @@ def tabulate(program: ExportedProgram, target: Target, spared: Collection[Idiom]
         if chain[1:] or (chain and chain[0] in refusals and not _is_table(chain[0])):
             made[_add_table(chain, numbers)] = chain
             free -= set(chain)
-    is_taken = within_reach(program, target) if made else bool
+    if not made:
+        return
+    is_taken = within_reach(program, target)
     records: list[meta.Rewrite] = []
     for table, chain in [(table, chain) for table, chain in made.items() if is_taken(table)]:
         chain[-1].replace_all_uses_with(table)

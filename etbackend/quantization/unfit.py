@@ -22,7 +22,7 @@ _REASON = (
 _MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
 _DWARFED = 100  # How far such a mask is below all else in its tensor.
 _HUGE = 1e30
-_GUARDS = ("add", "clamp", "maximum", "table")
+_JOINING = ("add", "sub", "minimum", "cat", "where", "slice_scatter")
 _PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad_nd full full_like
     scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy
     _log_softmax log_softmax"""
@@ -32,9 +32,8 @@ class Seen:
     """What calibration has shown of the tensors that a program is given or computes."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self._watched = (
-            set(filter(graphs.is_float, program.graph.nodes)) - programs.stored(program).keys()
-        )
+        floats = filter(graphs.is_float, program.graph.nodes)
+        self._watched = set(floats) - programs.stored(program).keys()
         self.unfit: set[fx.Node] = set()
         self.blank = set(self._watched)
         """Those whose elements were equal to each other in every sample."""
@@ -46,16 +45,13 @@ class Seen:
         if node in self.blank and (value.numel() < 2 or value.min() != value.max()):
             self.blank.remove(node)
         if is_unfit(value):
-            # A cube of an outlier is far below all the rest too, and is no mask.
-            is_power = graphs.family(node) == "pow" or not self._powers.isdisjoint(
-                node.all_input_nodes
-            )
-            is_merely_large = (
-                is_power
-                and value.abs().max() < _HUGE
-                and self.unfit.isdisjoint(node.all_input_nodes)
-            )
-            (self._powers if is_merely_large else self.unfit).add(node)
+            (self._powers if self._is_a_power(node, value) else self.unfit).add(node)
+
+    def _is_a_power(self, node: fx.Node, value: Tensor) -> bool:
+        """The cube of an outlier is far below all the rest too, and is no mask."""
+        read = node.all_input_nodes
+        is_power = graphs.family(node) == "pow" or not self._powers.isdisjoint(read)
+        return is_power and self.unfit.isdisjoint(read) and bool(value.abs().max() < _HUGE)
 
 
 def leave_in_float(
@@ -64,18 +60,17 @@ def leave_in_float(
     """Keep every operator that makes or reads such a tensor from being quantized.
 
     Args:
-        masks: Tensors that are known to be such.
+        masks: Tensors that may be such, if they depend on the call.
         seen: It settles the matter for what is the same on every call.
     """
     stored, unfit = programs.stored(program), set[fx.Node]()
     fixed = {node for node, entry in stored.items() if not entry.is_state}
-    blank = _blank_terms(program, seen.blank) if seen else set()
     for node in program.graph.nodes:
         if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
         if node in stored:
             is_mask = is_unfit(stored[node].tensor.detach())
-        elif node in masks or (node in blank and node not in fixed):
+        elif node in masks and node not in fixed:
             is_mask = True
         elif seen and (node in seen.unfit or node in fixed):
             is_mask = node in seen.unfit
@@ -92,7 +87,7 @@ def leave_in_float(
         meta.leave_in_float(node, _REASON)
 
 
-def _blank_terms(program: ExportedProgram, blank: Collection[fx.Node]) -> set[fx.Node]:
+def blank_terms(program: ExportedProgram, blank: Collection[fx.Node]) -> set[fx.Node]:
     """Return the blank terms of what goes into an exponential, and what they are computed from."""
     exponents, found = set[fx.Node](), set[fx.Node]()
     for node in reversed(program.graph.nodes):
@@ -102,7 +97,7 @@ def _blank_terms(program: ExportedProgram, blank: Collection[fx.Node]) -> set[fx
             continue
         if "softmax" in family or family in ("exp", "logsumexp") or node in exponents:
             exponents.update(filter(graphs.is_float, node.all_input_nodes))
-        if node in found or (node in exponents and family in ("add", "sub", "minimum")):
+        if node in found or (node in exponents and family in _JOINING):
             found.update(arg for arg in node.all_input_nodes if arg in blank)
     return found
 
@@ -132,41 +127,3 @@ def _pads_a_maximum(node: fx.Node) -> bool:
     if not traits.has(node, traits.Trait.PAD) or binding.arguments(node)["value"] != -math.inf:
         return False
     return all(graphs.family(user).startswith("max_pool") for user in node.users)
-
-
-def guards_of_the_host(in_integers: Collection[fx.Node], graph: fx.Graph) -> list[fx.Node]:
-    """Return the integer operators that keep a float operator's operand away from 0.
-
-    The epsilon in `x / (y + eps)` is far less than a step. If the sum is rounded, it is lost.
-    """
-    found = []
-    for node in filter(graphs.is_operator, graph.nodes):
-        steps, operand = [], None if node in in_integers else _operand_with_a_pole(node)
-        while operand and _is_on_the_way(operand):
-            steps.append(operand)
-            operand = operand.all_input_nodes[0]
-        if operand and _is_a_guard(operand):
-            found += [step for step in (*steps, operand) if step in in_integers]
-    return found
-
-
-def _operand_with_a_pole(node: fx.Node) -> fx.Node | None:
-    family = graphs.family(node)
-    if family == "div":
-        return node.args[1] if isinstance(node.args[1], fx.Node) else None
-    is_inverse = family == "pow" and isinstance(node.args[1], int | float) and node.args[1] < 0
-    has_a_pole = is_inverse or family in ("reciprocal", "rsqrt", "log", "log2", "log10")
-    return node.all_input_nodes[0] if has_a_pole else None
-
-
-def _is_on_the_way(node: fx.Node) -> bool:
-    is_root = graphs.family(node) in ("sqrt", "pow") and len(node.all_input_nodes) == 1
-    return is_root or traits.has(node, traits.Trait.MOVEMENT)
-
-
-def _is_a_guard(node: fx.Node) -> bool:
-    """Whether it adds a number or bounds by one. A table may do either."""
-    sizes = sorted(
-        str(arg.meta["val"].numel()) != "1" for arg in filter(graphs.is_float, node.all_input_nodes)
-    )
-    return graphs.family(node) in _GUARDS and sizes[:-1] in ([], [False])

@@ -238,8 +238,9 @@ def test_a_mask_that_cannot_be_made_safe_stays_in_float_with_its_reason(name):
 
 
 @slow
-def test_a_mask_survives_training_without_padding():
-    model, backend = attending(FORMS["subtracted"], 0.5), npus.with_tables()
+@pytest.mark.parametrize("last", [lambda z: z.softmax(-1), UNSAFE["by hand"][1]])
+def test_a_mask_survives_training_without_padding(last):
+    model, backend = attending(FORMS["with alpha"], 0.2, last), npus.with_tables()
     module = torch.export.export(model, calls(8)[0]).module()
     training = prepare_qat_pt2e(module, Quantizer(backend, prefer=INT16, observer="minmax"))
     for call in calls(8):
