@@ -33,7 +33,7 @@ KEEP_INITIAL_VALUE = "et_init_buffer"
 KEPT_BY_US = "etbackend"  # Its value when we set it, which is as true as a user's True.
 EXTERNAL = "constant_tag"
 SPAN = "etbackend_span"  # Ours: the `Span` of a result that is to be quantized.
-KEPT = "etbackend_kept"  # Ours: on the booleans that say what a mask keeps, the softmax's axis.
+KEPT = "etbackend_kept"  # Ours: on what a mask keeps, or a masked softmax in float, the axis.
 RESULT = frozenset({"val", "tensor_meta", SPAN, KEPT})  # They describe a value, not its origin.
 HANDLE = "debug_handle"
 

@@ -18,6 +18,8 @@ class Span:
     """The range takes in these two, whatever is seen."""
     room: float = 1.0
     """What is seen is widened by this factor."""
+    times_operand: float = 0.0
+    """It takes in this multiple of the range of its operator's first operand."""
     reach: float = 0.0
     """It may grow this large. The range follows while its least value keeps two steps."""
     rough: float = 0.0

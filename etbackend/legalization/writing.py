@@ -64,7 +64,7 @@ class Writer:
                 result = results[old.args[1] if graphs.is_getitem(old) else 0]  # type: ignore[index]
                 self._now[old] = self._hold(result, node, written)
                 self._note_arrangement(self._now[old], written)
-                _note_span(self._now[old], old.meta.get(meta.SPAN), written)
+                _note_span(self._now[old], old.meta.get(meta.SPAN), node, written)
                 self.editor.swap(old, self._now[old])
         return written
 
@@ -113,7 +113,7 @@ class Writer:
                 )
                 values[node] = self._add(node, read, origin, written, node in solution.on_host)
             if graphs.is_operator(node):
-                _note_span(values[node], getattr(node.meta["val"], SPAN, None), written)
+                _note_span(values[node], getattr(node.meta["val"], SPAN, None), node, written)
         return [result and value(result) for result in body.results]
 
     def _add(
@@ -147,12 +147,13 @@ class Writer:
         return self._store.hold(value, before, value.name("_folded"))
 
 
-def _note_span(result: Any, span: Span | None, written: Written) -> None:
+def _note_span(result: Any, span: Span | None, like: fx.Node, written: Written) -> None:
     """It goes on the part that computes the result, since a view after that may be cancelled."""
     if span and isinstance(result, fx.Node):
         while traits.has(result, traits.Trait.MOVEMENT) and result in written.parts:
             result = result.all_input_nodes[0]
-        result.meta[meta.SPAN] = span
+        if not span.times_operand or result.target is like.target:  # Another has another operand.
+            result.meta[meta.SPAN] = span
 
 
 class Sizes:

@@ -94,8 +94,10 @@ def _write(
 def _observers(groups: Groups, kind: Any, qat: bool) -> dict[Group, observers.Made]:
     made = {group: observers.Made() for group in groups.of_place.values()}
     for group, each in made.items():
-        limit = None
-        if reader := groups.only_function(group):
+        limit: observers.Limit | None = None
+        if covered := groups.covered(group):
+            limit = observers.Covering(made[covered[0]], covered[1])
+        elif reader := groups.only_function(group):
             result = groups.of_place[reader]
             limit = Flatness.of(reader, result.fixed[0] if result.fixed else made[result])
             for node in group.results:

@@ -32,7 +32,7 @@ from etbackend.target import Outline, Target, integer_rules, target_of
 Preference = Scheme | Mapping[str, Scheme] | None
 
 ONLY_MOVES = "it only moves the results of operators that are in float"
-_GUARDS = "it keeps the operand of a float operator away from 0, which rounding would undo"
+_GUARDS = "it is part of a quotient in float, whose divisor must not be rounded to 0"
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,30 @@
-"""Keeps an epsilon in float where what it guards is in float."""
+"""Keeps small divisors in float where what divides by them is in float.
 
-from collections.abc import Collection
+The epsilon in `x / (y + eps)` is far less than a step, and so are the squares of a small row. Once
+rounded they are 0, and the host has no range at which the quotient would saturate.
+"""
+
+from collections.abc import Collection, Iterator
 
 from torch import fx
 
 from etbackend._ir import graphs, traits
 
+_POLES = ("reciprocal", "rsqrt", "sqrt", "log", "log2", "log10")
 _GUARDS = ("add", "clamp", "maximum", "table")
+_ON_THE_WAY = ("sqrt", "pow", "sum", "mean", "mul", "div", *_GUARDS)
 
 
 def guards_of_the_host(in_integers: Collection[fx.Node], graph: fx.Graph) -> list[fx.Node]:
-    """Return the integer operators that keep a float operator's operand away from 0.
-
-    The epsilon in `x / (y + eps)` is far less than a step. If the sum is rounded, it is lost.
-    """
-    found = []
+    """Return the integer operators from an epsilon or a square on to such a float operator."""
+    found: list[fx.Node] = []
     for node in filter(graphs.is_operator, graph.nodes):
-        steps, operand = [], None if node in in_integers else _operand_with_a_pole(node)
-        while operand and _is_on_the_way(operand):
-            steps.append(operand)
-            operand = operand.all_input_nodes[0]
-        if operand and _is_a_guard(operand):
-            found += [step for step in (*steps, operand) if step in in_integers]
+        steps = [] if node in in_integers else list(_way_back(_operand_with_a_pole(node)))
+        while steps and not (_is_a_square(steps[-1]) or graphs.family(steps[-1]) in _GUARDS):
+            steps.pop()
+        if steps and graphs.family(node) in ("reciprocal", "rsqrt"):  # Nor can a scale hold that.
+            steps += (user for user in node.users if graphs.family(user) == "mul")
+        found += filter(in_integers.__contains__, steps)
     return found
 
 
@@ -29,18 +32,26 @@ def _operand_with_a_pole(node: fx.Node) -> fx.Node | None:
     family = graphs.family(node)
     if family == "div":
         return node.args[1] if isinstance(node.args[1], fx.Node) else None
-    is_inverse = family == "pow" and isinstance(node.args[1], int | float) and node.args[1] < 0
-    has_a_pole = is_inverse or family in ("reciprocal", "rsqrt", "log", "log2", "log10")
-    return node.all_input_nodes[0] if has_a_pole else None
+    is_a_root = family == "pow" and isinstance(node.args[1], int | float) and node.args[1] < 1
+    return node.all_input_nodes[0] if is_a_root or family in _POLES else None
 
 
-def _is_on_the_way(node: fx.Node) -> bool:
-    is_root = graphs.family(node) in ("sqrt", "pow") and len(node.all_input_nodes) == 1
-    return is_root or traits.has(node, traits.Trait.MOVEMENT)
+def _way_back(node: fx.Node | None) -> Iterator[fx.Node]:
+    """Yield the steps that each read one tensor, beside any numbers, as far back as a square."""
+    while node and (graphs.family(node) in _ON_THE_WAY or traits.has(node, traits.Trait.MOVEMENT)):
+        operands = list(filter(graphs.is_float, node.all_input_nodes))
+        tensors = [x for x in operands if str(x.meta["val"].numel()) != "1"] or operands[:1]
+        if len(tensors) != 1 and not _is_a_square(node):
+            return
+        yield node
+        node = None if _is_a_square(node) else tensors[0]
 
 
-def _is_a_guard(node: fx.Node) -> bool:
-    """Whether it adds a number or bounds by one. A table may do either."""
-    operands = list(filter(graphs.is_float, node.all_input_nodes))
-    has_a_number = len(operands) == 1 or any(str(x.meta["val"].numel()) == "1" for x in operands)
-    return graphs.family(node) in _GUARDS and has_a_number
+def _is_a_square(node: fx.Node) -> bool:
+    """One of its factors may have been scaled first."""
+    if graphs.family(node) == "pow":
+        return list(node.args[1:]) == [2]
+    if graphs.family(node) != "mul" or not isinstance(other := node.args[1], fx.Node):
+        return False
+    is_scaled = graphs.family(other) == "mul" and other.args[0] is node.args[0]
+    return other is node.args[0] or is_scaled

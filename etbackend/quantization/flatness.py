@@ -4,7 +4,8 @@ What lies beyond saturates, which changes no result, and the steps go to the res
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +23,8 @@ def is_a_function(node: fx.Node) -> bool:
     return is_unary and traits.has(node, traits.Trait.POINTWISE)
 
 
-class Flatness(NamedTuple):
+@dataclass(frozen=True)
+class Flatness:
     """Call it with a range, to get the part of that in which the reader's result changes."""
 
     op: Any

@@ -68,6 +68,15 @@ class Groups:
             self._of_value[result, integers] = group
             self._add(result, group)
 
+    def covered(self, group: Group) -> tuple[Group, float] | None:
+        """Return the group whose range this one must take in, and how many times."""
+        for node in group.results:
+            times = node.meta[meta.SPAN].times_operand if meta.SPAN in node.meta else 0
+            operand = self.of_place.get((node.all_input_nodes[0], node)) if times else None
+            if operand and operand is not group and not operand.fixed:
+                return operand, times
+        return None
+
     def only_function(self, group: Group) -> fx.Node | None:
         """Return the function of one tensor that alone reads a group's values, past any moves."""
         readers = {reader for _, reader in group.operands}

@@ -155,11 +155,10 @@ class Finder:
         return Terms(kept.scores, gate, offset)
 
     def _scaled(self, node: fx.Node, family: str, first: fx.Node, second: Any) -> Terms | None:
-        may_swap = family == "mul" and isinstance(second, fx.Node)
-        if may_swap and self._rank(second) > self._rank(first):
+        if family == "mul" and isinstance(second, fx.Node) and self.terms(second).has_mask:
             first, second = second, first
-        factor, terms = self._sources.number(second), self.terms(first)
-        if factor is None or factor <= 0 or not terms.has_mask or node.kwargs:
+        terms = self.terms(first)
+        if not terms.has_mask or not self._sources.is_positive(second) or node.kwargs:
             return None
         scores = terms.scores and self._build.chip(node, node.target, terms.scores, second)
         offset = terms.offset and self._build.host(node, node.target, terms.offset, second)

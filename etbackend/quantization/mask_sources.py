@@ -55,6 +55,12 @@ class Sources(dict[fx.Node, Source]):
         is_one = self[given] is Source.CONSTANTS and given.meta["val"].numel() == 1
         return float(self._known[given].evaluate({})) if is_one else None
 
+    def is_positive(self, given: Any) -> bool:
+        """Whether an argument is above 0 on every call. It may be a learnt temperature."""
+        if not isinstance(given, fx.Node):
+            return bool(given > 0)
+        return given in self._known and bool(self._known[given].evaluate({}).gt(0).all())
+
     def first(self, mask: fx.Node) -> fx.Node:
         """Return the first node that computes the same. Each layer may make its mask anew."""
         if mask not in self._firsts and self[mask] < Source.LAYER and _is_repeatable(mask):
@@ -85,10 +91,10 @@ class Sources(dict[fx.Node, Source]):
         if has_weights or graphs.family(node) == "embedding" or quantization.is_dequantize(node):
             return Source.LAYER
         latest = Source.CONSTANTS if _reads_only_a_shape(node) or not read else max(read)
-        if latest is Source.CONSTANTS:
-            if not (found := constants.of_node(node, self._known)):
-                return Source.INTEGERS
+        if found := constants.of_node(node, self._known):
             self._known[node] = found
+        elif latest is Source.CONSTANTS:
+            return Source.INTEGERS
         may_be_a_mask = traits.has(node, _KEEPING_A_MASK) or graphs.is_getitem(node)
         return Source.LAYER if latest is Source.INPUT and not may_be_a_mask else latest
 

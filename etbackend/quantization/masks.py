@@ -26,11 +26,11 @@ from etbackend.legalization import idiom_matching
 from etbackend.legalization.driver import within_reach
 from etbackend.quantization.mask_finding import ABSORBING, Builder, Finder, Terms, aten
 from etbackend.quantization.mask_sources import Source, Sources
+from etbackend.quantization.unfit import SOFTMAXES
 from etbackend.rewrites import idioms
 from etbackend.target import Target, integer_rules
 
 _REASON = "it prepares a mask, which the host does in float"
-_SOFTMAXES = ("_softmax", "softmax", "_safe_softmax")
 _WITHOUT_DATA = 48.0  # The depth that scores are taken to make up, where there is no calibration.
 
 
@@ -40,8 +40,7 @@ class _Mask:
 
     depth: float = 0.0
     """The most by which it lowered a score that still had weight. That is a bias, and no mask."""
-    has_hidden_most: bool = False
-    """Whether it has hidden half of a row."""
+    has_kept_only_one: bool = False
     last: Tensor | None = None
 
 
@@ -56,6 +55,7 @@ class Masks:
         self._target, self._declared, self._build = target, declared, Builder()
         self._found: dict[fx.Node, Terms] = {}
         self._masks: dict[fx.Node | None, _Mask] = {}
+        self._lowest: dict[fx.Node | None, float] = {}  # Of each softmax's scores.
         self._has_data = False
         self.unsafe: set[fx.Node] = set()
         """What the softmaxes read that have a mask, and that the chip cannot have."""
@@ -88,13 +88,15 @@ class Masks:
         for node, terms in found.items():
             if self._may_be_in_integers(node) and is_taken(node):
                 self._found[node] = terms
-                self._masks[terms.offset] = _Mask()
+                self._masks[terms.offset], self._lowest[terms.scores] = _Mask(), 0.0
             else:
                 self.unsafe |= {node.all_input_nodes[0], *filter(None, terms[1:])}
 
     def observe(self, node: fx.Node, value: Any) -> Any:
         """Return the value as it will be: a row that is wholly masked has zeros, and not NaN."""
         self._has_data = True
+        if node in self._lowest and value.numel():
+            self._lowest[node] = min(self._lowest[node], float(value.min()))
         if node in self._masks:
             self._masks[node].last = value
         if node in self._found and value.numel():
@@ -104,8 +106,8 @@ class Masks:
             lowered = (offset.amax(dim, keepdim=True) - offset).nan_to_num(math.inf, math.inf)
             has_weight = value > 2**-17
             mask.depth = max(mask.depth, float(lowered.where(has_weight, 0).max()))
-            hidden = (lowered >= mask.depth + NO_WEIGHT).float().mean(dim)
-            mask.has_hidden_most |= bool(((hidden >= 0.5) & (hidden < 1)).any())
+            kept = (lowered < mask.depth + NO_WEIGHT).sum(dim)
+            mask.has_kept_only_one |= bool(kept.eq(1).any())
             return value.where(offset.amax(dim, keepdim=True) > -math.inf, 0)
         return value
 
@@ -121,8 +123,8 @@ class Masks:
 
     def _may_be_in_integers(self, softmax: fx.Node) -> bool:
         """On a chip with no such operator in integers, it is in float, and so may its mask be."""
-        powers = resolve((*_SOFTMAXES, "exp", "sigmoid", TABLE))
-        is_wanted = graphs.family(softmax) in _SOFTMAXES and meta.TO_QUANTIZE.is_on(softmax)
+        powers = resolve((*SOFTMAXES, "exp", "sigmoid", TABLE))
+        is_wanted = graphs.family(softmax) in SOFTMAXES and meta.TO_QUANTIZE.is_on(softmax)
         is_float32 = softmax.all_input_nodes[0].meta["val"].dtype == torch.float32
         return is_wanted and is_float32 and any(map(self._declared.takes_integers, powers))
 
@@ -163,9 +165,8 @@ class Masks:
             offset = host(aten.unsqueeze_copy.default, offset, 0)
         top = host(aten.amax.default, offset, [dim], True)
         lowered = host(aten.sub.Tensor, offset, top)  # NaN in a row that is all minus infinity.
-        depth = mask.depth if self._has_data else _WITHOUT_DATA
-        kept = host(aten.gt.Scalar, lowered, -depth - NO_WEIGHT)
-        if self._has_data and self._varies(terms) and not mask.has_hidden_most:
+        kept = host(aten.gt.Scalar, lowered, -self._depth(terms.offset) - NO_WEIGHT)
+        if self._has_data and self._varies(terms) and not mask.has_kept_only_one:
             kept.meta[meta.KEPT] = dim
         is_alive = host(aten.gt.Scalar, top, -math.inf)
         ends = build.number(softmax, -math.inf), build.number(softmax, 0.0)
@@ -176,6 +177,15 @@ class Masks:
             host(aten.where.self, kept, lowered, floor),
             build.as_floats(softmax, kept),
         )
+
+    def _depth(self, offset: fx.Node | None) -> float:
+        """Return how far down an offset is still added: as far as the scores' range can hold it."""
+        if not self._has_data:
+            return _WITHOUT_DATA
+        lowest = (
+            self._lowest[each.scores] for each in self._found.values() if each.offset is offset
+        )
+        return max(self._masks[offset].depth, -max(lowest))
 
     def _varies(self, terms: Terms) -> bool:
         """Whether a mask depends on the call."""
@@ -196,6 +206,12 @@ class Hiding(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
-        if meta.KEPT in n.meta:
-            return result & (result.cumsum(n.meta[meta.KEPT]) <= self._count)
-        return result
+        if meta.KEPT not in n.meta:
+            return result
+        dim = n.meta[meta.KEPT]
+        few = result * ((result > 0).cumsum(dim) <= self._count)
+        return (
+            few
+            if few.dtype == torch.bool
+            else torch.nn.functional.normalize(few, 1, dim, eps=1e-38)
+        )

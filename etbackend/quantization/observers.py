@@ -29,7 +29,7 @@ class _Careful:
 
     Args:
         spans: What else is known of the range.
-        limit: Narrows the range in the end.
+        limit: Has the last word on the range.
     """
 
     quant_min: int
@@ -49,14 +49,17 @@ class _Careful:
             self.least = min(self.least, float(finite[finite != 0].abs().min()))
         return x
 
+    def ends(self, low: Tensor, high: Tensor) -> tuple[float, float]:
+        """Return the range for what was seen between these two."""
+        ends = float(low), float(high)
+        for span in self.spans:
+            ends = span.applied(*ends, self.least, self.quant_max - self.quant_min)
+        return self.limit(*ends) if self.limit else ends
+
     def _calculate_qparams(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """torchao's observers all come here with the range that they have chosen."""
         if (self.spans or self.limit) and low <= high:
-            ends, steps = (float(low), float(high)), self.quant_max - self.quant_min
-            for span in self.spans:
-                ends = span.applied(*ends, self.least, steps)
-            ends = self.limit(*ends) if self.limit else ends
-            low, high = low.new_full(low.shape, ends[0]), high.new_full(high.shape, ends[1])
+            low, high = (low.new_full(low.shape, end) for end in self.ends(low, high))
         return super()._calculate_qparams(low, high)  # type: ignore[misc]
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
@@ -110,6 +113,19 @@ def scale_of(source: Made | float) -> Tensor | float | None:
     observer = source.observer
     seen = getattr(observer, "activation_post_process", observer).min_val.isfinite()
     return observer.calculate_qparams()[0] if seen else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Covering:
+    """Widens a range to a multiple of what another observer has seen."""
+
+    other: Made
+    times: float
+
+    def __call__(self, low: float, high: float) -> tuple[float, float]:
+        seen = getattr(self.other.observer, "activation_post_process", self.other.observer)
+        first, last = seen.ends(seen.min_val, seen.max_val)
+        return min(low, first * self.times), max(high, last * self.times)
 
 
 class Bias(NamedTuple):

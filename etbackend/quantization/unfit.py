@@ -22,6 +22,7 @@ _REASON = (
 _MASK = -9_000  # The mildest mask in use is -10,000, to which scores are added.
 _DWARFED = 100  # How far such a mask is below all else in its tensor.
 _HUGE = 1e30
+SOFTMAXES = ("_softmax", "softmax", "_safe_softmax")
 _JOINING = ("add", "sub", "minimum", "cat", "where", "slice_scatter")
 _PASSING_ON = """add sub mul div where masked_fill cat amax minimum constant_pad_nd full full_like
     scalar_tensor index index_put slice_scatter alias_copy _clone_dim_order _to_dim_order_copy
@@ -80,7 +81,9 @@ def leave_in_float(
             unfit.add(node)
     touching = {reader for node in unfit for reader in (graphs.producer(node), *node.users)}
     touching -= {node for node in touching if meta.MASKING in node.meta and node not in unfit}
-    softmaxes = [node for node in touching if graphs.family(node) == "_softmax"]
+    softmaxes = [node for node in touching if graphs.family(node) in SOFTMAXES]
+    for node in softmaxes:  # Calibration must see what it gives when few scores are kept.
+        node.meta[meta.KEPT] = binding.arguments(node)["dim"]
     # This `where` gives a wholly masked row its zeros.
     touching |= {u for node in softmaxes for u in node.users if graphs.family(u) == "where"}
     for node in filter(meta.TO_QUANTIZE.is_on, touching):
@@ -88,14 +91,18 @@ def leave_in_float(
 
 
 def blank_terms(program: ExportedProgram, blank: Collection[fx.Node]) -> set[fx.Node]:
-    """Return the blank terms of what goes into an exponential, and what they are computed from."""
+    """Return the blank terms of an exponential's or a maximum's operand, and their sources."""
     exponents, found = set[fx.Node](), set[fx.Node]()
     for node in reversed(program.graph.nodes):
         family = graphs.family(node)
         is_layer = traits.has(node, traits.Trait.PRODUCT | traits.Trait.CONVOLUTION)
-        if is_layer or meta.MASKING in node.meta:
+        if is_layer or meta.MASKING in node.meta or meta.MASK in node.meta:
             continue
-        if "softmax" in family or family in ("exp", "logsumexp") or node in exponents:
+        if (
+            "softmax" in family
+            or family in ("exp", "logsumexp", "amax", "max")
+            or node in exponents
+        ):
             exponents.update(filter(graphs.is_float, node.all_input_nodes))
         if node in found or (node in exponents and family in _JOINING):
             found.update(arg for arg in node.all_input_nodes if arg in blank)

@@ -57,7 +57,7 @@ def _log_of_sum(top: Pattern, finish: Callable[[Pattern], Pattern]) -> Pattern:
 
 
 _ALIVE = ("any.dim", ("logical_not.default", ("eq.Scalar", "x", -math.inf)), "dim", True)
-_SOFTMAX = ("_softmax.default", "x", "dim", False)
+_SOFTMAX = Either(("_softmax.default", "x", "dim", False), ("softmax.int", "x", "dim"))
 _SCALED = ("mul.Tensor", "x", "beta")
 _SOFT = ("div.Tensor", ("log1p.default", ("exp.default", _SCALED)), "divisor")
 _TRANSPOSED = ("permute_copy.default", "weight", [1, 0])

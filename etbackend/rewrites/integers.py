@@ -21,10 +21,10 @@ from etbackend.rewrites.tools import aten, is_constant, losing, polynomial, sing
 _FLOAT32: dict[str, Any] = {"dtypes": (torch.float32,), "in_integers": True}
 _NEAR_ONE = Span(high=2)
 _OFF_A_LITTLE = Span(room=1.5)
-_ROUGH = Span(room=1.5, rough=math.inf)
+_ROUGH = Span(room=256, rough=math.inf)
 # Over the first 256th of its range, an interpolated table of `rsqrt` is a straight line. If that
 # began any higher, it would overshoot.
-_ROUGH_ROOT = Span(room=1.5, rough=32)
+_ROUGH_ROOT = Span(room=32, rough=32)
 _LEAST_SIZE = 1e-12  # Of a row, if the norm has no epsilon.
 # A minimax fit of P in gelu(x) = x sigmoid(x P(x²)), within 3e-5 if P's operand stops at 5.
 _GELU = {"none": (1.594994, 7.403087e-2, -7.062125e-4), "tanh": (1.595769, 7.135482e-2)}
@@ -54,8 +54,24 @@ def layer_norm_as_rms_norm(
     x: Tensor, shape: list[int], weight: Weight, bias: Weight, eps: float
 ) -> Tensor:
     """An RMS norm of the difference from the mean."""
-    mean = spanning(x.mean(list(range(-len(shape), 0)), keepdim=True), _OFF_A_LITTLE)
+    rows = centred(x, list(range(-len(shape), 0)))
+    return affine(aten.rms_norm(rows, shape, None, eps), weight, bias)
+
+
+@rule("native_layer_norm.default", **_FLOAT32)
+def layer_norm_around_a_sum(
+    x: Tensor, shape: list[int], weight: Weight, bias: Weight, eps: float
+) -> Tensor:
+    """The same, with a sum in place of the mean."""
+    count = math.prod(shape)
+    total = spanning(x.sum(list(range(-len(shape), 0)), keepdim=True), Span(times_operand=count))
+    mean = spanning(total * (1 / count), Span(times_operand=1 / count))
     return affine(aten.rms_norm(x - mean, shape, None, eps), weight, bias)
+
+
+def centred(x: Tensor, dims: list[int]) -> Tensor:
+    """A row may be shifted as far as any element goes, though no sample's is."""
+    return x - spanning(x.mean(dims, keepdim=True), Span(times_operand=1))
 
 
 @rule("_native_batch_norm_legit.no_stats", **_FLOAT32)
@@ -87,7 +103,7 @@ def rms_norm_without_a_product(x: Tensor, shape: list[int], weight: Weight, eps:
 @rule("rms_norm.default", **_FLOAT32)
 def rms_norm_by_product(x: Tensor, shape: list[int], weight: Weight, eps: Any) -> Tensor:
     """Only the `bmm`, for a chip that cannot find the size of a row."""
-    mean_square = losing(_mean_square_by_product(x, list(range(-len(shape), 0))), 12)
+    mean_square = losing(sum_of_products(x, x, len(shape)) * (1 / math.prod(shape)), 12)
     return affine(x * (mean_square + _epsilon(eps)).rsqrt(), weight, None)
 
 
@@ -106,7 +122,7 @@ def _levelled_rms_norm(
         spanning((size + max(floor, _LEAST_SIZE)).rsqrt(), _ROUGH_ROOT)
         for size in (sizes.amax(dims, keepdim=True), sizes.mean(dims, keepdim=True))
     )
-    factor = spanning(first * second, Span(room=2, rough=math.inf))
+    factor = spanning(first * second, Span(room=32**2, rough=math.inf))
     rows = spanning(x * factor, _OFF_A_LITTLE)
     total = spanning(mean_square(rows, dims), _NEAR_ONE)
     if floor:  # The epsilon is scaled with its row.
@@ -116,11 +132,15 @@ def _levelled_rms_norm(
 
 
 def _mean_square_by_product(x: Tensor, dims: list[int]) -> Tensor:
-    outer, width = x.shape[: dims[0]], math.prod(x.shape[dims[0] :])
-    count = math.prod(outer)
-    squares = x.reshape(count, 1, width).bmm(x.reshape(count, width, 1))
-    squares = spanning(squares, Span(high=2 * width))
-    return squares.reshape(*outer, *[1] * len(dims)) * (1 / width)
+    width = math.prod(x.shape[dims[0] :])
+    return spanning(sum_of_products(x, x, len(dims)), Span(high=2 * width)) * (1 / width)
+
+
+def sum_of_products(x: Tensor, y: Tensor, axes: int) -> Tensor:
+    """Sum over this many last axes, and keep them. Inside a `bmm`, no product is rounded."""
+    count, width = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
+    total = x.reshape(count, 1, width).bmm(y.reshape(count, width, 1))
+    return total.reshape(*x.shape[:-axes], *[1] * axes)
 
 
 def _epsilon(eps: float | None) -> float:

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from etbackend._compat import OpOverload
 from etbackend.rewrites.rule import ANY, LONG_RANGE, WIDE, Arguments, general, require, rule
-from etbackend.rewrites.tools import MOST_TERMS_IN_FLOAT32, aten, axes, axis, number, part, static
+from etbackend.rewrites.tools import (
+    MOST_TERMS_IN_FLOAT32,
+    aten,
+    axes,
+    axis,
+    losing,
+    number,
+    part,
+    static,
+)
 
 REDUCTIONS = ("sum.dim_IntList", "mean.dim", "amax.default", "amin.default")
 _OVER_AXES = {
@@ -82,7 +91,8 @@ def one_axis_at_a_time(op: OpOverload, args: Arguments) -> Tensor:
 def mean_as_sum(op: OpOverload, args: Arguments) -> Tensor:
     """`sum`, times a constant."""
     static((reduction := Reduction(args)).count)
-    return reduction.x.sum(reduction.dims, reduction.keepdim) * (1 / reduction.count)
+    total = losing(reduction.x.sum(reduction.dims, reduction.keepdim), 1)  # One more rounding.
+    return total * (1 / reduction.count)
 
 
 @general("sum.dim_IntList", dtypes=LONG_RANGE)

@@ -37,6 +37,7 @@ FORMS = {
     "multiplied too": lambda m, s, k: s * k + (1 - k) * -1e9,
     "and causal": lambda m, s, k: torch.where(CAUSAL, s, LEAST) + (1 - k) * LEAST,
     "then scaled": lambda m, s, k: (s + (k - 1) * 255) / 4,
+    "then a temperature": lambda m, s, k: s.masked_fill(k == 0, -1e9) * m.bias[:, :1, :1].exp(),
     "then viewed": lambda m, s, k: (s + (k - 1) * 255).view(2, 8, 8).view(1, 2, 8, 8),
     "then floored": lambda m, s, k: torch.max(s + (1 - k) * LEAST, torch.tensor(LEAST)),
     "then shifted": lambda m, s, k: shifted(s + (k - 1) * 255),
@@ -213,7 +214,32 @@ def test_a_dynamic_length():
     assert is_one_delegate(run) and closeness(run, model, shorter) > 33
 
 
+@slow
+def test_a_term_that_the_scores_can_make_up_is_no_mask():
+    model = attending(lambda m, s, k: s + (k - 1) * 20, 20)
+    assert closeness(deployed(npus.with_softmax(), model, calls(8)), model, calls(3)) > 25
+
+
+@slow
+@pytest.mark.parametrize("names", ["softmax", "_softmax", "_safe_softmax softmax"])
+def test_any_name_for_the_chips_softmax_will_do(names):
+    model = Model(
+        lambda m, x, keep: attention(m.q(x), x, x, keep.bool()[None]), q=nn.Linear(16, 16)
+    )
+    run = deployed(npus.chip(f"linear bmm add.Tensor mul.Tensor {names}"), model, calls(4))
+    assert is_one_delegate(run) and closeness(run, model, calls(1)) > 33
+
+
+@slow
+def test_a_mask_in_front_of_a_maximum_is_not_quantized_away():
+    model = Model(
+        lambda m, x, keep: (m.q(x) - 1e3 * (1 - keep[:, None])).amax(2), q=nn.Linear(16, 16)
+    )
+    assert closeness(deployed(npus.with_tables(), model, calls(8)), model, calls(3)) > 35
+
+
 UNSAFE = {
+    "under a cap": ("added first", lambda z: (z.minimum(z.flip(-2) + 5)).softmax(-1)),
     "by hand": ("then scaled", lambda z: z.exp() / z.exp().sum(-1, keepdim=True)),
     "in a logarithm": ("then scaled", lambda z: z.log_softmax(-1).exp()),
     "with a sink": ("then scaled", lambda z: torch.cat([z, z[..., :1]], -1).softmax(-1)[..., :8]),
@@ -233,7 +259,7 @@ def test_a_mask_that_cannot_be_made_safe_stays_in_float_with_its_reason(name):
         model = attending(FORMS[UNSAFE[name][0]], 0.3, UNSAFE[name][1])
     run = deployed(backend, model, calls(8))
     assert "may hold an infinity, NaN, or a mask" in run.reasons
-    assert closeness(run, model, calls(5)) > 20
+    assert closeness(run, model, calls(1 if name in ("under a cap", "from a layer") else 5)) > 20
     assert not [op for each in run.report.advice for op in each.ops if "add" in op or "exp." in op]
 
 

@@ -105,6 +105,43 @@ def test_only_a_long_softmax_is_normalized_twice(length, sums):
     assert run.whole.count("sum") == sums and closeness(run, model, calls) > 50
 
 
+LENGTHS = {
+    "layer": lambda x: F.layer_norm(x, [64]),
+    "rms": lambda x: F.rms_norm(x, [64], eps=1e-9),
+    "normalize": lambda x: F.normalize(x, dim=-1),
+    "std": lambda x: centred(x) / (x.std(-1, keepdim=True) + 1e-6),
+    "a sum": lambda x: x * (x.square().sum(-1, True) + 1e-9).rsqrt(),
+    "a mean": lambda x: x / x.square().mean(-1).sqrt()[:, None],
+    "cosine": lambda x: F.cosine_similarity(x, x + x.flip(-1)),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", LENGTHS)
+@pytest.mark.parametrize("without", ["", "rsqrt reciprocal"])
+def test_a_row_may_be_far_smaller_than_in_calibration(name, without):
+    model, x = Model(lambda m, x: LENGTHS[name](x + x)), torch.randn(16, 64)
+    run = deployed(npus.with_functions("index_select", without), model, [(x,)])
+    small = x * torch.logspace(-2, 0, 16)[:, None]
+    assert (without or run.whole) and closeness(run, model, [(small,)]) > 33
+
+
+@slow
+@pytest.mark.parametrize("without", ["mean.dim", "sum"])
+def test_or_shifted(without):
+    model, x = nn.LayerNorm(64), torch.randn(16, 64)
+    backend = npus.with_functions(without=without)
+    assert closeness(deployed(backend, model, [(x,)]), model, [(x / 2 + 1,)]) > 50
+
+
+@slow
+def test_a_mean_over_fewer_tokens_than_in_calibration():
+    model = Model(lambda m, x, keep: (x * keep).sum(1) / keep.sum(1).clamp(min=1e-9))
+    x, keep = torch.randn(4, 1, 16).expand(4, 12, 16).clone(), torch.ones(4, 12, 1)
+    run = deployed(npus.with_tables(), model, [(x, keep)])
+    assert run.whole and closeness(run, model, [(x, keep * (torch.arange(12) < 1)[:, None])]) > 50
+
+
 GUARDED = {
     "a sum": lambda h: h / (h.mean(-1, True) + 1e-6),
     "a clamp": lambda h: h / h.sum(-1, True).clamp(min=1e-9),
