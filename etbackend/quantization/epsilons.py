@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 
 from torch import fx
 
-from etbackend._ir import graphs, traits
+from etbackend._ir import graphs, meta, traits
+from etbackend._ir.traits import Trait
 
 _POLES = ("reciprocal", "rsqrt", "sqrt", "log", "log2", "log10")
 _GUARDS = ("add", "clamp", "maximum", "table")
@@ -38,13 +39,23 @@ def _operand_with_a_pole(node: fx.Node) -> fx.Node | None:
 
 def _way_back(node: fx.Node | None) -> Iterator[fx.Node]:
     """Yield the steps that each read one tensor, beside any numbers, as far back as a square."""
-    while node and (graphs.family(node) in _ON_THE_WAY or traits.has(node, traits.Trait.MOVEMENT)):
+    while node and not _is_a_square(node):
         operands = list(filter(graphs.is_float, node.all_input_nodes))
         tensors = [x for x in operands if str(x.meta["val"].numel()) != "1"] or operands[:1]
-        if len(tensors) != 1 and not _is_a_square(node):
+        is_plain = graphs.family(node) in _ON_THE_WAY or traits.has(node, Trait.MOVEMENT)
+        if not (is_plain and len(tensors) == 1) and not (operands and _stands_for_a_sum(node)):
             return
         yield node
-        node = None if _is_a_square(node) else tensors[0]
+        node = tensors[0]
+    if node:
+        yield node
+
+
+def _stands_for_a_sum(node: fx.Node) -> bool:
+    """Whether a rule has made a product or a pool of what was no layer."""
+    layers = Trait.PRODUCT | Trait.CONVOLUTION | Trait.POOL
+    is_made = meta.REWRITTEN.is_on(node) and traits.has(node, layers)
+    return is_made and not traits.has(graphs.users_call(node)[0], layers)
 
 
 def _is_a_square(node: fx.Node) -> bool:

@@ -118,7 +118,7 @@ LENGTHS = {
 
 @slow
 @pytest.mark.parametrize("name", LENGTHS)
-@pytest.mark.parametrize("without", ["", "rsqrt reciprocal"])
+@pytest.mark.parametrize("without", ["", "rsqrt reciprocal", "rsqrt reciprocal sum mean.dim"])
 def test_a_row_may_be_far_smaller_than_in_calibration(name, without):
     model, x = Model(lambda m, x: LENGTHS[name](x + x)), torch.randn(16, 64)
     run = deployed(npus.with_functions("index_select", without), model, [(x,)])
