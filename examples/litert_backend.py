@@ -25,6 +25,7 @@ from litert_checks import (
     family,
     fits,
     has_axes,
+    multiplies,
     pads,
     pools,
     softens,
@@ -74,7 +75,7 @@ class LiteRtBackend(Backend):
         options = {} if family(node) == "mul" else {"potScaleInt16": False}
         out.clamped(code(node), node.inputs, node, family(node).title(), **options)
 
-    @op("bmm", check=fits, quantized=BOTH)
+    @op("bmm.default", check=multiplies, quantized=BOTH)
     def product(self, node: Node, out: Writer) -> None:
         out.add("BATCH_MATMUL", node.inputs, node.output, "BatchMatMul")
 

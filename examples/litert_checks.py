@@ -43,6 +43,11 @@ def weighted(node: Node) -> bool | Unsupported:
     return fits(node)
 
 
+def multiplies(node: Node) -> bool | Unsupported:
+    is_short = node.inputs[0].max_shape[-1] <= 2**15
+    return fits(node) if is_short else Unsupported("its sums could overflow 32 bits")
+
+
 def two_tensors(node: Node) -> bool | Unsupported:
     if not isinstance(node.args["other"], Value) or node.args.get("alpha", 1) != 1:
         return Unsupported("it takes a Python number")
