@@ -211,7 +211,7 @@ def test_a_newer_blob_gives_the_compatibility_code(monkeypatch):
         patch.setattr(format, "FIRST_VERSION", format.VERSION + 1)
         lowered = etbackend.lower(torch.nn.ReLU(), (X,), AutoTagPartitioner(SampleBackend()))
     register(SampleBackend())
-    with pytest.raises(IncompatibleBlobError, match="format version 3"):
+    with pytest.raises(IncompatibleBlobError, match="format version 4"):
         load(lowered.to_executorch().buffer)
     with pytest.raises(RuntimeError, match=r"0x:?30"):
         STOCK.load_program(lowered.to_executorch().buffer).load_method("forward")
