@@ -25,10 +25,11 @@ def fits(node: Node) -> bool | Unsupported:
     scales = [value.quantization.scale.max() for value in node.inputs if value.quantization]
     is_product = family(node) in ("convolution", "linear", "mul", "bmm")
     largest = scales[0] * scales[:2][-1] if is_product else max(scales)
-    reach = REACH.get(family(node), 22)
-    if node.inputs[0].dtype == torch.int16:
-        reach = REACH_IN_16_BITS.get(family(node), 15)
-    is_near = largest <= 2**reach * node.output.quantization.scale
+    ratio = largest / node.output.quantization.scale
+    if node.inputs[0].dtype == torch.int16:  # Before calibration it is 1, which a product may have.
+        is_near = ratio <= 2 ** REACH_IN_16_BITS.get(family(node), 15)
+    else:
+        is_near = ratio < 2 ** REACH.get(family(node), 22)
     return is_near or Unsupported("its result is too small beside its operands")
 
 

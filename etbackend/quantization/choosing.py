@@ -64,7 +64,7 @@ class Request:
         if wrong := [name for name in names if not isinstance(name, str)]:
             raise EtBackendError(
                 f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
-                "model.namedmodules_of() lists them."
+                "model.named_modules() lists them."
             )
         preferred = _preferred(prefer, target.name, declared.schemes)
         schemes = preferred.values() if "" in preferred else declared.schemes
