@@ -172,3 +172,10 @@ def obstacle(node: fx.Node) -> str | None:
     if not all(isinstance(graphs.val(arg), (Tensor, *_NUMBERS)) for arg in node.all_input_nodes):
         return "it has an argument that is neither a tensor nor a number"
     return None
+
+
+def is_square(node: fx.Node) -> bool:
+    family = graphs.family(node)
+    if family == "pow":
+        return list(node.args[1:]) == [2]
+    return family == "mul" and node.args[0] is node.args[1]

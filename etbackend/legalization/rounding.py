@@ -6,7 +6,7 @@ so with `tools.losing`. A square needs no such word, since it always doubles the
 
 from torch import fx
 
-from etbackend._ir import graphs
+from etbackend._ir import graphs, traits
 from etbackend.backend.rules import Rules
 from etbackend.legalization.tracing import Body
 from etbackend.rewrites import tools
@@ -24,7 +24,4 @@ def factor(body: Body, bits: int, declared: Rules) -> float:
 
 
 def _lost_bits(node: fx.Node) -> float:
-    family = graphs.family(node)
-    is_square = family == "mul" and node.args[0] is node.args[1]
-    is_square = is_square or (family == "pow" and list(node.args[1:]) == [2])
-    return getattr(node.meta["val"], tools.LOST_BITS, _OF_A_SQUARE if is_square else 0)
+    return getattr(node.meta["val"], tools.LOST_BITS, _OF_A_SQUARE if traits.is_square(node) else 0)

@@ -60,9 +60,7 @@ def _stands_for_a_sum(node: fx.Node) -> bool:
 
 def _is_a_square(node: fx.Node) -> bool:
     """One of its factors may have been scaled first."""
-    if graphs.family(node) == "pow":
-        return list(node.args[1:]) == [2]
     if graphs.family(node) != "mul" or not isinstance(other := node.args[1], fx.Node):
-        return False
+        return traits.is_square(node)
     is_scaled = graphs.family(other) == "mul" and other.args[0] is node.args[0]
-    return other is node.args[0] or is_scaled
+    return is_scaled or traits.is_square(node)

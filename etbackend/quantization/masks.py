@@ -103,12 +103,13 @@ class Masks:
             mask, dim = self._masks[self._found[node].offset], binding.arguments(node)["dim"]
             assert mask.last is not None
             offset = mask.last.expand(value.shape)
-            lowered = (offset.amax(dim, keepdim=True) - offset).nan_to_num(math.inf, math.inf)
+            top = offset.amax(dim, keepdim=True)
+            lowered = (top - offset).nan_to_num(math.inf, math.inf)
             has_weight = value > 2**-17
             mask.depth = max(mask.depth, float(lowered.where(has_weight, 0).max()))
             kept = (lowered < mask.depth + NO_WEIGHT).sum(dim)
             mask.has_kept_only_one |= bool(kept.eq(1).any())
-            return value.where(offset.amax(dim, keepdim=True) > -math.inf, 0)
+            return value.where(top > -math.inf, 0)
         return value
 
     def apply_masks(self, program: ExportedProgram) -> None:

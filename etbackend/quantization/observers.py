@@ -102,6 +102,11 @@ class Made:
         self.observer = self.constructor.with_args(**spec)()
         return self.observer
 
+    @property
+    def watching(self) -> Any:
+        """What has seen the data. In training it is inside a fake quantize."""
+        return getattr(self.observer, "activation_post_process", self.observer)
+
     def with_args(self, **spec: Any) -> Callable[[], Any]:
         return functools.partial(self, **spec)
 
@@ -110,9 +115,7 @@ def scale_of(source: Made | float) -> Tensor | float | None:
     """Return an observer's scale so far, or a fixed one. It is None before there is any data."""
     if not isinstance(source, Made):
         return source
-    observer = source.observer
-    seen = getattr(observer, "activation_post_process", observer).min_val.isfinite()
-    return observer.calculate_qparams()[0] if seen else None
+    return source.observer.calculate_qparams()[0] if source.watching.min_val.isfinite() else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +126,7 @@ class Covering:
     times: float
 
     def __call__(self, low: float, high: float) -> tuple[float, float]:
-        seen = getattr(self.other.observer, "activation_post_process", self.other.observer)
+        seen = self.other.watching
         first, last = seen.ends(seen.min_val, seen.max_val)
         return min(low, first * self.times), max(high, last * self.times)
 

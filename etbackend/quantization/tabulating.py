@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind
 
 from etbackend._compat import exir
 from etbackend._ir import binding, constants, editing, graphs, meta, programs, tables, traits
-from etbackend.legalization import idiom_matching
+from etbackend.legalization import idiom_matching, simplifying
 from etbackend.legalization.driver import within_reach
 from etbackend.rewrites.idioms import Idiom
 from etbackend.target import Target
@@ -44,9 +44,7 @@ def tabulate(program: ExportedProgram, target: Target, spared: Collection[Idiom]
         own = (node for node in chain if not meta.REWRITTEN.is_on(node))
         records += (graphs.rewrite_of(node, "")._replace(into=(tables.NAME,)) for node in own)
     editing.sweep(program.graph_module)
-    logs = meta.rewrites(program.graph_module)
-    logs[target.name] = logs.get(target.name, []) + list(dict.fromkeys(reversed(records)))
-    meta.set_rewrites(program.graph_module, logs)
+    simplifying.log(program, target, list(dict.fromkeys(reversed(records))))
 
 
 def _numbers(program: ExportedProgram) -> dict[fx.Node, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etbackend._ir import tensors
 from etbackend.rewrites.idioms import Either, Pattern, idiom
 from etbackend.rewrites.integers import centred, sum_of_products
 from etbackend.rewrites.norms import Weight
@@ -113,7 +114,7 @@ def _with_axes_last(x: Tensor, dims: list[int]) -> tuple[Tensor, list[int], list
     dims = axes(x, dims)
     order = [dim for dim in range(x.dim()) if dim not in dims] + dims
     static(*(shape := [x.shape[dim] for dim in dims]))
-    return x.permute(order), shape, list(map(order.index, range(x.dim())))
+    return x.permute(order), shape, list(tensors.inverse(order))
 
 
 def _number(given: Any, beside: Tensor) -> float:
