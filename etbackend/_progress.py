@@ -17,12 +17,17 @@ def report(text: str) -> None:
         status[0] = text
 
 
+def conclude(text: str) -> None:
+    """Leave one line where progress would have been shown."""
+    if _is_watched() and _status.get() is None:
+        print(text, file=sys.stderr)
+
+
 @contextlib.contextmanager
 def showing(title: str) -> Iterator[None]:
     """Show the latest `report` and the elapsed time until the block ends."""
     stream = sys.stderr
-    watched = stream and (stream.isatty() or type(stream).__module__.startswith("ipykernel"))
-    if not watched or _status.get() is not None:
+    if not _is_watched() or _status.get() is not None:
         yield
         return
     status, done, start = ["starting"], threading.Event(), time.monotonic()
@@ -46,3 +51,8 @@ def showing(title: str) -> Iterator[None]:
         done.set()
         thread.join()
         _status.reset(token)
+
+
+def _is_watched() -> bool:
+    stream = sys.stderr
+    return bool(stream) and (stream.isatty() or type(stream).__module__.startswith("ipykernel"))

@@ -18,11 +18,20 @@ _LONGEST = 4096  # A dynamic size counts as its bound, up to this. A bound may b
 def price(node: fx.Node) -> float:
     if traits.has(node, Trait.RESHAPE):
         return 1 / 8
-    written = _elements(node)
+    written = elements(node)
     reads_a_part = traits.has(node, Trait.SLICE | Trait.LOOKUP)
-    read = written if reads_a_part else sum(map(_elements, node.all_input_nodes))
-    multiplications = written * _terms(node) if traits.has(node, _MULTIPLYING) else 0
-    return 1 + (read + written) / _ELEMENTS + multiplications / _MULTIPLICATIONS
+    read = written if reads_a_part else sum(map(elements, node.all_input_nodes))
+    return 1 + (read + written) / _ELEMENTS + multiplications(node) / _MULTIPLICATIONS
+
+
+def multiplications(node: fx.Node) -> int:
+    """Return how many a product or a convolution makes. Other operators count none."""
+    return elements(node) * _terms(node) if traits.has(node, _MULTIPLYING) else 0
+
+
+def work(node: fx.Node) -> int:
+    """Return its multiplications and the elements that it writes. Both cost more in more bits."""
+    return 1 if traits.has(node, Trait.RESHAPE) else multiplications(node) + elements(node)
 
 
 def is_heavy(node: fx.Node, stored: Mapping[fx.Node, programs.Stored]) -> bool:
@@ -52,7 +61,7 @@ def _vals(node: fx.Node) -> list[Tensor]:
     return [val for val in pytree.tree_leaves(node.meta.get("val")) if isinstance(val, Tensor)]
 
 
-def _elements(node: fx.Node) -> int:
+def elements(node: fx.Node) -> int:
     return sum(map(_count, _vals(node)))
 
 

@@ -37,13 +37,18 @@ class Quantization:
     def quantize(self, real: Tensor | float) -> Tensor:
         """Return the nearest integers, saturated to `min` and `max`. A tie goes to the even one."""
         real = torch.as_tensor(real, dtype=torch.float64)
-        scale, zero_point = self._spread(real.dim())
+        scale, zero_point = self.spread(real.dim())
         return ((real / scale).round() + zero_point).clamp(self.min, self.max).to(self.dtype)
 
     def dequantize(self, integers: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return the real numbers."""
-        scale, zero_point = self._spread(integers.dim())
+        scale, zero_point = self.spread(integers.dim())
         return ((integers.double() - zero_point) * scale).to(dtype)
+
+    def rounded(self, real: Tensor) -> Tensor:
+        """Return the real numbers that the nearest integers stand for, in the dtype of `real`."""
+        scale, zero_point = (each.to(real.dtype) for each in self.spread(real.dim()))
+        return (real / scale).round_().clamp_(self.min - zero_point, self.max - zero_point) * scale
 
     def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return how many elements along each dimension share a scale, in a tensor of this shape.
@@ -68,7 +73,7 @@ class Quantization:
             scale, zero_point = scale.index_select(dim, index), zero_point.index_select(dim, index)
         return scale, zero_point
 
-    def _spread(self, rank: int) -> list[Tensor]:
+    def spread(self, rank: int) -> list[Tensor]:
         """Return the scale and the zero point in a shape that broadcasts against the tensor."""
         both = [self.scale, self.zero_point]
         if self.axis is not None:

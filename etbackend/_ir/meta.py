@@ -59,6 +59,7 @@ _REWRITES = Mark("etbackend_rewrites")  # The log of a graph's rewrites.
 
 # Written by quantization.
 TO_QUANTIZE = Mark("etbackend_to_quantize")  # Checks see it in integers. Any preferred scheme.
+PINNED = Mark("etbackend_pinned")  # On an operator that the caller wants in float.
 INSISTS = "etbackend_insists"  # While rewrites are sought: it may not have fewer bits than that.
 FAINT = Mark("etbackend_faint")  # On an operator whose results span little in calibration.
 QUANTIZED = Mark("etbackend_quantized")  # On an operator that was quantized: its name at the time.
@@ -67,6 +68,8 @@ MASK = "etbackend_mask"  # On what the host computes of a mask.
 MASK_VARIES = "etbackend_mask_varies"  # On a softmax whose mask depends on the call, and its parts.
 MASKING = "etbackend_masking"  # On what applies a mask. Its scores keep their scale.
 SATURATES = Mark("etbackend_saturates")  # On a result whose range stops where its reader is flat.
+DIVISORS = Mark("etbackend_divisors")  # On an equalized result: what its channels were divided by.
+FINDINGS = Mark("etbackend_findings")  # On a graph: how close it stays to the float model.
 CHOSEN = "etbackend_chosen"  # How an operator is to be annotated.
 BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 
@@ -193,11 +196,19 @@ def leave_in_float(node: fx.Node, reason: str) -> None:
 
 def rewrites(module: fx.GraphModule) -> dict[str, list[Rewrite]]:
     """Return the log of each partitioner that has legalized a graph."""
-    logs = _REWRITES.of(module.graph.output_node(), _REWRITES.of(module, {}))
+    logs = on_graph(_REWRITES, module) or {}
     return {name: [Rewrite(*row) for row in log] for name, log in logs.items()}
 
 
 def set_rewrites(module: fx.GraphModule, logs: dict[str, list[Rewrite]]) -> None:
+    put_on_graph(_REWRITES, module, logs)
+
+
+def on_graph(mark: Mark, module: fx.GraphModule) -> Any:
+    return mark.of(module.graph.output_node(), mark.of(module))
+
+
+def put_on_graph(mark: Mark, module: fx.GraphModule, value: object) -> None:
     """Export keeps only the module's metadata, and `to_edge` only that of the output node."""
-    _REWRITES.put(module, logs)
-    _REWRITES.put(module.graph.output_node(), logs)
+    mark.put(module, value)
+    mark.put(module.graph.output_node(), value)

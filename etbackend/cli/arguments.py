@@ -118,9 +118,14 @@ def _quantizing(command: argparse.ArgumentParser, measures: bool) -> argparse.Ar
     repeated("--exclude", "OPS", on_host, action="extend", type=_split)
     data = "quantize on these inputs: a .pt, .npy or .npz file, or a function as for the model"
     command.add_argument("--calibration", metavar="DATA", help=data)
-    repeated("--in-float", "MODULE", "a submodule to leave unquantized")
-    repeated("--prefer", "[MODULE=]SCHEME", "a scheme, such as INT16, for the model or a submodule")
-    command.add_argument("--observer", choices=("minmax", "histogram"), help="(default: minmax)")
+    goal = "the decibels to reach (default: 20), or `none` to only round"
+    command.add_argument("--goal", metavar="NUMBER", help=goal)
+    metric = "a function of the quantized output and the float one, in whose units --goal then is"
+    command.add_argument("--metric", metavar="FILE:NAME", help=metric)
+    repeated("--in-float", "NAME", "a submodule, pattern, class or operator to leave unquantized")
+    repeated("--prefer", "[NAME=]SCHEME", "a scheme, such as INT16, for the model or a part of it")
+    clips = "minmax never clips a range (default: histogram)"
+    command.add_argument("--observer", choices=("minmax", "histogram"), help=clips)
     command.add_argument("--integer-io", action="store_true", help="take and return the integers")
     return command
 

@@ -59,7 +59,7 @@ def check(options: Namespace) -> Answer:
 
 
 def quantize(options: Namespace) -> Answer:
-    """Quantize a model for a backend, write it as a .pt2, and say what each layer loses."""
+    """Quantize a model for a backend, write it as a .pt2, and say how close it stays."""
     import torch
 
     _check_outputs(options, options.output, options.html)
@@ -75,7 +75,8 @@ def quantize(options: Namespace) -> Answer:
         files[options.html] = result.noise.to_html().encode()
     _files.write_bytes(files)
     edges, size = quantizing.edges(result.program), os.path.getsize(options.output)
-    lines = [str(result.noise), *quantizing.describe_edges(edges)]
+    reports = filter(None, (result.noise, result.noise.accuracy))
+    lines = [*map(str, reports), *quantizing.describe_edges(edges)]
     data = {"files": {options.output: size}, "edges": edges, **result.noise.to_dict()}
     text = "\n".join([*lines, f"Wrote {options.output} ({_text.size(size)})."])
     return Answer(text, json.dumps(data, indent=2))

@@ -23,16 +23,16 @@ class Quantized:
 def is_wanted(options: Namespace) -> bool:
     is_given = options.quantize or options.calibration is not None
     has_options = options.in_float or options.prefer or options.integer_io or options.observer
-    if has_options and not is_given:
+    if (has_options or options.goal or options.metric) and not is_given:
         raise EtBackendError(
-            "--in-float, --prefer, --integer-io and --observer are for quantizing. "
-            "Add --calibration DATA."
+            "--goal, --metric, --in-float, --prefer, --integer-io and --observer are for "
+            "quantizing. Add --calibration DATA."
         )
     return is_given
 
 
 def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -> Quantized:
-    from etbackend import diagnostics, quantization
+    from etbackend import diagnostics
     from etbackend._ir import programs
     from etbackend.quantization.samples import calls_in
 
@@ -55,7 +55,10 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
         dynamic_shapes=request.get("dynamic_shapes"),
         in_float=options.in_float,
         prefer=dict(map(_preference, options.prefer)),
-        observer=options.observer or "minmax",
+        observer=options.observer or "histogram",
+        goal=_goal(options.goal or "20"),
+        metric=options.metric and _loading.find(options.metric),
+        integer_io=options.integer_io,
     )
     noise = None
     if options.measures:
@@ -64,7 +67,6 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
         calls = [example] if has_none else calls_in(samples, example, program)
         positional = [call[0] for call in calls[:_MEASURED]]
         noise = diagnostics.signal_to_noise(model, program, positional, kwargs=kwargs)
-    program = quantization.with_integer_io(program) if options.integer_io else program
     return Quantized(program, noise)
 
 
@@ -84,6 +86,13 @@ def describe_edges(found: Mapping[str, list[Any]]) -> list[str]:
         for index, q in enumerate(each)
         if q
     ]
+
+
+def _goal(text: str) -> float | None:
+    try:
+        return None if text.lower() == "none" else float(text)
+    except ValueError:
+        raise EtBackendError(f"--goal is {text!r}. Give a number, such as 20, or none.") from None
 
 
 def _preference(text: str) -> tuple[str, Any]:

@@ -15,6 +15,7 @@ from etbackend.backend.graph import Value
 from etbackend.backend.views import describe
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import page
+from etbackend.diagnostics.accuracy import Accuracy, recorded
 from etbackend.diagnostics.advice import advise
 from etbackend.diagnostics.flow import Flow, Step, nbytes
 from etbackend.diagnostics.forecast import forecast
@@ -47,13 +48,15 @@ class Explanation(page.Paged):
     methods: tuple[Method, ...]
     layers: tuple[Layer, ...] = ()
     """Those of the `noise` that it was given."""
+    accuracy: Accuracy | None = None
+    """What `quantize` measured of the first method."""
 
     def __str__(self) -> str:
-        noise = ["\n".join(noise_lines(self.layers))] if self.layers else []
-        return "\n\n".join([*map(str, self.methods), *noise])
+        noise = "\n".join(noise_lines(self.layers)) if self.layers else None
+        return "\n\n".join(map(str, filter(None, [*self.methods, self.accuracy, noise])))
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if value or key != "layers"}
+        return {key: value for key, value in super().to_dict().items() if value or key == "methods"}
 
 
 def explain(lowered: Lowered, *, noise: Noise | None = None) -> Explanation:
@@ -64,8 +67,10 @@ def explain(lowered: Lowered, *, noise: Noise | None = None) -> Explanation:
     """
     if not isinstance(noise, Noise | None):
         raise EtBackendError("`noise` is what etbackend.diagnostics.signal_to_noise() returns.")
-    methods = tuple(_method(*item) for item in methods_of(lowered).items())
-    return Explanation(methods, noise.layers if noise else ())
+    found = methods_of(lowered)
+    methods = tuple(_method(*item) for item in found.items())
+    accuracy = next(map(recorded, found.values()), None)
+    return Explanation(methods, noise.layers if noise else (), accuracy)
 
 
 def _method(name: str, program: ExportedProgram) -> Method:

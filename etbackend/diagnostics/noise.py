@@ -11,13 +11,15 @@ from torch.export import ExportedProgram
 
 from etbackend import numerics
 from etbackend._compat import pytree
-from etbackend._ir import meta, programs, quantization, tensors
+from etbackend._ir import graphs, meta, programs, quantization, tensors
 from etbackend._ir.reference import Reference, as_calls
 from etbackend.diagnostics import layers as finding
 from etbackend.diagnostics import page
+from etbackend.diagnostics.accuracy import Accuracy, recorded
 from etbackend.diagnostics.placements import OUTPUT, Layer, noise_lines
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
+from etbackend.quantization.edges import Edges, edges_of
 
 Sums = dict[fx.Node | int, Tensor]
 """For each layer and each output, the energies of its signal and of its noise."""
@@ -31,6 +33,8 @@ class Noise(page.Paged):
 
     layers: tuple[Layer, ...]
     """In the order in which they run, and then any output that is far noisier than the last."""
+    accuracy: Accuracy | None = None
+    """What `quantize` measured, if it made the program."""
 
     @property
     def worst(self) -> Layer:
@@ -53,7 +57,8 @@ def signal_to_noise(
 
     Args:
         quantized: What `quantize` returned, or any other exported PT2E program.
-        calls: A tuple of inputs, or a list of such tuples.
+        calls: A tuple of inputs, or a list of such tuples. Where the program takes integers,
+            give those or the floats.
         kwargs: Keyword inputs for every call.
     """
     sequence = as_calls(calls)
@@ -66,8 +71,9 @@ def signal_to_noise(
     runs = [Reference(quantized) for _ in range(2)]
     sums: list[Sums] = [defaultdict(lambda: torch.zeros(2, dtype=torch.float64)) for _ in runs]
     exported: dict[str, Reference] = {}
-    for args in sequence:
-        inputs = _inputs(args, kwargs, quantized)
+    edges = edges_of(quantized)
+    for given in sequence:
+        inputs, (args, kwargs) = _both_ways(given, kwargs, quantized, edges)
         if (shapes := str([getattr(each, "shape", each) for each in inputs])) not in exported:
             program = capture.capture_one(model, args, kwargs)
             exported[shapes] = Reference(programs.with_own_tensors(program))
@@ -78,9 +84,11 @@ def signal_to_noise(
         for run, totals, is_alone in zip(runs, sums, (False, True), strict=True):
             results = run(tensors.clones(inputs), _comparer(taps, wanted, totals, is_alone))
             for index, (got, want) in enumerate(zip(results, outputs, strict=False)):
+                if meaning := edges.outputs[index]:
+                    got = meaning.dequantize(got)
                 if isinstance(want, Tensor) and want.is_floating_point() and _is_like(got, want):
                     totals[index] += _energies(got, want)
-    return Noise(tuple(_layers(taps, sums)))
+    return Noise(tuple(_layers(taps, sums)), recorded(quantized))
 
 
 def _layers(taps: Sequence[finding.Tap], sums: Sequence[Sums]) -> list[Layer]:
@@ -106,6 +114,19 @@ def _is_like(given: Any, val: Any) -> bool:
     return given.dtype == val.dtype and tensors.fits(given.shape, val.shape)
 
 
+def _both_ways(args: Any, kwargs: Any, program: ExportedProgram, edges: Edges) -> tuple[Any, Any]:
+    """Return a call's inputs as the quantized program takes them, and the call in float."""
+    leaves, structure = pytree.tree_flatten((args, programs.in_its_order(program, kwargs)))
+    integers, floats = list(leaves), list(leaves)
+    for index, (x, meaning) in enumerate(zip(leaves, edges.inputs, strict=False)):
+        if meaning and isinstance(x, Tensor) and x.is_floating_point():
+            integers[index] = meaning.quantize(x)
+        elif meaning and isinstance(x, Tensor):
+            floats[index] = meaning.dequantize(x)
+    args, kwargs = structure.unflatten(integers)
+    return _inputs(args, kwargs, program), structure.unflatten(floats)
+
+
 def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
     inputs = pytree.tree_leaves((args, programs.in_its_order(program, kwargs)))
     vals = programs.input_vals(program)
@@ -113,7 +134,7 @@ def _inputs(args: Any, kwargs: Any, program: ExportedProgram) -> list[Any]:
         given, wanted = (", ".join(map(tensors.kind, each)) for each in (inputs, vals))
         raise EtBackendError(
             f"The program takes {wanted}, and the model is given {given}. Give inputs like the "
-            "example, and a program that was quantized without integer_io."
+            "example."
         )
     return inputs
 
@@ -141,6 +162,10 @@ def _comparer(
             return value
         want = tap.arranged(want, value.shape) if tap.arrangement else want.reshape(value.shape)
         is_integer = quantization.is_quantize(node)
+        if sizes := meta.DIVISORS.of(
+            graphs.producer(node.all_input_nodes[0] if is_integer else node)
+        ):
+            want = want / torch.tensor(sizes)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
         if is_integer and meta.SATURATES.is_on(node.all_input_nodes[0]):  # That costs nothing.
             given = quantization.arguments(node)

@@ -22,6 +22,8 @@ from etbackend.diagnostics.placements import (
     short_name,
 )
 from etbackend.diagnostics.report import Report
+from etbackend.quantization.accuracy import findings
+from etbackend.quantization.accuracy.findings import Findings
 
 _HEIGHT, _GAP = 44, 26  # Of a block, and between two of them.
 _SOURCES, _LETTERS = 2, 28  # Source lines in a row of a table, and letters of a module's name.
@@ -29,12 +31,12 @@ _FOLDERS = re.compile(r"^[^:]*/(?=[^/:]*/[^/:]*:\d)")
 _LANES = {True: 46, False: 150}  # The top of the delegates' lane, and of the host's.
 
 
-def render(methods: Sequence[Method], layers: Sequence[Layer] = ()) -> str:
+def render(methods: Sequence[Method], layers: Sequence[Layer], accuracy: Findings | None) -> str:
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    parts: list[str] = []
+    parts, numbers = list[str](), [*_accuracy(accuracy), *_noise(layers)]
     for number, method in enumerate(methods):
-        parts += _method(number, method, () if number else layers)
-    return template.replace("<!-- methods -->", "\n".join(parts or _noise(layers)))
+        parts += _method(number, method, () if number else numbers)
+    return template.replace("<!-- methods -->", "\n".join(parts or numbers))
 
 
 class Paged(Report):
@@ -42,7 +44,8 @@ class Paged(Report):
 
     def to_html(self) -> str:
         """Return one page that needs no other file and no network."""
-        return render(getattr(self, "methods", ()), getattr(self, "layers", ()))
+        methods, layers = getattr(self, "methods", ()), getattr(self, "layers", ())
+        return render(methods, layers, getattr(self, "accuracy", None))
 
     def save(self, path: _files.StrPath) -> None:
         """Write the page for a `.html` path, JSON for a `.json` path, and otherwise text."""
@@ -57,6 +60,22 @@ class Paged(Report):
         )
 
 
+def _accuracy(found: Findings | None) -> Iterator[str]:
+    if not found:
+        return
+    yield f'<h2>Accuracy</h2><p class="gain">{escape(found.summary())}</p>'
+    if found.verdict:
+        yield f"<p>{escape(found.verdict)}</p>"
+    if found.methods:
+        yield _table(findings.METHOD_COLUMNS, (each.row() for each in found.methods))
+    if found.curve[1:]:
+        yield from plot.widths(found)
+    if found.wide:
+        yield _details("Wide layers", _table(findings.WIDE_COLUMNS, (w.row() for w in found.wide)))
+    rows = ((name, f"{decibels:.1f}") for name, decibels in found.parts.items())
+    yield _details("Where it was measured", _table(("part", "dB"), rows))
+
+
 def _noise(layers: Sequence[Layer]) -> Iterator[str]:
     if layers:
         yield "<h2>Signal-to-noise against the float model</h2>"
@@ -66,7 +85,7 @@ def _noise(layers: Sequence[Layer]) -> Iterator[str]:
         yield _details("Layers", _table((*LAYER_COLUMNS, "source"), rows))
 
 
-def _method(number: int, method: Method, layers: Sequence[Layer]) -> Iterator[str]:
+def _method(number: int, method: Method, numbers: Sequence[str]) -> Iterator[str]:
     yield f"<h1>{escape(method.name)}</h1><p>{escape(method.summary())}.</p>"
     if method.unrunnable:
         yield "<h2>It will not load: the host has no kernel for these</h2>"
@@ -77,7 +96,7 @@ def _method(number: int, method: Method, layers: Sequence[Layer]) -> Iterator[st
     yield from (f"<p>{escape(sentence)}</p>" for sentence in method.splits())
     if gain := method.gain():
         yield f'<p class="gain">{escape(gain)}</p>'
-    yield from _noise(layers)
+    yield from numbers
     if method.advice:
         yield "<h2>Add next</h2><ol>"
         yield from (f"<li>{escape(str(advice))}</li>" for advice in method.advice[:5])

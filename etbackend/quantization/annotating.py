@@ -1,8 +1,7 @@
-"""Writes torchao's annotations for the operators that a plan has chosen."""
+"""Writes torchao's annotations for the places at which a model is rounded."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -10,143 +9,88 @@ from torch import fx
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as ao
 
-from etbackend._compat import pytree
-from etbackend._ir import binding, graphs, meta
-from etbackend.backend.schemes import Integers, Scheme
-from etbackend.backend.views import describe
-from etbackend.forms import fitting, qdq
-from etbackend.forms.form import Encoding
+from etbackend._ir import graphs, meta
+from etbackend._ir.integers import Quantization
+from etbackend.backend.schemes import Integers
 from etbackend.quantization import observers
-from etbackend.quantization.flatness import Flatness
-from etbackend.quantization.groups import Group, Groups, Operand, Place
+from etbackend.quantization.groups import Group, Place
+from etbackend.quantization.places import Places, Weight
+from etbackend.quantization.scales import Scales, observers_for, qscheme
 
 _ANNOTATION = "quantization_annotation"
 
 
-@dataclass(frozen=True)
-class Chosen:
-    """What the backend will make of one operator."""
+def with_observers(module: fx.GraphModule, places: Places, kind: Any, qat: bool) -> None:
+    """Annotate a module whose scales are still to be observed."""
+    made = observers_for(places.groups, kind)
+    if qat:
+        for each in made.values():
+            each.constructor = pt2e.FakeQuantize.with_args(observer=each.constructor)
 
-    scheme: Scheme
-    is_last: bool
-    """Whether it ends its unit. Inside a pattern nothing is rounded."""
-    encodings: Mapping[str, Encoding]
-    """Of its operands, by argument."""
+    def spec(key: Group | Weight) -> Any:
+        if isinstance(key, Weight):
+            biases = [
+                observers.Bias(
+                    graphs.attribute(bias), group.fixed[0] if group.fixed else made[group]
+                )
+                for bias, group in places.biases[key]
+            ]
+            return _weight_spec(key, key.form, biases=biases, qat=qat)
+        if key.fixed:
+            return _fixed_spec(key.integers, *key.fixed)
+        return _spec(key.integers, made[key])
+
+    _write(module, places, spec, qat)
 
 
-def annotate(module: fx.GraphModule, observer: type, qat: bool) -> None:
-    groups, specs = Groups(), dict[Place, Any]()
-    weights: dict[object, Place] = {}
-    biases: dict[Place, list[observers.Bias]] = defaultdict(list)  # By a weight's first place.
-    layers: list[tuple[Place, Place, fx.Node]] = []  # The weight, the operand and the bias.
-    operands: dict[fx.Node, list[Operand]] = {}  # Of a unit, up to each of its operators.
-    for node, chosen in _chosen(module):
-        scheme, args = chosen.scheme, binding.arguments(node)
-        operands[node] = []
-        for name, operand in _operands(node):
-            inner, place = graphs.producer(operand), (operand, node)
-            encoding = chosen.encodings.get(name)
-            if inner in operands and not inner.meta[meta.CHOSEN].is_last:
-                operands[node] += operands[inner]
-            elif isinstance(encoding, qdq.Weight):
-                first = weights.setdefault((operand, encoding), place)
-                if first == place:
-                    specs[place] = _weight_spec(operand, encoding, biases[place], qat)
-                else:
-                    specs[place] = ao.SharedQuantizationSpec(first)
-                for other, each in chosen.encodings.items():
-                    if isinstance(each, qdq.Bias):
-                        layers.append((first, (args[each.operand], node), args[other]))
-            elif isinstance(encoding, qdq.Dynamic):
-                specs[place] = _dynamic_spec(encoding.integers, qat)
-            elif isinstance(encoding, qdq.Activation):
-                operands[node].append(place)
-        if chosen.is_last and scheme.is_static:
-            groups.add_unit(node, scheme, list(dict.fromkeys(operands[node])), _results(node))
-    made = _observers(groups, observer, qat)
-    for weight, read, bias in layers:
-        if group := groups.of_place.get(read):
-            scale = group.fixed[0] if group.fixed else made[group]
-            biases[weight].append(observers.Bias(graphs.attribute(bias), scale))
-    _write(module, specs, groups, made)
+def with_scales(module: fx.GraphModule, scales: Scales) -> None:
+    """Annotate a module whose scales are known."""
+
+    def spec(key: Group | Weight) -> Any:
+        if isinstance(key, Weight):
+            return _weight_spec(key, scales.weights[key], biases=None, qat=False)
+        grid = scales.activations[key]
+        return _fixed_spec(key.integers, grid.scale, grid.zero_point)
+
+    _write(module, scales.places, spec, qat=False)
 
 
 def _write(
-    module: fx.GraphModule, specs: dict[Place, Any], groups: Groups, made: Mapping[Group, Any]
+    module: fx.GraphModule, places: Places, spec_of: Callable[[Any], Any], qat: bool
 ) -> None:
-    """Annotate the nodes. A group's first place holds its spec, as torchao needs."""
-    roots: dict[Group, Place] = {}
+    """The first place of a group or a weight holds its spec, as torchao needs."""
+    keys: dict[Any, Hashable] = {**places.groups.of_place, **places.weights}
+    roots: dict[Hashable, Place] = {}
 
-    def spec(place: Place) -> Any:
-        group = groups.of_place.get(place)
-        if group is None:
-            return specs.get(place)
-        if roots.setdefault(group, place) != place:
-            return ao.SharedQuantizationSpec(roots[group])
-        return _activation_spec(group, made[group])
+    def spec(place: Any) -> Any:
+        if form := places.dynamic.get(place):
+            return _spec(form, observers.Dynamic.with_args(integers=form, qat=qat))
+        if place not in keys:
+            return None
+        root = roots.setdefault(keys[place], place)
+        return spec_of(keys[place]) if root == place else ao.SharedQuantizationSpec(root)
 
+    is_saturated = functools.cache(places.groups.only_function)
     for node in module.graph.nodes:
         inputs = {x: found for x in node.all_input_nodes if (found := spec((x, node)))}
-        if inputs or node in groups.of_place:
+        if inputs or node in keys:
             node.meta[_ANNOTATION] = ao.QuantizationAnnotation(inputs, spec(node), False, True)
+        if node in keys and is_saturated(keys[node]):
+            meta.SATURATES.put(node)
 
 
-def _observers(groups: Groups, kind: Any, qat: bool) -> dict[Group, observers.Made]:
-    made = {group: observers.Made() for group in groups.of_place.values()}
-    for group, each in made.items():
-        limit: observers.Limit | None = None
-        if covered := groups.covered(group):
-            limit = observers.Covering(made[covered[0]], covered[1])
-        elif reader := groups.only_function(group):
-            result = groups.of_place[reader]
-            limit = Flatness.of(reader, result.fixed[0] if result.fixed else made[result])
-            for node in group.results:
-                meta.SATURATES.put(node)
-        observer = kind.with_args(spans=group.spans, limit=limit, eps=observers.LEAST_SCALE)
-        each.constructor = pt2e.FakeQuantize.with_args(observer=observer) if qat else observer
-    return made
+def _spec(form: Integers, observer: Any, axis: int | None = None) -> Any:
+    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme(form, axis), axis)
 
 
-def _activation_spec(group: Group, observer: observers.Made) -> Any:
-    form, qscheme = group.integers, _qscheme(group.integers, None)
-    if group.fixed:
-        return ao.FixedQParamsQuantizationSpec(
-            form.dtype, *group.fixed, form.min, form.max, qscheme
-        )
-    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme)
+def _fixed_spec(form: Integers, scale: float, zero_point: int) -> Any:
+    ends = form.min, form.max
+    return ao.FixedQParamsQuantizationSpec(form.dtype, scale, zero_point, *ends, qscheme(form))
 
 
-def _dynamic_spec(form: Integers, qat: bool) -> Any:
-    observer = observers.Dynamic.with_args(integers=form, qat=qat)
-    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, _qscheme(form, None))
-
-
-def _weight_spec(
-    node: fx.Node, encoding: qdq.Weight, biases: list[observers.Bias], qat: bool
-) -> Any:
-    weight, axis = graphs.attribute(node), encoding.axis
-    form = fitting.stand_in(describe("", weight), encoding.integers, axis)
+def _weight_spec(weight: Weight, form: Quantization, **options: Any) -> Any:
     kind = observers.Blocks if form.block_size else observers.Weight
-    observer = kind.with_args(weight=weight, form=form, biases=biases, qat=qat)
-    channels = axis if form.scale.dim() else None
-    qscheme = _qscheme(encoding.integers, channels)
-    return ao.QuantizationSpec(form.dtype, observer, form.min, form.max, qscheme, channels)
-
-
-def _qscheme(integers: Integers, axis: int | None) -> torch.qscheme:
-    if axis is None:
-        return torch.per_tensor_symmetric if integers.symmetric else torch.per_tensor_affine
-    return torch.per_channel_symmetric if integers.symmetric else torch.per_channel_affine
-
-
-def _chosen(module: fx.GraphModule) -> list[tuple[fx.Node, Chosen]]:
-    return [(n, n.meta[meta.CHOSEN]) for n in module.graph.nodes if meta.CHOSEN in n.meta]
-
-
-def _operands(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
-    for name, given in binding.arguments(node).items():
-        yield from ((name, leaf) for leaf in pytree.tree_leaves(given) if graphs.is_float(leaf))
-
-
-def _results(node: fx.Node) -> list[fx.Node]:
-    return [each for each in graphs.tensor_results(node) if each.users and graphs.is_float(each)]
+    tensor: torch.Tensor = graphs.attribute(weight.node)
+    channels = weight.encoding.axis if form.scale.dim() else None
+    observer = kind.with_args(weight=tensor, form=form, **options)
+    return _spec(weight.encoding.integers, observer, channels)

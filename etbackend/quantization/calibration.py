@@ -1,6 +1,5 @@
 """Running the calibration data, and refusing what no scale can come of."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,20 +8,20 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend import _progress
-from etbackend._compat import pytree
-from etbackend._ir import graphs, meta, programs, tensors
+from etbackend._ir import graphs, meta, programs
 from etbackend._ir.reference import Reference
 from etbackend.errors import EtBackendError, summary
 from etbackend.quantization import unfit
-from etbackend.quantization.masks import Hiding, Masks
-from etbackend.quantization.samples import Call
+from etbackend.quantization.masks import Masks
 
 _FAINT = 0.5
-_FEW_KEPT = (1, 2, 4) * 4  # The scores that a mask keeps of a row, in each further call.
+
+Inputs = Sequence[Any]
+"""Those of one call, flattened."""
 
 
-def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tuple[Any, unfit.Seen]:
-    """Make each call from the initial state. Return the first results, and what was seen.
+def survey(program: ExportedProgram, calls: Sequence[Inputs], masks: Masks) -> unfit.Seen:
+    """Make each call from the initial state. Return what was seen.
 
     It marks each `sigmoid` and `tanh` whose steps are too fine for a rule that rounds near 1.
     """
@@ -35,47 +34,30 @@ def survey(program: ExportedProgram, calls: Sequence[Call], masks: Masks) -> tup
             largest[node] = max(largest.get(node, 0.0), float(value.abs().max()))
         return value
 
-    def call(*args: Any, **kwargs: Any) -> list[Any]:
-        return Reference(program)(pytree.tree_leaves((args, kwargs)), observe)
-
-    first = run(call, calls, "measuring sample")
+    run(lambda _, inputs: Reference(program)(inputs, observe), calls, "measuring sample")
     for node in (node for node, size in largest.items() if size < _FAINT):
         meta.FAINT.put(node)
-    return first, seen
+    return seen
 
 
-def calibrate(module: fx.GraphModule, calls: Sequence[Call]) -> None:
-    """Make every call. If the samples hardly use a mask, make some again with it at work."""
-    run(module, calls, "calibrating on sample")
-    if any(meta.KEPT in node.meta for node in module.graph.nodes):
-        for count, call in zip(_FEW_KEPT, itertools.cycle(calls)):
-            with torch.no_grad():
-                inputs = pytree.tree_leaves(tensors.clones(call))
-                Hiding(module, count).run(*inputs, enable_io_processing=False)
-
-
-def run(function: Callable[..., Any], calls: Sequence[Call], doing: str) -> Any:
-    """Make every call, on copies of its inputs. Return the results of the first."""
-    first = None
-    for number, call in enumerate(calls):
+def run(function: Callable[[int, Inputs], object], calls: Sequence[Inputs], doing: str) -> None:
+    """Give a function the number and the inputs of every call."""
+    for number, inputs in enumerate(calls):
         _progress.report(f"{doing} {number + 1} of {len(calls)}")
-        args, kwargs = tensors.clones(call)
         try:
             with torch.no_grad():
-                results = function(*args, **kwargs)
+                function(number, inputs)
         except Exception as error:
             raise EtBackendError(
                 f"The model fails on calibration call {number} ({summary(error)}). Give inputs "
                 "that it can run."
             ) from error
-        first = first if number else tensors.clones(results)
-    return first
 
 
-def refuse_zeros(calls: Sequence[Call], chosen: ExportedProgram) -> None:
+def refuse_zeros(calls: Sequence[Inputs], chosen: ExportedProgram) -> None:
     """Raise if an operator would get a scale from inputs that are zeros in every sample."""
     inputs = programs.user_inputs(chosen)
-    columns = dict(zip(inputs, zip(*map(pytree.tree_leaves, calls), strict=True), strict=True))
+    columns = dict(zip(inputs, zip(*calls, strict=True), strict=True))
     filled = {n: xs for n, xs in columns.items() if isinstance(xs[0], Tensor) and xs[0].numel()}
     zeros = [node for node, values in filled.items() if not any(x.any() for x in values)]
     if len(zeros) < len(filled):  # Beside other data, an index or a flag may well be zero.

@@ -16,6 +16,7 @@ from etbackend._ir.sources import source_of, standing_for
 from etbackend._ir.traits import Trait
 from etbackend.backend.base import Backend, instance
 from etbackend.backend.graph import Node
+from etbackend.backend.rules import Rules
 from etbackend.backend.schemes import Scheme
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, warn
@@ -25,11 +26,12 @@ from etbackend.lowering import prepare
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
-from etbackend.quantization import control_flow, epsilons
-from etbackend.quantization.annotating import Chosen
+from etbackend.quantization import comparisons, control_flow, epsilons, selecting
+from etbackend.quantization.places import Chosen, mark, plan_in
+from etbackend.quantization.selecting import Selector
 from etbackend.target import Outline, Target, integer_rules, target_of
 
-Preference = Scheme | Mapping[str, Scheme] | None
+Preference = Scheme | Mapping[Selector, Scheme] | None
 
 ONLY_MOVES = "it only moves the results of operators that are in float"
 _GUARDS = "it is part of a quotient in float, whose divisor must not be rounded to 0"
@@ -41,14 +43,18 @@ class Request:
 
     partitioner: Partitioner
     target: Target
-    in_float: tuple[str, ...]
-    prefer: Mapping[str, Scheme]
-    """By submodule. The whole model's name is empty."""
+    declared: Rules
+    in_float: tuple[Selector, ...]
+    prefer: Mapping[Selector, Scheme]
+    """The whole model's name is empty."""
     needs_data: bool
 
     @classmethod
     def of(
-        cls, backend: Backend | Partitioner, in_float: str | Iterable[str], prefer: Preference
+        cls,
+        backend: Backend | Partitioner,
+        in_float: Selector | Iterable[Selector],
+        prefer: Preference,
     ) -> "Request":
         is_given = isinstance(backend, Partitioner)
         partitioner = backend if is_given else AutoTagPartitioner(instance(backend))
@@ -60,23 +66,12 @@ class Request:
                 "some on a Backend with @op(..., quantized=INT8). For a scheme that is `as_given`, "
                 "as the sample's are, quantize the model with torchao's quantize_ instead."
             )
-        names = (in_float,) if isinstance(in_float, str) else tuple(in_float)
-        if wrong := [name for name in names if not isinstance(name, str)]:
-            raise EtBackendError(
-                f"in_float takes the dotted names of submodules, not a {type(wrong[0]).__name__}. "
-                "model.named_modules() lists them."
-            )
+        is_one = selecting.is_selector(in_float) or not isinstance(in_float, Iterable)
+        names = selecting.checked("in_float", [in_float] if is_one else in_float)
         preferred = _preferred(prefer, target.name, declared.schemes)
         schemes = preferred.values() if "" in preferred else declared.schemes
-        return cls(partitioner, target, names, preferred, any(each.is_static for each in schemes))
-
-    def scheme_for(self, node: fx.Node) -> Scheme | None:
-        """Return the preference of the innermost submodule that has one."""
-        return self.prefer.get(max(modules_of(node) & self.prefer.keys(), key=len, default=""))
-
-    def why_in_float(self, node: fx.Node) -> str | None:
-        name = next((name for name in self.in_float if name in modules_of(node)), None)
-        return name and f"{name!r} was left in float"
+        needs_data = any(each.is_static for each in schemes)
+        return cls(partitioner, target, declared, names, preferred, needs_data)
 
 
 def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) -> ExportedProgram:
@@ -92,8 +87,10 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
             if reason := reasons.get(node.name) or vetoes.get(node.name):
                 meta.leave_in_float(node, reason)
         outline = target.plan(program)
-        taken = {part.fx for unit in _in_integers(outline) for part in unit.operators}
+        parts = (part for unit in _in_integers(outline) for part in unit.operators)
+        taken = {part.fx: part.scheme for part in parts if part.scheme}
         guards = {node.name: _GUARDS for node in epsilons.guards_of_the_host(taken, program.graph)}
+        guards |= {n.name: comparisons.REASON for n in comparisons.spoiling(taken, program.graph)}
         return (program, outline), {n.name: ONLY_MOVES for n in _only_moving(outline)} | guards
 
     program, outline = until_accepted(attempt)
@@ -107,10 +104,25 @@ def choose(edge: ExportedProgram, target: Target, reasons: Mapping[str, str]) ->
         for part in unit.operators:
             assert part.scheme is not None
             is_last = part is unit.operators[-1]
-            part.fx.meta[meta.CHOSEN] = Chosen(part.scheme, is_last, encodings(part, views))
+            mark(part.fx, Chosen(part.scheme, is_last, encodings(part, views)))
             meta.QUANTIZED.put(part.fx, part.fx.name)
-            meta.SCHEME.put(part.fx, repr(part.scheme))
     return program
+
+
+def plan_by_name(
+    edge: ExportedProgram, target: Target, reasons: Mapping[str, str], scheme: Scheme, pins: bool
+) -> dict[str, Chosen]:
+    """Return what `choose` would, if this scheme were preferred.
+
+    Args:
+        pins: Whether an operator keeps the scheme that the caller preferred for it.
+    """
+    program = programs.copy_program(edge)
+    for node in filter(meta.TO_QUANTIZE.is_on, program.graph.nodes):
+        if not (pins and meta.TO_QUANTIZE.of(node)):
+            meta.TO_QUANTIZE.put(node, scheme)
+    chosen = choose(program, target, reasons).graph_module
+    return {node.name: each for node, each in plan_in(chosen).items()}
 
 
 def warn_if_empty(chosen: ExportedProgram) -> None:
@@ -187,22 +199,17 @@ def _only_moving(outline: Outline) -> list[fx.Node]:
     return [unit.fx for group in idle for unit in group]
 
 
-def modules_of(node: fx.Node) -> set[str]:
-    """Return the submodules that a node is in, at every depth."""
-    paths = [path.split(".") for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
-
-
-def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[str, Scheme]:
+def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[Selector, Scheme]:
     if prefer is None:
         return {}
     preferred = dict(prefer) if isinstance(prefer, Mapping) else {"": prefer}
     declared = [replace(each, shares_scale=False, fixed_output=None) for each in schemes]
-    for name, scheme in preferred.items():
-        if not isinstance(name, str) or not isinstance(scheme, Scheme):
+    selecting.checked("prefer", preferred)
+    for scheme in preferred.values():
+        if not isinstance(scheme, Scheme):
             raise EtBackendError(
                 "`prefer` takes a Scheme, such as etbackend.quantization.INT16, or a dict from the "
-                "dotted names of submodules to schemes."
+                "dotted names of submodules, or from classes or operators, to schemes."
             )
         if scheme not in declared:
             raise EtBackendError(

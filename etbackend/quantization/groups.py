@@ -35,6 +35,10 @@ class Group:
         return [place for place in self.places if isinstance(place, tuple)]
 
     @property
+    def values(self) -> list[fx.Node]:
+        return list(dict.fromkeys([*self.results, *(value for value, _ in self.operands)]))
+
+    @property
     def spans(self) -> list[Span]:
         values = [*self.results, *(_before_moves(value) for value, _ in self.operands)]
         found = ((x.meta[meta.SPAN], x) for x in values if meta.SPAN in x.meta)

@@ -194,25 +194,11 @@ class Masks:
         return any(map(self._sources.varies, earlier))
 
 
-class Hiding(fx.Interpreter):
-    """Runs a module as if its masks kept only a few scores of each row.
+def hiding(kept: Tensor, dim: int, count: int) -> Tensor:
+    """Return a mask, or a softmax's result, as if only `count` scores of each row were kept.
 
     Attention then averages less, and so has larger results. Calibration must see those, even if
     none of its samples is padded.
     """
-
-    def __init__(self, module: fx.GraphModule, count: int) -> None:
-        super().__init__(module)
-        self._count = count
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if meta.KEPT not in n.meta:
-            return result
-        dim = n.meta[meta.KEPT]
-        few = result * ((result > 0).cumsum(dim) <= self._count)
-        return (
-            few
-            if few.dtype == torch.bool
-            else torch.nn.functional.normalize(few, 1, dim, eps=1e-38)
-        )
+    few = kept * ((kept > 0).cumsum(dim) <= count)
+    return few if few.dtype == torch.bool else torch.nn.functional.normalize(few, 1, dim, eps=1e-38)

@@ -15,11 +15,8 @@ from torchao.quantization.pt2e.utils import create_getattr_from_value
 from etbackend._ir.integers import Quantization
 from etbackend._ir.spans import Span
 from etbackend.backend.schemes import Integers
-
-LEAST_SCALE = 1e-15  # The product of two is still a normal float32.
-_EMPTY_CHANNEL = 2**-12  # The scale of a channel of zeros, over that of the strongest.
-_LARGEST_BIAS = 2**30  # Half of int32, which leaves room for the sum of the products.
-
+from etbackend.quantization import weight_scales
+from etbackend.quantization.weight_scales import LEAST_SCALE
 
 Limit = Callable[[float, float], tuple[float, float]]
 
@@ -140,60 +137,42 @@ class Bias(NamedTuple):
 
 
 class Weight(pt2e.FakeQuantizeBase):
-    """Spans each channel or block of a weight, at a scale that lets its biases fit in int32."""
+    """Spans each channel or block of a weight, at a scale that lets its biases fit in int32.
+
+    Args:
+        biases: None if `form` has its scales already.
+    """
 
     def __init__(
-        self, weight: Tensor, form: Quantization, biases: list[Bias], qat: bool, **spec: Any
+        self, weight: Tensor, form: Quantization, biases: list[Bias] | None, qat: bool, **spec: Any
     ) -> None:
         super().__init__()
         self.form, self.biases, self.qscheme = form, biases, spec["qscheme"]
         self.symmetric = self.qscheme in (torch.per_tensor_symmetric, torch.per_channel_symmetric)
         self.dtype, self.quant_min, self.quant_max = form.dtype, form.min, form.max
         self.ch_axis = form.axis
-        self.register_buffer("middle", form.zero_point.to(weight.device), persistent=False)
-        self.register_buffer("low", None)
-        self.register_buffer("high", None)
-        self.observe(weight)
+        low, high = weight_scales.ranges(weight, form)
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
         self.enable_fake_quant(qat)
-
-    def observe(self, weight: Tensor) -> None:
-        groups = self._groups(weight.detach())
-        self.low, self.high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.observer_enabled[0]:
-            self.observe(weight)
+            self.low, self.high = weight_scales.ranges(weight, self.form)
         if not self.fake_quant_enabled[0]:
             return weight
-        scale, zero_point = self.calculate_qparams()
-        now = dataclasses.replace(self.form, scale=scale, zero_point=zero_point)
-        return _straight_through(weight, now.dequantize(now.quantize(weight.detach())))
+        return _straight_through(weight, self._quantization().rounded(weight.detach()))
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        least, most, middle = self.form.min, self.form.max, self.middle
-        if self.symmetric:
-            scale = torch.maximum(self.low / (least - middle), self.high / (most - middle))
-        else:
-            scale = (self.high - self.low) / (most - least)
-        strongest = torch.where(scale.max() > 0, scale.max(), 1 / most)
-        scale = torch.where(scale > 0, scale, strongest * _EMPTY_CHANNEL).clamp(min=LEAST_SCALE)
-        for bias in self.biases:
-            if (operand := scale_of(bias.operand)) is not None:
-                needed = bias.values.detach().to(scale.device).abs() / (operand * _LARGEST_BIAS)
-                # The groups of a transposed convolution have their scales in common.
-                scale = torch.maximum(scale, needed.reshape(-1, *scale.shape).amax(0))
-        if self.symmetric:
-            return scale, middle.clone()
-        return scale, (least - self.low / scale).round().clamp(least, most).long()
+        now = self._quantization()
+        return now.scale, now.zero_point
 
-    def _groups(self, weight: Tensor) -> Tensor:
-        """Return the elements that share each scale, along a last dimension."""
-        if self.form.block_size:
-            (rows, columns), (height, width) = self.form.scale.shape, self.form.block_size
-            return weight.reshape(rows, height, columns, width).transpose(1, 2).flatten(2)
-        if self.form.axis is None:
-            return weight.flatten()
-        return weight.movedim(self.form.axis, 0).reshape(weight.shape[self.form.axis], -1)
+    def _quantization(self) -> Quantization:
+        if self.biases is None:
+            return self.form
+        scales = ((bias.values, scale_of(bias.operand)) for bias in self.biases)
+        known = [(values, scale) for values, scale in scales if scale is not None]
+        return weight_scales.spanning(self.form, self.symmetric, self.low, self.high, known)
 
 
 class Blocks(Weight):
@@ -222,31 +201,37 @@ class Dynamic(pt2e.FakeQuantizeBase):
     def forward(self, x: Tensor) -> Tensor:
         if not self.fake_quant_enabled[0]:
             return x
-        return _straight_through(x, self._round_trip(x.detach(), lambda op, args: op(*args)))
+        return _straight_through(x, rounded_on_each_call(self.integers, x.detach()))
 
     def calculate_qparams(self) -> None:
         """It has none ahead of time."""
 
     def convert(self, model: fx.GraphModule, node: fx.Node) -> None:
         with model.graph.inserting_before(node):
-            node.replace_all_uses_with(self._round_trip(node.args[0], model.graph.call_function))
+            rounded = _round_trip(self.integers, node.args[0], model.graph.call_function)
+            node.replace_all_uses_with(rounded)
         model.graph.erase_node(node)
 
-    def _round_trip(self, x: Any, call: Callable[..., Any]) -> Any:
-        ops, form = torch.ops.quantized_decomposed, self.integers
-        if form.per == "token":
-            choose = ops.choose_qparams_per_token_asymmetric
-            choose = ops.choose_qparams_per_token if form.symmetric else choose
-            both = call(choose.default, (x, form.dtype))
-            there, back = ops.quantize_per_token.default, ops.dequantize_per_token.default
-        else:
-            choose = ops.choose_qparams_symmetric if form.symmetric else ops.choose_qparams
-            both = call(choose.tensor, (x, form.min, form.max, LEAST_SCALE, form.dtype))
-            there, back = ops.quantize_per_tensor.tensor, ops.dequantize_per_tensor.tensor
-        chosen = (call(operator.getitem, (both, index)) for index in range(2))
-        args = *chosen, form.min, form.max, form.dtype
-        result = [torch.float32] if form.per == "token" else []
-        return call(back, (call(there, (x, *args)), *args, *result))
+
+def rounded_on_each_call(form: Integers, x: Tensor) -> Tensor:
+    return _round_trip(form, x, lambda op, args: op(*args))
+
+
+def _round_trip(form: Integers, x: Any, call: Callable[..., Any]) -> Any:
+    ops = torch.ops.quantized_decomposed
+    if form.per == "token":
+        choose = ops.choose_qparams_per_token_asymmetric
+        choose = ops.choose_qparams_per_token if form.symmetric else choose
+        both = call(choose.default, (x, form.dtype))
+        there, back = ops.quantize_per_token.default, ops.dequantize_per_token.default
+    else:
+        choose = ops.choose_qparams_symmetric if form.symmetric else ops.choose_qparams
+        both = call(choose.tensor, (x, form.min, form.max, LEAST_SCALE, form.dtype))
+        there, back = ops.quantize_per_tensor.tensor, ops.dequantize_per_tensor.tensor
+    chosen = (call(operator.getitem, (both, index)) for index in range(2))
+    args = *chosen, form.min, form.max, form.dtype
+    result = [torch.float32] if form.per == "token" else []
+    return call(back, (call(there, (x, *args)), *args, *result))
 
 
 def _straight_through(real: Tensor, rounded: Tensor) -> Tensor:

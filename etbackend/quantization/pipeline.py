@@ -1,33 +1,30 @@
 """`quantize()`: from a float model to one whose integer operators are exactly a backend's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import Partitioner
-from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torchao.quantization.pt2e.prepare import prepare
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from etbackend import _progress, numerics
+from etbackend import _progress
 from etbackend._compat import pytree
-from etbackend._ir import meta, programs, quantization
+from etbackend._ir import meta, programs
 from etbackend.backend.base import Backend
 from etbackend.backend.schemes import Scheme
-from etbackend.errors import EtBackendError, warn
-from etbackend.fx import attributes, share_table_observers
-from etbackend.fx.quantized import LOOKUPS
+from etbackend.errors import EtBackendError
 from etbackend.legalization.driver import until_accepted
 from etbackend.lowering import capture, exporting, sharing, tracing
 from etbackend.lowering.pipeline import Model
 from etbackend.quantization import calibration as calibrating
-from etbackend.quantization import choosing, edges, training
+from etbackend.quantization import choosing, converting, edges, training
+from etbackend.quantization.accuracy import verdict
+from etbackend.quantization.accuracy.tuning import Aim, tune
+from etbackend.quantization.places import Plan, plan_in
 from etbackend.quantization.preparing import Preparation
-from etbackend.quantization.quantizer import Quantizer
 from etbackend.quantization.samples import Call, calls_in
-
-_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training
+from etbackend.quantization.selecting import Selector
 
 
 @tracing.exclusively()
@@ -39,14 +36,18 @@ def quantize(
     calibration: Iterable[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    in_float: str | Iterable[str] = (),
-    prefer: Scheme | Mapping[str, Scheme] | None = None,
-    observer: str = "minmax",
+    goal: float | None = 20,
+    metric: Callable[[Any, Any], Any] | None = None,
+    in_float: Selector | Iterable[Selector] = (),
+    prefer: Scheme | Mapping[Selector, Scheme] | None = None,
+    observer: str = "histogram",
     integer_io: bool = False,
 ) -> ExportedProgram:
     """Legalize a model for a backend, and quantize the operators that it takes in integers.
 
-    The model is not changed. Give the result to `lower`.
+    It mends and widens until the result is as close to the float model as `goal` asks. Short of
+    that it warns, and noise is an error. The model is not changed. Give the result to `lower`, and
+    to `diagnostics.accuracy_of` for what was done.
 
     Args:
         model: A module, a bound method of one, or an `ExportedProgram`, in eval mode.
@@ -57,43 +58,74 @@ def quantize(
             alone need none.
         kwargs: Example keyword inputs, which stand in for those that a sample leaves out.
         dynamic_shapes: As for `torch.export.export`.
-        in_float: The dotted names of submodules to leave unquantized.
-        prefer: The scheme for the operators that are declared in several. By default the first.
-            A dict gives one to each submodule that it names, and to the rest under "".
-        observer: "minmax" spans all that it sees. "histogram" clips outliers where that pays.
+        goal: The decibels of signal to noise to reach. With None it only rounds.
+        metric: Scores one sample's output against the float model's, as `metric(got, want)`. Higher
+            is better, and `goal` is then the mean score to reach.
+        in_float: What to leave unquantized: submodules by their dotted names, by patterns of those
+            or by their classes, and operators.
+        prefer: Pins the scheme of the operators that are declared in several. A dict gives one to
+            each thing that it names as `in_float` does, and to the rest under "".
+        observer: "histogram" clips a range where that measures better. "minmax" never does.
         integer_io: Take and return the integers themselves. `edges_of` gives their scales.
     """
-    quantizer = Quantizer(backend, in_float=in_float, prefer=prefer, observer=observer, qat=False)
-    request = quantizer.request
-    with _progress.showing("etbackend.quantize"):
+    request, aim = (
+        choosing.Request.of(backend, in_float, prefer),
+        Aim(goal, metric, observer, integer_io),
+    )
+    with _progress.showing("etbackend.quantize"), torch.random.fork_rng(devices=[]):
         _progress.report("exporting")
         aten = capture.capture_one(model, args, kwargs, dynamic_shapes)
         example = _example(aten, args, kwargs)
         training.refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
-        calls = (
+        given = (
             [example] if is_optional and not calibration else calls_in(calibration, example, aten)
         )
+        calls = list(map(pytree.tree_leaves, given))
+        torch.default_generator.manual_seed(0)  # For a model that draws random numbers.
         preparation = Preparation(aten, request)
-        in_floats, seen = calibrating.survey(preparation.program, calls, preparation.masks)
+        seen = calibrating.survey(preparation.program, calls, preparation.masks)
         edge, vals = preparation.legalized(seen), programs.input_vals(aten)
 
-        def attempt(reasons: Mapping[str, str]) -> tuple[Any, dict[str, str]]:
-            """A check may go by the scales, which are known only at the end."""
+        def attempt(vetoes: Mapping[tuple[str, bool], str]) -> tuple[Any, dict[Any, str]]:
+            """A check may go by the scales, which are known only at the end.
+
+            An operator that it refuses goes back to its first scheme, and from that to float.
+            """
+            reasons = {name: why for (name, was_widened), why in vetoes.items() if not was_widened}
             chosen = choosing.choose(edge, request.target, reasons)
             calibrating.refuse_zeros(calls, chosen)
-            module = _calibrated(choosing.as_module(chosen, aten), chosen, quantizer, calls)
+            module = choosing.as_module(chosen, aten)
+            plan = plan_in(module)
+            nodes = {meta.QUANTIZED.of(node): node for node in plan}
+
+            @functools.cache
+            def planner(scheme: Scheme, pins: bool) -> Plan:
+                wanted = choosing.plan_by_name(edge, request.target, reasons, scheme, pins)
+                return {
+                    n: wanted[k]
+                    for k, n in nodes.items()
+                    if k in wanted and (k, True) not in vetoes
+                }
+
+            tied = converting.tied_lookups(module, plan)
+            scales, divisors, findings = tune(module, calls, aim, request.declared, planner, tied)
+            widened = {k for k, n in nodes.items() if scales.places.plan.get(n, plan[n]) != plan[n]}
             _progress.report("exporting")
             shapes = exporting.dynamic_shapes_like(vals, *example)
+            module = converting.converted(module, scales, divisors)
             result = capture.capture_one(module, *example, shapes)
-            return (chosen, result), choosing.not_taken(result, edge, request)
+            refused = choosing.not_taken(result, edge, request).items()
+            return (chosen, result, findings), {(k, k in widened): why for k, why in refused}
 
-        chosen, result = until_accepted(attempt)
-        meta.set_rewrites(result.graph_module, meta.rewrites(chosen.graph_module))
-        choosing.warn_if_empty(chosen)
-        sharing.note_constants(result.graph_module, aten)
-        fresh = programs.with_own_tensors(result).module(check_guards=False)
-        _warn_of_noise(calibrating.run(fresh, calls[:1], "checking sample"), in_floats)
+        chosen, result, findings = until_accepted(attempt)
+    meta.set_rewrites(result.graph_module, meta.rewrites(chosen.graph_module))
+    choosing.warn_if_empty(chosen)
+    sharing.note_constants(result.graph_module, aten)
+    if findings:
+        verdict.pronounce(findings)
+        meta.put_on_graph(meta.FINDINGS, result.graph_module, findings.as_dict())
+        _progress.conclude(f"etbackend.quantize: {findings.summary()}")
     return edges.with_integer_io(result) if integer_io else result
 
 
@@ -103,44 +135,3 @@ def _example(program: ExportedProgram, args: Any, kwargs: Any) -> Call:
             raise EtBackendError("The program has no example inputs. Give them as `args`.")
         args, kwargs = program.example_inputs
     return tuple(args or ()), programs.in_its_order(program, kwargs)
-
-
-def _calibrated(
-    module: fx.GraphModule, chosen: ExportedProgram, quantizer: Quantizer, calls: Sequence[Call]
-) -> fx.GraphModule:
-    """This is `prepare_pt2e` without its folding of batch norms, which spoils a shared weight."""
-    has_table = _may_share_tables(module, quantizer.request)
-    quantizer.annotate(module)
-    module = prepare(module, {}, False)
-    if has_table:
-        module = share_table_observers(module)
-    calibrating.calibrate(module, calls)
-    for entry in programs.stored(chosen).values():
-        if entry.mutated:
-            attributes.fetch(module, entry.name).detach().copy_(entry.tensor)
-    _progress.report("choosing the scales")
-    for node in module.graph.find_nodes(op="call_function", target=_BATCH_NORM.default):
-        node.target = _BATCH_NORM  # Or torchao exports a hundred patterns to look for training.
-    return convert_pt2e(module)
-
-
-def _may_share_tables(module: fx.GraphModule, request: choosing.Request) -> bool:
-    """Whether a table that is tied to a quantized layer can be looked up in those integers."""
-    chosen = [node.meta[meta.CHOSEN] for node in module.graph.nodes if meta.CHOSEN in node.meta]
-    lookups = [node for node in module.graph.nodes if quantization.operator_name(node) in LOOKUPS]
-    tied = [node for node in lookups if len(node.all_input_nodes[0].users) > 1]
-    on_host = [node for node in tied if meta.CHOSEN not in node.meta]
-    has_blocks = any(each.scheme.weights and each.scheme.weights.block_size for each in chosen)
-    is_wanted_in_float = any(map(request.why_in_float, on_host))
-    return bool(chosen and on_host) and not has_blocks and not is_wanted_in_float
-
-
-def _warn_of_noise(got: Any, wanted: Any) -> None:
-    pairs = zip(pytree.tree_leaves(got), pytree.tree_leaves(wanted), strict=True)
-    floats = [pair for pair in pairs if isinstance(pair[1], Tensor) and pair[1].is_floating_point()]
-    worst = min((numerics.decibels(*pair) for pair in floats), default=numerics.MOSTLY_NOISE)
-    if worst < numerics.MOSTLY_NOISE:
-        warn(
-            f"The quantized model's output is mostly noise: {worst:.0f} dB against float. "
-            "etbackend.diagnostics.signal_to_noise() shows which layers to give as `in_float`."
-        )

@@ -7,23 +7,19 @@ from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, quantization, tables
 from etbackend.backend.schemes import is_narrower
-from etbackend.errors import EtBackendError, nearest
 from etbackend.forms import propagation
 from etbackend.passes import stages
 from etbackend.passes.runner import Entry, Pass, each_program, run, stage
-from etbackend.quantization import tabulating, unfit
-from etbackend.quantization.choosing import Request, modules_of, on_edge
+from etbackend.quantization import selecting, tabulating, unfit
+from etbackend.quantization.choosing import Request, on_edge
 from etbackend.quantization.masks import Masks
 from etbackend.rewrites import integer_idioms
-from etbackend.target import integer_rules
 
 
 class Preparation:
     """It begins with an edge copy of an ATen program, on which calibration may look around."""
 
     def __init__(self, program: ExportedProgram, request: Request) -> None:
-        _check_names(program, "in_float", request.in_float)
-        _check_names(program, "prefer", [name for name in request.prefer if name])
         self._request, self.masks = request, Masks(request.target)
         self._method = replace(
             on_edge(program, request), is_traced_again=True, is_to_be_quantized=True
@@ -76,8 +72,7 @@ class Preparation:
 
     def _lacks_a_preferred_width(self) -> bool:
         """Whether one of its operators is declared only in fewer bits than it is wanted in."""
-        declared = integer_rules(self._request.target)
-        assert declared is not None
+        declared = self._request.declared
         for node in self.program.graph.nodes:
             schemes = [
                 rule.scheme
@@ -92,25 +87,21 @@ class Preparation:
     def _mark_what_may_be_quantized(self) -> None:
         module, request = self.program.graph_module, self._request
         done = propagation.reading_integers(module)
-        for node in graphs.operators(module):
-            if reason := request.why_in_float(node):
-                meta.leave_in_float(node, reason)
+        nodes = graphs.operators(module)
+        in_float = selecting.select("in_float", request.in_float, nodes)
+        preferring = selecting.select("prefer", list(request.prefer), nodes)
+        for node in nodes:
+            if node in in_float:
+                meta.leave_in_float(
+                    node, f"{selecting.name_of(in_float[node])!r} was left in float"
+                )
+                meta.PINNED.put(node)
             elif node.graph is not module.graph:
                 meta.leave_in_float(node, "what is inside control flow is not quantized")
             elif node not in done and not quantization.is_conversion(node):
-                meta.TO_QUANTIZE.put(node, request.scheme_for(node))
+                meta.TO_QUANTIZE.put(node, request.prefer.get(preferring.get(node)))
 
 
 def _asking(function: Callable[[ExportedProgram], None]) -> Pass:
     """Return a pass that asks the backend's checks."""
     return replace(each_program(function), calls_author=True)
-
-
-def _check_names(program: ExportedProgram, option: str, names: Sequence[str]) -> None:
-    known = set().union(*map(modules_of, graphs.operators(program.graph_module))) - {""}
-    for name in names:
-        if name not in known:
-            raise EtBackendError(
-                f"{option} names {name!r}, and the model runs no operator in a submodule of that "
-                f"name.{nearest(name, known)} model.named_modules() lists them."
-            )

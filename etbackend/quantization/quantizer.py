@@ -11,7 +11,9 @@ from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError
 from etbackend.lowering import sharing, tracing
 from etbackend.quantization import annotating, choosing, observers, training
+from etbackend.quantization.places import Places, plan_in
 from etbackend.quantization.preparing import Preparation
+from etbackend.quantization.selecting import Selector
 
 _OBSERVERS = {
     "minmax": observers.MinMax,
@@ -30,7 +32,8 @@ class Quantizer(ao.Quantizer):
         backend: A `Backend`, or the `AutoTagPartitioner` that will lower the result.
         in_float: As for `quantize`.
         prefer: As for `quantize`.
-        observer: As for `quantize`, or "moving_average", which follows a model as it trains.
+        observer: "moving_average" follows a model as it trains, "minmax" spans all that it sees,
+            and "histogram" clips outliers.
         qat: Whether the prepared model rounds as it runs. Turn it off for `prepare_pt2e`.
     """
 
@@ -38,8 +41,8 @@ class Quantizer(ao.Quantizer):
         self,
         backend: Backend | Partitioner,
         *,
-        in_float: str | Iterable[str] = (),
-        prefer: Scheme | Mapping[str, Scheme] | None = None,
+        in_float: Selector | Iterable[Selector] = (),
+        prefer: Scheme | Mapping[Selector, Scheme] | None = None,
         observer: str = "moving_average",
         qat: bool = True,
     ) -> None:
@@ -64,7 +67,7 @@ class Quantizer(ao.Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         """Annotate what `transform_for_annotation` returned."""
-        annotating.annotate(model, self._observer, self._qat)
+        annotating.with_observers(model, Places(plan_in(model)), self._observer, self._qat)
         return model
 
     def validate(self, model: fx.GraphModule) -> None:

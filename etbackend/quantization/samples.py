@@ -28,6 +28,10 @@ def calls_in(calibration: Any, example: Call, program: ExportedProgram) -> list[
             "tuples, such as [(x,) for x in samples], or one large batch."
         )
     wanted, structure = programs.input_vals(program), pytree.tree_structure(example)
+    for index, given in enumerate(pytree.tree_leaves(example)):
+        is_float = isinstance(given, Tensor) and given.is_floating_point()
+        if is_float and not wanted[index].is_floating_point():  # It was given `integer_io`.
+            wanted[index] = wanted[index].float()
     names = program.module_call_graph[0].signature.forward_arg_names or ()
     calls: list[Call] = []
     for number, sample in enumerate(calibration):

@@ -26,7 +26,7 @@ def quantized(case: Case, partitioner: Any) -> ExportedProgram | None:
     # Zeros alone give no scale, and a sample may well be a single 0.
     ones = pytree.tree_map_only(Tensor, _ones_for_zeros, case.calls[0])
     options = {"calibration": [*case.calls, ones], "dynamic_shapes": case.dynamic_shapes}
-    return quantize(case.model, case.calls[0], partitioner, **options)
+    return quantize(case.model, case.calls[0], partitioner, goal=None, **options)
 
 
 def _ones_for_zeros(x: Tensor) -> Tensor:

@@ -1,0 +1,181 @@
+"""How close a rounded model is to the float one, on every sample and in every part."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from etbackend import numerics
+from etbackend.quantization.accuracy.points import Points
+from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample
+
+Metric = Callable[[list[Any], list[Any]], float]
+"""Of the rounded model's flattened results for one sample, and the float model's."""
+
+_REMEMBERED = 2**27  # Bytes of the float model's answers. If they take more, it is run again.
+_PRIOR = 4  # Elements of typical size that are added to a part, whose own few may be near 0.
+_WORST, _BEST = 1e6, 1e-8  # Ratios of noise to signal. Beyond them nothing counts.
+_ERRORS, _MOST_DOUBT = 3, 2.0  # Standard errors of the mean, and the most decibels for those.
+
+
+@dataclass
+class Answer:
+    """What the float model has for one sample."""
+
+    values: dict[fx.Node, Tensor] = field(default_factory=dict)
+    """At the points and the choices."""
+    parts: dict[fx.Node, Tensor] = field(default_factory=dict)
+    results: list[Any] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        held = [*self.values.values(), *self.parts.values(), *self.results]
+        return sum(x.nbytes for x in set(held) if isinstance(x, Tensor))
+
+
+@dataclass(frozen=True)
+class Score:
+    decibels: float
+    """Of the worst part."""
+    parts: dict[str, float]
+    samples: list[float]
+    """Each by its worst part."""
+    typical: float
+    """The mean decibels of all parts and samples, in which no one of them hides the others."""
+    metric: float | None
+    doubt: float
+    """The decibels by which the figure of as many other samples may well be lower."""
+
+    @property
+    def figure(self) -> float:
+        return self.decibels if self.metric is None else self.metric
+
+    def without(self, samples: Sequence[int]) -> float:
+        """Return about what `decibels` would be if these were left out."""
+        others = [each for n, each in enumerate(self.samples) if n not in samples]
+        return numerics.ratio(len(others), sum(10 ** (-each / 10) for each in others))
+
+
+class Judge:
+    """The calls are made in their order, from the initial state.
+
+    Args:
+        held_out: The samples to which nothing is fitted.
+    """
+
+    def __init__(
+        self, net: Net, points: Points, calls: Sequence[Sequence[Any]], metric: Metric | None
+    ) -> None:
+        self.net, self.points, self.metric, self._calls = net, points, metric, calls
+        self.held_out = (
+            range(len(calls) - max(len(calls) // 4, 1), len(calls)) if calls[1:] else range(0)
+        )
+        self._answers: list[Answer] = []
+        self._signals: list[Tensor] = []
+        self._sizes: list[Tensor] = []
+        self._names = [
+            name if points.count(node) == 1 else f"part {index} of {name}"
+            for node, name in points.names.items()
+            for index in range(points.count(node))
+        ]
+
+    def answer(self, run: Run, steps: Iterable[fx.Node]) -> Answer:
+        """Follow a run in float."""
+        answer, points = Answer(), self.points
+        for node in steps:
+            if node in points.names or node in points.choices:
+                answer.values[node] = run.values[node]
+            if node in points.joined:
+                answer.parts[node] = points.parts(node, run.values, answer.parts)
+        answer.parts = {node: each for node, each in answer.parts.items() if node in points.names}
+        answer.results = run.results() if self.metric else []
+        return answer
+
+    def learn(self, run: Run, steps: Iterable[fx.Node]) -> None:
+        """Take the answer to the next call."""
+        answer = self.answer(run, steps)
+        if (
+            len(self._answers) == len(self._signals)
+            and answer.nbytes * len(self._calls) < _REMEMBERED
+        ):
+            self._answers.append(answer)
+        self._signals.append(self._energies(answer, answer.values.__getitem__))
+        self._sizes.append(self._energies(answer, lambda n: torch.ones_like(answer.values[n])))
+
+    def signals(self) -> Tensor:
+        """Return the energy that each sample's noise is measured against, in each part."""
+        signals, sizes = torch.stack(self._signals), torch.stack(self._sizes)
+        powers = signals / sizes
+        typical = powers.where(powers > 0, math.nan).nanmedian(0).values
+        return (signals + _PRIOR * typical) * sizes / (sizes + _PRIOR)  # NaN for a part of zeros.
+
+    def score(self, rounding: Rounding) -> Score:
+        noises, metrics = [], []
+        state = own_state = self.net.state
+        for inputs, answer in zip(self._calls, self._all_answers(), strict=True):
+            run, errors = RoundedRun(self.net, rounding, Sample(inputs, state)), {}
+            for node in run.steps():
+                if node in self.points.names:
+                    errors[node] = run.values[node] - answer.values[node]
+                if node in self.points.choices:
+                    run.values[node] = answer.values[node]
+            noises.append(self._energies(answer, errors.__getitem__))
+            state = run.state
+            if self.metric:
+                if self.points.choices:  # A metric sees the model's own.
+                    list((run := RoundedRun(self.net, rounding, Sample(inputs, own_state))).steps())
+                metrics.append(self.metric(run.results(), answer.results))
+                own_state = run.state
+        return self._summed(torch.stack(noises) / self.signals(), metrics)
+
+    def best_metric(self) -> float:
+        """Return the metric of the float model itself."""
+        assert self.metric is not None
+        scores = [self.metric(each.results, each.results) for each in self._all_answers()]
+        return sum(scores) / len(scores)
+
+    def _all_answers(self) -> Iterator[Answer]:
+        if len(self._answers) == len(self._calls):
+            yield from self._answers
+            return
+        state = self.net.state
+        for inputs in self._calls:
+            run = Run(self.net, self.net.tensors, Sample(inputs, state))
+            yield self.answer(run, run.steps())
+            state = run.state
+
+    def _energies(self, answer: Answer, tensor_at: Callable[[fx.Node], Tensor]) -> Tensor:
+        """Return the sum of the squares in each part, where the float model is finite."""
+        sums = [torch.zeros(0, dtype=torch.float64)]
+        for node in self.points.names:
+            x = tensor_at(node).detach().double().where(answer.values[node].isfinite(), 0)
+            squares = x.nan_to_num(math.inf).square().flatten()
+            if node in answer.parts:
+                sums.append(answer.parts[node].flatten().bincount(squares, self.points.count(node)))
+            else:
+                sums.append(squares.sum()[None])
+        return torch.cat(sums)
+
+    def _summed(self, ratios: Tensor, metrics: list[float]) -> Score:
+        """A sample that is all noise counts much the same however large that noise is."""
+        ratios = ratios.nan_to_num(0.0).clamp(max=_WORST)
+        ratios = ratios.where(ratios < 1, 1 + ratios.log())
+        ratios = torch.nn.functional.pad(
+            ratios, (0, 1)
+        )  # An exact part, in case there is no other.
+        worst, metric = ratios.mean(0), sum(metrics) / len(metrics) if metrics else None
+        if unseen := list(self.held_out):  # What was fitted may flatter the whole.
+            worst = worst.maximum(ratios[unseen].median(0).values)
+        parts = [numerics.ratio(1, each) for each in worst.tolist()]
+        samples = [numerics.ratio(1, each) for each in ratios.amax(1).tolist()]
+        typical = float(-10 * ratios[:, :-1].clamp(min=_BEST).log10().mean())
+        column = ratios[:, worst.argmax()]
+        error = (
+            float(column.std(correction=0) / column.mean().clamp(min=_BEST)) / len(column) ** 0.5
+        )
+        doubt = min(numerics.ratio(1 + _ERRORS * error, 1), _MOST_DOUBT)
+        named = dict(zip(self._names, parts, strict=False))
+        return Score(min(parts), named, samples, typical, metric, doubt)

@@ -1,0 +1,161 @@
+"""How much of each tensor's rounding error reaches the model's answers.
+
+A small error e of a tensor changes the answers by J e. The gradient g of their product with random
+signs has E[g²] = the squares of J's columns, so one backward pass weighs every element of every
+tensor at once, and an error that is random too costs sum(g² e²). That only ranks what to try. The
+judge decides.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from etbackend import _progress
+from etbackend._compat import pytree
+from etbackend._ir import graphs, meta
+from etbackend.quantization import weight_scales
+from etbackend.quantization.accuracy.judge import Judge
+from etbackend.quantization.accuracy.running import Run, Sample
+from etbackend.quantization.groups import Operand
+from etbackend.quantization.places import Places
+from etbackend.quantization.scales import Scales, Tensors
+
+_SHIFT, _BINS = 20, 4096  # A bin is a float's sign, its exponent and three more of its bits.
+MIDDLES = (torch.arange(_BINS) << _SHIFT | 1 << _SHIFT - 1).int().view(torch.float32).double()
+"""Of the bins. That of the zeros counts as 0, and so do the infinities."""
+MIDDLES = MIDDLES.where(MIDDLES.isfinite() & (MIDDLES.abs() > 1e-37), 0)
+_EVERYWHERE = 0.1  # Of the mean weight, which every element has besides its own.
+
+
+@dataclass
+class Channels:
+    low: Tensor
+    high: Tensor
+    weight: Tensor
+
+
+class Sensitivity:
+    """
+    Args:
+        samples: Each with the energies that its noise is measured against.
+        axes: The tensors to know channel by channel.
+    """
+
+    def __init__(
+        self,
+        judge: Judge,
+        places: Places,
+        stored: Tensors,
+        samples: Sequence[tuple[Sample, Tensor]],
+        axes: Mapping[fx.Node, int],
+    ) -> None:
+        self.histograms: dict[Operand, Tensor] = defaultdict(lambda: torch.zeros(_BINS))
+        """For each reading of an activation, the summed weights of its elements by their value."""
+        self.constants: dict[fx.Node, Tensor] = {}
+        """The weight of each element."""
+        self.channels: dict[fx.Node, Channels] = {}
+        self._judge, self._axes, self._stored = judge, axes, stored
+        self._watched = _readings(places) | {(x, judge.net.output) for x in judge.points.names}
+        generator = torch.Generator().manual_seed(0)
+        for number, (sample, signals) in enumerate(samples):
+            _progress.report(f"weighing sample {number + 1} of {len(samples)}")
+            # What lies before an operator that has no gradient is left without weights.
+            with torch.enable_grad(), contextlib.suppress(RuntimeError):
+                self._probe(sample, (signals * len(samples)).rsqrt().nan_to_num(0, 0), generator)
+
+    def noise(self, scales: Scales) -> dict[Operand, float]:
+        """Return what the rounding of each operand adds to the ratio of noise to signal."""
+        found, places = {}, scales.places
+        for (value, reader), histogram in self.histograms.items():
+            groups = {places.groups.of_place.get(each) for each in (value, (value, reader))}
+            step = max((scales.activations[each].scale for each in groups if each), default=0)
+            found[value, reader] = float(
+                histogram.double() @ MIDDLES.square().clamp(max=step**2 / 12)
+            )
+        for value, weights in self.constants.items():
+            for place in ((value, reader) for reader in value.users):
+                if weight := places.weights.get(place):
+                    form = scales.weights[weight]
+                    squares = weight_scales.grouped(weights, form).sum(-1) * form.scale**2
+                    found[place] = float(squares.sum()) / 12
+                elif group := places.groups.of_place.get(place):
+                    x = scales.tensors[value]
+                    errors = (scales.activations[group].rounded(x) - x).nan_to_num(0, 0, 0)
+                    found[place] = float((weights * errors.square()).sum())
+        return found
+
+    def _probe(self, sample: Sample, factors: Tensor, generator: torch.Generator) -> None:
+        judge, run = self._judge, _Watching(self._judge.net, self._stored, sample)
+        run.watch = self._watch
+
+        def steps() -> Any:
+            for node in run.steps():
+                if node in self._axes:
+                    self._note_range(node, run.values[node].detach())
+                yield node
+
+        answer, total = judge.answer(run, steps()), torch.zeros(())
+        counts = list(map(judge.points.count, judge.points.names))
+        for node, own in zip(judge.points.names, factors.float().split(counts), strict=True):
+            x = self._watch((node, judge.net.output), answer.values[node])
+            signs = torch.randint(2, x.shape, generator=generator) * 2 - 1
+            factor = own[answer.parts[node]] if node in answer.parts else own[0]
+            total = total + (x * signs * factor).where(x.isfinite(), 0).sum()
+        total.backward()
+
+    def _watch(self, place: Operand, x: Any) -> Any:
+        if place in self._watched:
+            x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            x.register_hook(functools.partial(self._note_gradient, place, x.detach()))
+        return x
+
+    def _note_gradient(self, place: Operand, x: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None or x.dtype != torch.float32:
+            return
+        value, weights = place[0], gradient.square().nan_to_num_(0, 0)
+        if value in self._stored:
+            self.constants[value] = weights.add_(self.constants.get(value, 0))
+            return
+        if value in self._axes:
+            self.channels[value].weight += _by_channel(weights, self._axes[value]).sum(1)
+        bins = (x.flatten().view(torch.int32) >> _SHIFT).bitwise_and_(_BINS - 1)
+        weights += _EVERYWHERE * weights.mean()
+        self.histograms[place] += bins.bincount(weights.flatten(), _BINS)
+
+    def _note_range(self, node: fx.Node, x: Tensor) -> None:
+        rows = _by_channel(x, self._axes[node])
+        known = self.channels.setdefault(node, Channels(*torch.zeros(3, len(rows))))
+        known.low, known.high = known.low.minimum(rows.amin(1)), known.high.maximum(rows.amax(1))
+
+
+class _Watching(Run):
+    watch: Any
+
+    def read(self, value: fx.Node, reader: fx.Node) -> Any:
+        x = self.watch((value, reader), self.values[value])
+        if graphs.family(reader) or graphs.is_getitem(reader):
+            return x
+        return pytree.tree_map_only(Tensor, Tensor.detach, x)  # Control flow would be compiled.
+
+
+def _readings(places: Places) -> set[Operand]:
+    """Return the operands that are rounded. One that is only moved counts where it arrives."""
+    found = set(places.weights)
+    for place in places.groups.of_place:
+        found.update([place] if isinstance(place, tuple) else ((place, u) for u in place.users))
+
+    def only_passes(value: fx.Node, reader: fx.Node) -> bool:
+        shares_scale = reader in places.plan and places.plan[reader].scheme.shares_scale
+        return reader.op == "output" or (shares_scale and len(reader.all_input_nodes) == 1)
+
+    return {each for each in found if not only_passes(*each) and meta.MASK not in each[0].meta}
+
+
+def _by_channel(x: Tensor, axis: int) -> Tensor:
+    return x.movedim(axis, 0).reshape(x.shape[axis], -1)

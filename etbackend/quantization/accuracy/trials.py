@@ -1,0 +1,196 @@
+"""Puts methods and widths together, and has the judge score the result."""
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from torch import fx
+
+from etbackend import _progress
+from etbackend._ir import costs
+from etbackend.quantization.accuracy import channels, error_feedback, joins
+from etbackend.quantization.accuracy.biases import BiasCorrection, correctable
+from etbackend.quantization.accuracy.clipping import Clipping
+from etbackend.quantization.accuracy.equalization import Equalized, equalize
+from etbackend.quantization.accuracy.extents import Extents, evenly, observe
+from etbackend.quantization.accuracy.judge import Judge, Metric, Score
+from etbackend.quantization.accuracy.layers import layer_at
+from etbackend.quantization.accuracy.points import Points
+from etbackend.quantization.accuracy.running import Net, Rounding
+from etbackend.quantization.accuracy.sensitivity import Sensitivity
+from etbackend.quantization.groups import Group, Operand
+from etbackend.quantization.places import Places, Plan, Weight
+from etbackend.quantization.scales import Extent, RoundedWeight, Scales, Tensors
+
+_WEIGHED = 12  # Samples for the sensitivity. Each costs as much as four others.
+_IN_STEP = 2**29  # Bytes that the samples may hold together, when they run in step.
+_LIVE = 4  # Tensors that a run holds at a time, roughly.
+_PROMISING = 0.05  # The share of the noise that an equalization must be predicted to remove.
+
+
+class Method(StrEnum):
+    """In the order in which they are tried."""
+
+    JOINS = "joins on the host"
+    ODD_SAMPLES = "ranges without odd samples"
+    EQUALIZATION = "equalization"
+    CLIPPING = "ranges by error"
+    ERROR_FEEDBACK = "rounding with error feedback"
+    BIASES = "bias correction"
+
+
+Recipe = frozenset[Method]
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: Recipe
+    plan: Plan
+    score: Score
+
+
+class Trials:
+    """
+    Args:
+        plan: The narrowest. Those that are tried have the same operators, or fewer.
+        tied: As for `Rounding`.
+    """
+
+    def __init__(
+        self,
+        net: Net,
+        plan: Plan,
+        calls: Sequence[Sequence[Any]],
+        tied: Collection[fx.Node],
+        metric: Metric | None,
+    ) -> None:
+        self.net, self.places, self.calls, self.tied = net, Places(plan), calls, tied
+        self.judge = Judge(net, Points(net, plan), calls, metric)
+        fitted = len(calls) - len(self.judge.held_out)
+        extents = observe(net, self.places, net.tensors, calls, fitted, self.judge.learn)
+        layers = filter(None, map(layer_at, plan))
+        telling = (*net.inputs, *(each.operand for each in layers), *self.judge.points.names)
+        self.odd = extents.odd_samples(telling, len(calls))
+        usual = [number for number in extents.samples if number not in self.odd]
+        self._usual, self._hiding = usual or list(extents.samples), extents.hiding
+        self._samples = extents.samples
+        self._stretches = channels.stretches(net, plan, self.judge.points)
+        self.joins = joins.for_the_host(net, plan, extents)
+        self._plain = _Stage(self, net.tensors, extents)
+        self._last: tuple[Recipe, Plan, Scales] | None = None
+        self._tried: list[Trial] = []
+
+    def applies(self, method: Method) -> bool:
+        """Whether it could change anything. What is fitted needs other samples to be judged on."""
+        plan, can_fit = self.places.plan, bool(self.judge.held_out)
+        match method:
+            case Method.JOINS:
+                return bool(self.joins)
+            case Method.ODD_SAMPLES:
+                return bool(self.odd and self.places.groups.of_place)
+            case Method.EQUALIZATION:
+                return bool(self._stretches) and self._is_promising
+            case Method.CLIPPING:
+                return can_fit and any(map(Clipping.suits, self.places.groups.of_place.values()))
+            case Method.ERROR_FEEDBACK:
+                return can_fit and bool(error_feedback.roundable(self.net, self.places))
+            case Method.BIASES:
+                return can_fit and bool(correctable(self.net, plan))
+
+    def __call__(self, recipe: Recipe, plan: Plan) -> Trial:
+        if known := next((t for t in self._tried if (t.recipe, t.plan) == (recipe, plan)), None):
+            return known
+        scales = self.scales(recipe, plan)
+        _progress.report(f"judging trial {len(self._tried) + 1}")
+        self._tried.append(Trial(recipe, plan, self.judge.score(Rounding(scales, self.tied))))
+        return self._tried[-1]
+
+    def tried(self, recipe: Recipe, plans: Sequence[Plan]) -> list[Trial]:
+        return [trial for trial in self._tried if trial.recipe == recipe and trial.plan in plans]
+
+    def scales(self, recipe: Recipe, plan: Plan, corrects: bool = True) -> Scales:
+        if self._last and self._last[:2] == (recipe, plan):
+            return self._last[2]
+        stage, left_out = self._stage(recipe), self.joins if Method.JOINS in recipe else ()
+        places = Places({node: chosen for node, chosen in plan.items() if node not in left_out})
+
+        def extent(group: Group) -> Extent:
+            seen = stage.extents.of(group.values, self.odd if Method.ODD_SAMPLES in recipe else ())
+            return stage.clipping(group, seen) if Method.CLIPPING in recipe else seen
+
+        rounded = stage.rounded(places) if Method.ERROR_FEEDBACK in recipe else {}
+        scales = Scales.of(places, extent, stage.tensors, rounded)
+        if Method.BIASES in recipe and corrects:
+            _progress.report("correcting the biases")
+            scales = scales.with_tensors(stage.correction(Rounding(scales, self.tied)))
+            self._last = recipe, plan, scales
+        return scales
+
+    def noise(self, recipe: Recipe, plan: Plan) -> dict[Operand, float]:
+        """Predict what each operand's rounding adds to the ratio of noise to signal."""
+        scales = self.scales(recipe - {Method.ERROR_FEEDBACK}, plan, corrects=False)
+        return self._stage(recipe).sensitivity.noise(scales)
+
+    def divisors(self, recipe: Recipe) -> Tensors:
+        return self._equalized.divisors if Method.EQUALIZATION in recipe else {}
+
+    def sensitivity(self, tensors: Tensors) -> Sensitivity:
+        signals, numbers = self.judge.signals(), evenly(self._usual, _WEIGHED)
+        samples = [(self._samples[number], signals[number]) for number in numbers]
+        samples += [(sample, signals[number]) for number, sample in self._hiding[:3]]
+        axes = {node: axis for each in self._stretches for node, axis in each.axes.items()}
+        return Sensitivity(self.judge, self.places, tensors, samples, axes)
+
+    @property
+    def fitted(self) -> list[Any]:
+        """As many samples as can run in step."""
+        largest = max(map(costs.nbytes, self.net.steps)) or 1
+        numbers = evenly(self._usual, max(_IN_STEP // (_LIVE * largest), 2))
+        return [self._samples[number] for number in numbers]
+
+    def _stage(self, recipe: Recipe) -> "_Stage":
+        return self._equalized_stage if Method.EQUALIZATION in recipe else self._plain
+
+    @functools.cached_property
+    def _equalized(self) -> Equalized:
+        return equalize(self._stretches, self.places, self.net.tensors, self._plain.sensitivity)
+
+    @functools.cached_property
+    def _is_promising(self) -> bool:
+        noise = sum(self.noise(frozenset(), self.places.plan).values())
+        return self._equalized.gain > _PROMISING * noise
+
+    @functools.cached_property
+    def _equalized_stage(self) -> "_Stage":
+        tensors = self._equalized.tensors
+        return _Stage(self, tensors, observe(self.net, self.places, tensors, self.calls))
+
+
+class _Stage:
+    """What the methods have learnt of the model, with its own weights or with equalized ones."""
+
+    def __init__(self, trials: Trials, tensors: Tensors, extents: Extents) -> None:
+        self._trials, self.tensors, self.extents = trials, tensors, extents
+        self._rounded: dict[Weight, RoundedWeight] = {}
+
+    @functools.cached_property
+    def sensitivity(self) -> Sensitivity:
+        return self._trials.sensitivity(self.tensors)
+
+    @functools.cached_property
+    def clipping(self) -> Clipping:
+        return Clipping(self.sensitivity, self._trials.judge.points.names)
+
+    @functools.cached_property
+    def correction(self) -> BiasCorrection:
+        trials = self._trials
+        return BiasCorrection(trials.net, trials.places.plan, self.tensors, trials.fitted)
+
+    def rounded(self, places: Places) -> dict[Weight, RoundedWeight]:
+        net, samples = self._trials.net, self._trials.fitted
+        layers = error_feedback.roundable(net, places)
+        if new := {key: layer for key, layer in layers.items() if key not in self._rounded}:
+            self._rounded |= error_feedback.round_weights(net, new, self.tensors, samples)
+        return self._rounded

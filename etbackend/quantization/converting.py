@@ -1,0 +1,52 @@
+"""Writes scales into a module, as torchao's quantizes and dequantizes."""
+
+import torch
+from torch import fx, nn
+from torchao.quantization.pt2e.prepare import prepare
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+from etbackend._ir import graphs, meta, quantization
+from etbackend.fx import attributes, share_table_observers
+from etbackend.fx.quantized import LOOKUPS
+from etbackend.quantization import annotating
+from etbackend.quantization.accuracy import joins
+from etbackend.quantization.places import Plan, mark, plan_in
+from etbackend.quantization.scales import Scales, Tensors
+
+_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training
+
+
+def converted(module: fx.GraphModule, scales: Scales, divisors: Tensors) -> fx.GraphModule:
+    """This is `prepare_pt2e` without its folding of batch norms, which spoils a shared weight."""
+    plan = scales.places.plan
+    for node in plan_in(module):
+        if node in plan:
+            mark(node, plan[node])
+        else:
+            meta.QUANTIZED.remove(node)
+            meta.SCHEME.remove(node)
+            meta.leave_in_float(node, joins.REASON)
+    for node, tensor in scales.tensors.items():
+        if (old := graphs.attribute(node)).data_ptr() != tensor.data_ptr():
+            is_parameter = isinstance(old, nn.Parameter)
+            new = nn.Parameter(tensor, old.requires_grad) if is_parameter else tensor
+            attributes.install(module, str(node.target), new)
+    for node, sizes in divisors.items():
+        meta.DIVISORS.put(graphs.producer(node), sizes.tolist())
+    has_table = bool(tied_lookups(module, plan))
+    annotating.with_scales(module, scales)
+    module = prepare(module, {}, False)
+    if has_table:
+        module = share_table_observers(module)
+    for node in module.graph.find_nodes(op="call_function", target=_BATCH_NORM.default):
+        node.target = _BATCH_NORM  # Or torchao exports a hundred patterns to look for training.
+    return convert_pt2e(module)
+
+
+def tied_lookups(module: fx.GraphModule, plan: Plan) -> set[fx.Node]:
+    """Return the host's lookups that may read a table in the integers of a quantized layer."""
+    lookups = [node for node in module.graph.nodes if quantization.operator_name(node) in LOOKUPS]
+    tied = {node for node in lookups if len(node.all_input_nodes[0].users) > 1} - plan.keys()
+    weights = [chosen.scheme.weights for chosen in plan.values()]
+    has_blocks = any(each and each.block_size for each in weights)
+    return set() if not plan or has_blocks or any(map(meta.PINNED.is_on, tied)) else tied
