@@ -86,6 +86,8 @@ class Matcher:
         for rule in declared:
             try:
                 require(not _is_too_narrow(rule, chain[0]), "it is declared only in fewer bits")
+                if rule.scheme and (pinned := next(filter(meta.PINNED.is_on, chain), None)):
+                    raise Misfit(meta.why_in_float(pinned) or "")  # It may fit all the same.
                 offers = self._units.offers(chain, rule.emitter, rule.scheme)
             except Misfit as misfit:
                 misfits.append(misfit)

@@ -49,11 +49,11 @@ class Explanation(page.Paged):
     layers: tuple[Layer, ...] = ()
     """Those of the `noise` that it was given."""
     accuracy: Accuracy | None = None
-    """What `quantize` measured of the first method."""
+    """What `quantize` measured of the first method. The text has it only with `noise`."""
 
     def __str__(self) -> str:
-        noise = "\n".join(noise_lines(self.layers)) if self.layers else None
-        return "\n\n".join(map(str, filter(None, [*self.methods, self.accuracy, noise])))
+        noise = ["\n".join(noise_lines(self.layers)), self.accuracy] if self.layers else []
+        return "\n\n".join(map(str, [*self.methods, *filter(None, noise)]))
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if value or key == "methods"}

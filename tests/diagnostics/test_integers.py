@@ -186,10 +186,11 @@ def test_the_worst_layer_is_the_one_to_leave_in_float():
     assert measured(in_float="1").layers[-1].so_far > noise.layers[-1].so_far + 15
 
 
-@pytest.mark.filterwarnings("ignore:.*mostly noise")
 def test_an_output_that_a_float_operator_ruins_has_a_row():
     model = Model(lambda m, x: (m.a(x).relu() * 500).sin(), a=nn.Linear(8, 8)).eval()
-    noise = signal_to_noise(model, etbackend.quantize(model, (X,), npu(), calibration=[(X,)]), (X,))
+    noise = signal_to_noise(
+        model, etbackend.quantize(model, (X,), npu(), calibration=[(X,)], goal=None), (X,)
+    )
     assert noise.worst.name == "output 0" and noise.worst.so_far < 10
     assert noise.layers[-2].so_far > 25 and "An operator in float magnifies" in str(noise)
 

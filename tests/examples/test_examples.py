@@ -43,11 +43,16 @@ def test_the_readmes_examples_print_what_it_says(tmp_path, number):
     ],
 )
 def test_pretrained_models(name, tmp_path):
-    done = script(ROOT / "examples/pretrained.py", name, cwd=tmp_path)
+    options = [] if "MiniLM" in name else ["--float-only"]
+    done = script(ROOT / "examples/pretrained.py", name, *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     figures = re.search(r"in (\d+) deleg.*, (\S+) times.*by (\S+) of", done.stdout, re.DOTALL)
     delegates, size, error = map(float, figures.groups())
     assert 1 <= delegates <= 3 and size <= 1.02 and error <= 1e-4
+    if not options:
+        pattern = r"in 1 delegate.*with (\d+)% of the multiplications.*NPU is at (\S+) dB"
+        wide, decibels = map(float, re.search(pattern, done.stdout, re.DOTALL).groups())
+        assert wide <= 80 and decibels >= 18
 
 
 @pytest.mark.notebook

@@ -324,7 +324,7 @@ def test_a_useless_result_is_not_returned_in_silence():
     with pytest.warns(EtBackendWarning, match="Nothing was quantized.*does not declare"):
         etbackend.quantize(Model(lambda m, x: x.sin()), (X,), npu(), calibration=[(X,)])
     model = Model(lambda m, x: (x + m.far) + (-m.far), far=torch.full((8,), 3000.0))
-    with pytest.warns(EtBackendWarning, match="mostly noise"):
+    with pytest.raises(EtBackendError, match="mostly noise"):
         etbackend.quantize(model, (X,), npu(), calibration=[(X,)])
 
 

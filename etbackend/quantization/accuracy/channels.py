@@ -21,7 +21,7 @@ _SUMS = ("add", "sub", "maximum", "minimum")
 _REDUCTIONS = ("mean", "sum", "amax", "amin")
 
 
-@dataclass
+@dataclass(eq=False)
 class Stretch:
     """Tensors that have the same channels, from the layers that make those to their readers."""
 

@@ -119,12 +119,21 @@ class Search:
         tuned = self._with_the_best_methods(found, effects)
         if tuned is not found or not self.surely_meets(tuned.score):
             plans = [start.plan, *plans[: plans.index(tuned.plan) + 1]]
-            found = self.first(
-                plans, tuned.recipe, lambda score: self._is_as_good(score, tuned.score)
-            )
+            found = self._cut_back(plans, tuned)
         self.curve += self.trials.tried(found.recipe, plans) + self.trials.tried(recipe, plans)
         if not self._is_as_good(start.score, found.score):
             self.best, self.effects = found, effects
+
+    def _cut_back(self, plans: Sequence[Plan], last: Trial) -> Trial:
+        """Return the first plan that is as good as the last. It is seldom far from that."""
+
+        def is_enough(score: Score) -> bool:
+            return self._is_as_good(score, last.score)
+
+        back = 1
+        while back < len(plans) and is_enough(self.trials(last.recipe, plans[-1 - back]).score):
+            plans, back = plans[:-back], back * 4
+        return self.first(plans[-back:], last.recipe, is_enough)
 
     def _is_as_good(self, score: Score, best: Score) -> bool:
         if self.surely_meets(best):

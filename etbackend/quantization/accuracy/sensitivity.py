@@ -44,6 +44,7 @@ class Sensitivity:
     """
     Args:
         samples: Each with the energies that its noise is measured against.
+        odd: More of them, which say nothing of the channels' usual sizes.
         axes: The tensors to know channel by channel.
     """
 
@@ -53,6 +54,7 @@ class Sensitivity:
         places: Places,
         stored: Tensors,
         samples: Sequence[tuple[Sample, Tensor]],
+        odd: Sequence[tuple[Sample, Tensor]],
         axes: Mapping[fx.Node, int],
     ) -> None:
         self.histograms: dict[Operand, Tensor] = defaultdict(lambda: torch.zeros(_BINS))
@@ -63,11 +65,13 @@ class Sensitivity:
         self._judge, self._axes, self._stored = judge, axes, stored
         self._watched = _readings(places) | {(x, judge.net.output) for x in judge.points.names}
         generator = torch.Generator().manual_seed(0)
-        for number, (sample, signals) in enumerate(samples):
-            _progress.report(f"weighing sample {number + 1} of {len(samples)}")
+        count = len(samples) + len(odd)
+        for number, (sample, signals) in enumerate([*samples, *odd]):
+            _progress.report(f"weighing sample {number + 1} of {count}")
+            self._axes = axes if number < len(samples) else {}
             # What lies before an operator that has no gradient is left without weights.
             with torch.enable_grad(), contextlib.suppress(RuntimeError):
-                self._probe(sample, (signals * len(samples)).rsqrt().nan_to_num(0, 0), generator)
+                self._probe(sample, (signals * count).rsqrt().nan_to_num(0, 0), generator)
 
     def noise(self, scales: Scales) -> dict[Operand, float]:
         """Return what the rounding of each operand adds to the ratio of noise to signal."""

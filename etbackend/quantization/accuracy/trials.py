@@ -24,7 +24,7 @@ from etbackend.quantization.groups import Group, Operand
 from etbackend.quantization.places import Places, Plan, Weight
 from etbackend.quantization.scales import Extent, RoundedWeight, Scales, Tensors
 
-_WEIGHED = 12  # Samples for the sensitivity. Each costs as much as four others.
+_WEIGHED, _ODD_WEIGHED = 12, 2  # Samples for the sensitivity. Each costs as much as four others.
 _IN_STEP = 2**29  # Bytes that the samples may hold together, when they run in step.
 _LIVE = 4  # Tensors that a run holds at a time, roughly.
 _PROMISING = 0.05  # The share of the noise that an equalization must be predicted to remove.
@@ -140,8 +140,10 @@ class Trials:
         signals, numbers = self.judge.signals(), evenly(self._usual, _WEIGHED)
         samples = [(self._samples[number], signals[number]) for number in numbers]
         samples += [(sample, signals[number]) for number, sample in self._hiding[:3]]
+        odd = evenly([number for number in self.odd if number in self._samples], _ODD_WEIGHED)
+        unusual = [(self._samples[number], signals[number]) for number in odd]
         axes = {node: axis for each in self._stretches for node, axis in each.axes.items()}
-        return Sensitivity(self.judge, self.places, tensors, samples, axes)
+        return Sensitivity(self.judge, self.places, tensors, samples, unusual, axes)
 
     @property
     def fitted(self) -> list[Any]:
