@@ -33,6 +33,15 @@ def as_view(op: OpOverload, args: Arguments) -> Tensor:
     return x.reshape(op(**args).shape)
 
 
+@rule("as_strided_copy.default", dtypes=ANY)
+def strided_as_view(x: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+    """A view, if it reads every element in order, as after a global pool in NHWC."""
+    static(*size, *stride, *x.shape)
+    require(not offset and math.prod(size) == x.numel())
+    require(all(n == 1 or stride[dim] == math.prod(size[dim + 1 :]) for dim, n in enumerate(size)))
+    return x.reshape(size)
+
+
 @rule("view_copy.default", dtypes=ANY)
 def view_as_squeeze(x: Tensor, size: list[int]) -> Tensor:
     """`squeeze` and `unsqueeze`, if only axes of size 1 come or go."""

@@ -218,12 +218,25 @@ def test_a_bias_takes_up_a_steady_error():
     assert "bias correction" in kept(mended)
 
 
-def test_a_range_leaves_out_what_the_answer_does_not_need():
-    model = Model(lambda m, x: m.head(m.body(x)[1:]), body=nn.Linear(8, 8), head=nn.Linear(8, 8))
-    calls = [(x * torch.tensor([60.0, *[1] * 15])[:, None],) for (x,) in draw((16, 8))]
+def test_a_range_is_cut_where_finer_steps_are_worth_more_than_an_outlier():
+    model = Model(lambda m, x: m.head(x)[1:], head=nn.Linear(8, 8, bias=False))
+    model.head.weight.data[:, 0], calls = 0, draw((16384, 8), count=4)
+    for (x,) in calls:
+        x[0, 0] = 100
     run = deployed(model, calls, npu())
-    assert closeness(run, model, calls) > 30 and "ranges by error" in kept(run)
-    assert accuracy_of(run.program).plain < 18
+    assert closeness(run, model, calls) > accuracy_of(run.program).plain + 1
+    assert "ranges by error" in kept(run)
+
+
+@slow
+def test_a_range_has_room_for_larger_inputs_where_that_costs_nothing():
+    model, calls = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), draw((4, 8))
+    larger = [(x * 1.9,) for (x,) in calls]
+    roomy, tight = (
+        deployed(model, calls, npu(INT16), goal=45, observer=each)
+        for each in ("histogram", "minmax")
+    )
+    assert closeness(roomy, model, larger) > 40 > 25 > closeness(tight, model, larger)
 
 
 def test_only_the_fragile_layer_is_widened():
@@ -278,7 +291,10 @@ def test_weights_are_widened_too(schemes):
     model = Model(lambda m, x: m.last(m.main(x) + m.side(x) / 20), **layers)
     run = deployed(model, draw((8, 32)), chip(op("linear", quantized=schemes)), goal=30)
     assert sorted(node.args["weight"].quantization.bits for node in run.nodes) == [4, 8, 8]
-    assert [each.layer for each in accuracy_of(run.program).wide] == ["main (linear)", "last (linear)"]
+    assert [each.layer for each in accuracy_of(run.program).wide] == [
+        "main (linear)",
+        "last (linear)",
+    ]
 
 
 @slow

@@ -17,6 +17,7 @@ GOAL = 20.0
 _AMPLE = 10  # Decibels above the goal, from which the weights and the ranges are left as they are.
 _LEAST_GAIN = 0.2  # Of the worst part's decibels and the typical ones together.
 _AS_GOOD = 0.5  # Decibels. Where the goal is out of reach, no more is widened for less.
+_MISLED = 1.5  # Decibels. A method that did more harm has spoilt the order of widening too.
 
 Planner = Callable[[Scheme], Plan]
 """Gives the plan in which every operator that is free to has this scheme."""
@@ -66,9 +67,8 @@ class Search:
 
     def with_every_method(self, trial: Trial) -> Recipe:
         """In a model that is mostly noise, a method may have had no chance to show its use."""
-        costless = {Method.EQUALIZATION, Method.CLIPPING, Method.ERROR_FEEDBACK, Method.BIASES}
-        usable = filter(self.trials.applies, costless.intersection(self._methods))
-        return trial.recipe.union(usable)
+        others = (m for m in self._methods if m not in (Method.JOINS, Method.ODD_SAMPLES))
+        return trial.recipe.union(filter(self.trials.applies, others))
 
     def first(
         self, plans: Sequence[Plan], recipe: Recipe, is_enough: Callable[[Score], bool]
@@ -92,9 +92,8 @@ class Search:
                 continue
             other = self.trials(trial.recipe ^ {method}, trial.plan)
             using, without = (trial, other) if is_in else (other, trial)
-            trial = using if _is_better(using.score, without.score) else without
-            if not self.meets(trial.score) and self.meets(using.score):
-                trial = using
+            is_worth_it = self._is_harmless if method is Method.HEADROOM else self._is_better
+            trial = using if is_worth_it(using.score, without.score) else without
             effects[method] = Effect(using.score.figure - without.score.figure, trial is using)
         return trial
 
@@ -109,20 +108,25 @@ class Search:
         if wide == start.plan:
             return
         recipe = self.with_every_method(start) - {Method.ODD_SAMPLES}
-        before, after = (self.trials.noise(recipe, plan) for plan in (start.plan, wide))
-        gains = {place: noise - after.get(place, 0) for place, noise in before.items()}
-        plans = widening.widenings(start.plan, wide, gains, self._declared, self._tied)
-        if not plans:
-            return
         effects: dict[Method, Effect] = {}
-        found = self.first(plans, recipe, self.surely_meets)
-        tuned = self._with_the_best_methods(found, effects)
-        if tuned is not found or not self.surely_meets(tuned.score):
-            plans = [start.plan, *plans[: plans.index(tuned.plan) + 1]]
-            found = self._cut_back(plans, tuned)
+        if not (plans := self._plans(start.plan, wide, recipe)):
+            return
+        first = self.first(plans, recipe, self.surely_meets)
+        found = self._with_the_best_methods(first, effects)
+        if found.score.decibels > first.score.decibels + _MISLED and self.surely_meets(found.score):
+            plans = self._plans(start.plan, wide, recipe := found.recipe)
+            again = self.first(plans, recipe, self.surely_meets)
+            found = again if self.surely_meets(again.score) else found
+        elif found is not first or not self.surely_meets(found.score):
+            found = self._cut_back([start.plan, *plans[: plans.index(found.plan) + 1]], found)
         self.curve += self.trials.tried(found.recipe, plans) + self.trials.tried(recipe, plans)
         if not self._is_as_good(start.score, found.score):
             self.best, self.effects = found, effects
+
+    def _plans(self, narrow: Plan, wide: Plan, recipe: Recipe) -> list[Plan]:
+        before, after = (self.trials.noise(recipe, plan) for plan in (narrow, wide))
+        gains = {place: noise - after.get(place, 0) for place, noise in before.items()}
+        return widening.widenings(narrow, wide, gains, self._declared, self._tied)
 
     def _cut_back(self, plans: Sequence[Plan], last: Trial) -> Trial:
         """Return the first plan that is as good as the last. It is seldom far from that."""
@@ -135,6 +139,17 @@ class Search:
             plans, back = plans[:-back], back * 4
         return self.first(plans[-back:], last.recipe, is_enough)
 
+    def _is_better(self, score: Score, than: Score) -> bool:
+        if score.metric != than.metric or self.meets(score) != self.meets(than):
+            return score.figure > than.figure
+        gain = score.decibels - than.decibels
+        return gain >= 0 and gain + score.typical - than.typical > _LEAST_GAIN
+
+    def _is_harmless(self, score: Score, than: Score) -> bool:
+        """Headroom is of use on other data. On this it can only cost."""
+        keeps_the_goal = self.meets(score) or not self.meets(than)
+        return keeps_the_goal and score.decibels > than.decibels - _AS_GOOD
+
     def _is_as_good(self, score: Score, best: Score) -> bool:
         if self.surely_meets(best):
             return self.surely_meets(score)
@@ -142,10 +157,3 @@ class Search:
             return self.meets(score)
         has_its_metric = score.metric is None or score.figure >= best.figure
         return has_its_metric and score.decibels > best.decibels - _AS_GOOD
-
-
-def _is_better(score: Score, than: Score) -> bool:
-    if score.metric is not None and score.metric != than.metric:
-        return score.figure > than.figure
-    gain = score.decibels - than.decibels
-    return gain >= 0 and gain + score.typical - than.typical > _LEAST_GAIN

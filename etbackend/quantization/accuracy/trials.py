@@ -10,9 +10,8 @@ from torch import fx
 
 from etbackend import _progress
 from etbackend._ir import costs
-from etbackend.quantization.accuracy import channels, error_feedback, joins
+from etbackend.quantization.accuracy import channels, error_feedback, joins, ranges
 from etbackend.quantization.accuracy.biases import BiasCorrection, correctable
-from etbackend.quantization.accuracy.clipping import Clipping
 from etbackend.quantization.accuracy.equalization import Equalized, equalize
 from etbackend.quantization.accuracy.extents import Extents, evenly, observe
 from etbackend.quantization.accuracy.judge import Judge, Metric, Score
@@ -39,6 +38,7 @@ class Method(StrEnum):
     CLIPPING = "ranges by error"
     ERROR_FEEDBACK = "rounding with error feedback"
     BIASES = "bias correction"
+    HEADROOM = "room for larger inputs"
 
 
 Recipe = frozenset[Method]
@@ -56,6 +56,7 @@ class Trials:
     Args:
         plan: The narrowest. Those that are tried have the same operators, or fewer.
         tied: As for `Rounding`.
+        decibels: Those that are aimed at.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class Trials:
         calls: Sequence[Sequence[Any]],
         tied: Collection[fx.Node],
         metric: Metric | None,
+        decibels: float,
     ) -> None:
+        self.allowed = 10 ** (-decibels / 10)
         self.net, self.places, self.calls, self.tied = net, Places(plan), calls, tied
         self.judge = Judge(net, Points(net, plan), calls, metric)
         fitted = len(calls) - len(self.judge.held_out)
@@ -85,15 +88,18 @@ class Trials:
     def applies(self, method: Method) -> bool:
         """Whether it could change anything. What is fitted needs other samples to be judged on."""
         plan, can_fit = self.places.plan, bool(self.judge.held_out)
+        groups = self.places.groups.of_place.values()
         match method:
             case Method.JOINS:
                 return bool(self.joins)
             case Method.ODD_SAMPLES:
-                return bool(self.odd and self.places.groups.of_place)
+                return bool(self.odd and groups)
             case Method.EQUALIZATION:
                 return bool(self._stretches) and self._is_promising
             case Method.CLIPPING:
-                return can_fit and any(map(Clipping.suits, self.places.groups.of_place.values()))
+                return can_fit and any(map(ranges.may_be_cut, groups))
+            case Method.HEADROOM:
+                return can_fit and any(map(ranges.is_free, groups))
             case Method.ERROR_FEEDBACK:
                 return can_fit and bool(error_feedback.roundable(self.net, self.places))
             case Method.BIASES:
@@ -118,7 +124,9 @@ class Trials:
 
         def extent(group: Group) -> Extent:
             seen = stage.extents.of(group.values, self.odd if Method.ODD_SAMPLES in recipe else ())
-            return stage.clipping(group, seen) if Method.CLIPPING in recipe else seen
+            if Method.CLIPPING in recipe and (cut := stage.ranges.cut(group, seen)) != seen:
+                return cut
+            return stage.ranges.with_room(group, seen) if Method.HEADROOM in recipe else seen
 
         rounded = stage.rounded(places) if Method.ERROR_FEEDBACK in recipe else {}
         scales = Scales.of(places, extent, stage.tensors, rounded)
@@ -182,8 +190,9 @@ class _Stage:
         return self._trials.sensitivity(self.tensors)
 
     @functools.cached_property
-    def clipping(self) -> Clipping:
-        return Clipping(self.sensitivity, self._trials.judge.points.names)
+    def ranges(self) -> ranges.Ranges:
+        trials = self._trials
+        return ranges.Ranges(self.sensitivity, trials.judge.points.names, trials.allowed)
 
     @functools.cached_property
     def correction(self) -> BiasCorrection:

@@ -17,12 +17,14 @@ from etbackend.quantization.accuracy.extents import observe
 from etbackend.quantization.accuracy.findings import Findings
 from etbackend.quantization.accuracy.judge import Metric
 from etbackend.quantization.accuracy.running import Net
-from etbackend.quantization.accuracy.search import Search
+from etbackend.quantization.accuracy.search import GOAL, Search
 from etbackend.quantization.accuracy.trials import Method, Trials
 from etbackend.quantization.places import Places, Plan, plan_in
 from etbackend.quantization.scales import Scales, Tensors
 
 _OBSERVERS = ("histogram", "minmax")
+_OF_RANGES = (Method.ODD_SAMPLES, Method.CLIPPING, Method.HEADROOM)
+_FINEST = 200  # Decibels.
 _LARGEST = 1e30  # Stands for a metric that is infinite, which JSON could not hold.
 
 
@@ -74,13 +76,14 @@ def tune(
     if aim.goal is None or not plan:
         extents = observe(net, places := Places(plan), net.tensors, calls)
         return Tuned(Scales.of(places, lambda g: extents.of(g.values), net.tensors, {}), {}, None)
-    trials = Trials(net, plan, calls, tied_lookups, _flattened(aim.metric, module))
+    decibels = GOAL if aim.metric else min(max(aim.goal, GOAL), _FINEST)
+    trials = Trials(net, plan, calls, tied_lookups, _flattened(aim.metric, module), decibels)
     if aim.metric and (best := trials.judge.best_metric()) < aim.goal:
         raise EtBackendError(
             f"The float model itself scores {best:.4g} by `metric`, and the goal is {aim.goal:g}. "
             "Give a `goal` in the metric's units, of a metric for which higher is better."
         )
-    left_out = {Method.ODD_SAMPLES, Method.CLIPPING} if aim.observer == "minmax" else set()
+    left_out = set(_OF_RANGES) if aim.observer == "minmax" else set()
     if aim.integer_io and widening.wider_schemes(declared, plan):
         left_out.add(Method.JOINS)  # The output would be in float.
     methods = [method for method in Method if method not in left_out]
