@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import etbackend
 import etbackend.runtime
 from etbackend.numerics import decibels
-from etbackend.quantization import INT8, INT16, Scheme
+from etbackend.quantization import INT16, Scheme
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from integer_npu import Npu
@@ -73,4 +73,3 @@ if __name__ == "__main__":
     for name in parser.parse_args().names:
         for backend in (Npu(), InterpolatingNpu(), LiteRtBackend()):
             print(name, backend.id, "in 16 bits", measure(name, backend, INT16), flush=True)
-        print(name, "Npu in 8 bits", measure(name, Npu(), INT8), flush=True)

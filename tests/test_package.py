@@ -85,6 +85,13 @@ def test_the_guides_run_as_written(tmp_path):
     assert "aten.div.Tensor, aten.pow.Tensor_Scalar, aten.neg.default: mul" in done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_guide_to_accuracy_runs_as_written(tmp_path):
+    shutil.copy(ROOT / "examples/integer_npu.py", tmp_path)
+    assert "1 (linear)" in run_page("accuracy", tmp_path)[1]
+
+
 def run_page(name, folder):
     text = (ROOT / "docs" / f"{name}.md").read_text()
     (folder / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))

@@ -172,6 +172,11 @@ def test_quantize_and_the_commands_that_take_its_options(run):
     files = "--calibration", "batch.pt", "-o", "q.pt2", "--html", "noise.html"
     data = answer(run, "quantize", *subject, *files)
     assert data["layers"][0]["module"] == "linear" and "<svg" in Path("noise.html").read_text()
+    assert data["accuracy"]["decibels"] > 20 and "<h2>Accuracy" in Path("noise.html").read_text()
+    Path("measure.py").write_text("def nearness(got, want): return -(got - want).abs().max()")
+    own = "--metric", "measure.py:nearness", "--goal", "-0.5", "--integer-io"
+    found = answer(run, "quantize", *subject, "--calibration", "batch.pt", "-o", "m.pt2", *own)
+    assert -0.5 < found["accuracy"]["figure"] < 0 and found["layers"]
     assert answer(run, "compare", "q.pt2", *subject[1:])["operators"][0]["steps"] <= 1
 
     given = *subject, "--calibration", f"{SUBJECTS}:samples"
@@ -182,6 +187,7 @@ def test_quantize_and_the_commands_that_take_its_options(run):
     for options, message in [
         (["--quantize"], "is empty"),
         (["--integer-io"], "--calibration"),
+        (["--quantize", "--goal", "high"], "Give a number"),
         (["--quantize", "--prefer", "int7"], "Choose from"),
         (["--quantize", "--prefer", "int16"], "no operator in the scheme"),
         (["--calibration", "batch.pt", "--prefer", "liner=INT8"], "Did you mean 'linear'"),

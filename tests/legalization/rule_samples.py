@@ -44,6 +44,9 @@ def _norm(new):
 
 MORE = {
     "add": lambda new: [(aten.add.Tensor, new(2, 1, 3, 4, 2), new(3, 1, 4, 2)[..., :1])],
+    "as_strided": lambda new: [
+        (torch.as_strided_copy, new(2, 1, 1, 3), (2, 3, 1, 1), (3, 1, 3, 3))
+    ],
     "batch_norm_legit": _norm,
     "avg_pool2d": lambda new: _pools(new, F.avg_pool2d),
     "max_pool2d": lambda new: _pools(new, F.max_pool2d),
