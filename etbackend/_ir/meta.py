@@ -212,3 +212,10 @@ def put_on_graph(mark: Mark, module: fx.GraphModule, value: object) -> None:
     """Export keeps only the module's metadata, and `to_edge` only that of the output node."""
     mark.put(module, value)
     mark.put(module.graph.output_node(), value)
+
+
+def keep_records(old: fx.GraphModule, new: fx.GraphModule) -> None:
+    """Carry over what `quantize` has noted."""
+    for mark in (_REWRITES, FINDINGS):
+        if found := on_graph(mark, old):
+            put_on_graph(mark, new, found)

@@ -1,5 +1,6 @@
 """`signal_to_noise()`: what quantization costs each layer, against the float model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,19 +89,21 @@ def signal_to_noise(
                     got = meaning.dequantize(got)
                 if isinstance(want, Tensor) and want.is_floating_point() and _is_like(got, want):
                     totals[index] += _energies(got, want)
-    return Noise(tuple(_layers(taps, sums)), recorded(quantized))
+    is_quantized = any(map(quantization.is_dequantize, quantized.graph.nodes))
+    return Noise(tuple(_layers(taps, sums, is_quantized)), recorded(quantized))
 
 
-def _layers(taps: Sequence[finding.Tap], sums: Sequence[Sums]) -> list[Layer]:
+def _layers(taps: Sequence[finding.Tap], sums: Sequence[Sums], is_quantized: bool) -> list[Layer]:
     figures = {key: [numerics.ratio(*each[key].tolist()) for each in sums] for key in sums[0]}
     layers = [Layer(t.module, t.op, t.source, *figures[t.node]) for t in taps if t.node in figures]
-    if not layers:
+    outputs = [Layer("", f"{OUTPUT} {n}", None, *figures[n]) for n in figures if isinstance(n, int)]
+    if not layers and not (outputs and is_quantized):
         raise EtBackendError(
             "No quantized layer comes from an operator of this model. Give the float model first, "
             "and what was quantized from it second."
         )
-    outputs = [Layer("", f"{OUTPUT} {n}", None, *figures[n]) for n in figures if isinstance(n, int)]
-    return layers + [each for each in outputs if each.so_far < layers[-1].so_far - _MAGNIFIED]
+    last = layers[-1].so_far if layers else math.inf  # A recurrent layer has no rows of its own.
+    return layers + [each for each in outputs if each.so_far < last - _MAGNIFIED]
 
 
 def _energies(got: Tensor, want: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ def noise_advice(layers: Sequence[Layer]) -> str:
     text = f"{worst.name} loses the most by itself, at {worst.alone:.1f} dB."
     if worst.module:
         text += f" in_float=[{worst.module!r}], or --in-float, leaves it alone."
-    elif worst.op.startswith(OUTPUT):
+    elif worst.op.startswith(OUTPUT) and not layers[0].op.startswith(OUTPUT):
         text += " An operator in float magnifies the rounding before it: leave its layers in float."
     lowest = itertools.accumulate((layer.so_far for layer in layers), min)
     falls = {layer: low - layer.so_far for low, layer in zip(lowest, layers[1:], strict=False)}

@@ -39,8 +39,7 @@ def convert_to_edge(method: Method) -> None:
             f"ExecuTorch cannot convert the model to its edge dialect ({summary(error)}). {remedy}"
         ) from error
     method.aten, method.program = program, edge.exported_program()
-    if logs := meta.rewrites(program.graph_module):  # From `quantize`.
-        meta.set_rewrites(method.program.graph_module, logs)
+    meta.keep_records(program.graph_module, method.program.graph_module)
 
 
 def decompose_refused(method: Method) -> None:

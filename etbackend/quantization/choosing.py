@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx
+import torch
 from executorch.exir.backend.partitioner import Partitioner
 from torch import fx
 from torch.export import ExportedProgram
@@ -150,8 +151,21 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
         if first.setdefault(node.target, node) is not node:
             node.replace_all_uses_with(first[node.target])
             module.graph.erase_node(node)
+    _show_state(module)
     control_flow.hide(module)
     return module
+
+
+def _show_state(module: fx.GraphModule) -> None:
+    """torchao takes state for a constant if it is in a list, as the index of `table[step]` is."""
+    for write in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        state = write.all_input_nodes[0]
+        for reader in list(state.users) if state.op == "get_attr" else ():
+            is_rounded = meta.CHOSEN in reader.meta and graphs.is_float(state)
+            if not is_rounded and not any(arg is state for arg in reader.args):
+                reader.replace_input_with(
+                    state, graphs.add_call(reader, torch.ops.aten.alias.default, state)
+                )
 
 
 def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) -> dict[str, str]:

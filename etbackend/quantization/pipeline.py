@@ -68,19 +68,16 @@ def quantize(
         observer: "histogram" clips a range where that measures better. "minmax" never does.
         integer_io: Take and return the integers themselves. `edges_of` gives their scales.
     """
-    request, aim = (
-        choosing.Request.of(backend, in_float, prefer),
-        Aim(goal, metric, observer, integer_io),
-    )
+    request = choosing.Request.of(backend, in_float, prefer)
+    aim = Aim(goal, metric, observer, integer_io)
     with _progress.showing("etbackend.quantize"), torch.random.fork_rng(devices=[]):
         _progress.report("exporting")
         aten = capture.capture_one(model, args, kwargs, dynamic_shapes)
         example = _example(aten, args, kwargs)
         training.refuse_training(aten)
         is_optional = not request.needs_data and isinstance(calibration, tuple | list)
-        given = (
-            [example] if is_optional and not calibration else calls_in(calibration, example, aten)
-        )
+        has_none = is_optional and not calibration
+        given = [example] if has_none else calls_in(calibration, example, aten)
         calls = list(map(pytree.tree_leaves, given))
         torch.default_generator.manual_seed(0)  # For a model that draws random numbers.
         preparation = Preparation(aten, request)
@@ -102,11 +99,8 @@ def quantize(
             @functools.cache
             def planner(scheme: Scheme, pins: bool) -> Plan:
                 wanted = choosing.plan_by_name(edge, request.target, reasons, scheme, pins)
-                return {
-                    n: wanted[k]
-                    for k, n in nodes.items()
-                    if k in wanted and (k, True) not in vetoes
-                }
+                allowed = (name for name in wanted if name in nodes and (name, True) not in vetoes)
+                return {nodes[name]: wanted[name] for name in allowed}
 
             tied = converting.tied_lookups(module, plan)
             scales, divisors, findings = tune(module, calls, aim, request.declared, planner, tied)

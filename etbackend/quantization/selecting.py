@@ -47,10 +47,8 @@ def select(
     for selector in selectors:
         is_exact = isinstance(selector, str) and (selector in known or not selector)
         depths = {node: _depth(selector, is_exact, node) for node in nodes}
-        if (
-            not (found := {node: depth for node, depth in depths.items() if depth is not None})
-            and selector != ""
-        ):
+        found = {node: depth for node, depth in depths.items() if depth is not None}
+        if not found and not is_exact:
             name = name_of(selector)
             raise EtBackendError(
                 f"{option} names {name!r}, and the model runs no operator in a submodule of that "

@@ -9,7 +9,7 @@ import torch
 from quantization import npus
 from quantization.any_chip import Deployed, chip, npu
 from quantization.npus import closeness
-from support import Model
+from support import Model, load
 from torch import nn
 
 import etbackend
@@ -146,7 +146,7 @@ def test_channels_of_very_different_sizes_are_equalized(scheme):
     model, calls = nn.Sequential(first, nn.ReLU(), second), draw((1, 4, 8, 8))
     before = [p.clone() for p in model.parameters()]
     run = deployed(model, calls, npu(scheme))
-    assert closeness(run, model, draw((1, 4, 8, 8))) > 28 and kept(run) == {"equalization"}
+    assert closeness(run, model, draw((1, 4, 8, 8))) > 28 and "equalization" in kept(run)
     assert all(map(torch.equal, before, model.parameters()))
     assert signal_to_noise(model, run.program, calls[:2]).worst.alone > 30
 
@@ -452,3 +452,62 @@ def test_signal_to_noise_takes_a_program_with_integers_at_its_edges():
     assert signal_to_noise(model, integers, calls) == signal_to_noise(model, floats, calls)
     x = edges_of(integers).inputs[0].quantize(calls[0][0])
     assert signal_to_noise(model, integers, (x,)).worst.alone > 35
+
+
+def test_a_rare_class_is_no_noise_where_it_is_absent():
+    model, calls = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), draw((1, 8), count=32)
+    model[0].weight.data *= 12
+    model[0].bias.data -= 7
+    found = accuracy_of(quantized(model, calls, npu()))
+    assert found.decibels > 25 and not found.odd_samples
+
+
+@slow
+def test_what_scores_have_in_common_does_not_hide_their_order():
+    model, calls = Model(lambda m, x: m.head(x).argmax(-1), head=nn.Linear(8, 8)), draw((32, 8))
+    model.head.bias.data += 100
+    program = quantized(model, calls, npus.with_tables())
+    agrees = [program.module()(*call) == model(*call) for call in calls]
+    assert torch.stack(agrees).float().mean() > 0.95 and "A choice" in str(accuracy_of(program))
+
+
+@short
+def test_a_repeated_sample_is_not_taken_for_an_unseen_one():
+    model, calls = nn.Sequential(nn.Linear(64, 8)), draw((1, 64), count=1) * 16
+    found = accuracy_of(quantized(model, calls, npu(INT8_INT4)))
+    assert not found.held_out and not found.methods
+
+
+def test_one_number_for_each_sample_gets_room_beyond_those_that_were_seen():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+    calls, unseen = draw((1, 8)), draw((1, 8), count=200)
+    plain, roomy = (deployed(model, calls, npu(), goal=goal) for goal in (None, 20))
+    assert closeness(roomy, model, unseen) > closeness(plain, model, unseen) + 6
+
+
+@slow
+def test_an_index_that_is_state_stays_so():
+    def forward(m, x):
+        y = m.layer(x) + m.table[m.step]
+        m.step.add_(1)
+        return y
+
+    model, calls = Model(forward, layer=nn.Linear(4, 4)), draw((1, 4), count=8)
+    model.register_buffer("table", torch.randn(16, 4))
+    model.register_buffer("step", torch.zeros(1, dtype=torch.long))
+    lowered = etbackend.lower(
+        quantized(model, calls, npu()), partitioner=etbackend.AutoTagPartitioner(npu())
+    )
+    run = load(lowered, npu())
+    assert min(decibels(run(*call), model(*call)) for call in calls) > 25
+
+
+@slow
+def test_the_report_outlasts_a_file_and_a_recurrent_layer_has_its_noise(tmp_path):
+    model, calls = Model(lambda m, x: m.cell(x)[0], cell=nn.GRU(4, 4)), draw((2, 1, 4))
+    program = quantized(model, calls, npus.with_tables())
+    assert signal_to_noise(model, program, calls[:2]).layers[-1].so_far > 20
+    torch.export.save(program, tmp_path / "model.pt2")
+    partitioner = etbackend.AutoTagPartitioner(npus.with_tables())
+    lowered = etbackend.lower(torch.export.load(tmp_path / "model.pt2"), partitioner=partitioner)
+    assert accuracy_of(lowered) == accuracy_of(program)

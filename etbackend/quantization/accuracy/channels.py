@@ -59,19 +59,16 @@ def _grow(stretch: Stretch, net: Net) -> bool:
                 if x.op == "get_attr" and _has_only_channels(x, axis, node):
                     stretch.constants.append((x, _dividing(axis)))
                 else:
-                    before = range(-graphs.val(x).dim(), 0)
-                    joining.append(
-                        (x, next((a for a in before if _after(node, x, a) == axis), None))
-                    )
+                    joining.append((x, _before(node, x, axis)))
         else:
             return False
-        for reader in node.users:
+        for reader in (user for user in node.users if graphs.family(user) != "sym_size"):
             if read := _reading(reader, node, axis):
                 stretch.constants.append(read)
+            elif node in _carried(reader):
+                joining.append((reader, _after(reader, node, axis)))
             else:
-                joining.append(
-                    (reader, _after(reader, node, axis) if node in _carried(reader) else None)
-                )
+                return False
         for other, its in joining:
             if its is None or stretch.axes.get(other, its) != its:
                 return False
@@ -159,6 +156,11 @@ def _after(node: fx.Node, x: fx.Node, axis: int) -> int | None:
         dropped = sum(dim > axis for dim in dims) if len(after) < len(before) else 0
         moved = axis + dropped if dims and axis not in dims else None
     return moved if moved is not None and str(after[moved]) == str(before[axis]) else None
+
+
+def _before(node: fx.Node, x: fx.Node, axis: int) -> int | None:
+    """Return where an operand has the result's channels."""
+    return next((a for a in range(-graphs.val(x).dim(), 0) if _after(node, x, a) == axis), None)
 
 
 def _size(node: fx.Node, axis: int) -> object:

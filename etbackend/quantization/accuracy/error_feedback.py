@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import _progress
-from etbackend._ir import binding, traits
+from etbackend._ir import binding, graphs, traits
 from etbackend._ir.integers import Quantization
 from etbackend.quantization import weight_scales
 from etbackend.quantization.accuracy.layers import Layer, layer_at
@@ -20,6 +20,7 @@ from etbackend.quantization.places import Places, Weight
 from etbackend.quantization.scales import RoundedWeight, Tensors
 
 _ROWS, _ROWS_FOR_A_TAP = 1024, 6  # Of a layer's inputs to look at, if there are more.
+_MOST_TAPS, _MOST_NUMBERS = 8192, 2**26  # The memory grows as the square of the taps.
 _BLOCK = 64  # Taps whose errors reach the later ones in one product.
 _FEW_BITS, _SHRUNK = 6, (1, 0.94, 0.88, 0.82, 0.76, 0.7, 0.62, 0.54)  # Shares of a range to try.
 
@@ -27,7 +28,15 @@ _FEW_BITS, _SHRUNK = 6, (1, 0.94, 0.88, 0.82, 0.76, 0.7, 0.62, 0.54)  # Shares o
 def roundable(net: Net, places: Places) -> dict[Weight, Layer]:
     layers = {weight: layer_at(node) for (_, node), weight in places.weights.items()}
     own = {weight: layer for weight, layer in layers.items() if layer and net.is_own(weight.node)}
-    return {weight: layer for weight, layer in own.items() if not layer.is_transposed}
+    return {weight: layer for weight, layer in own.items() if _is_plain(layer)}
+
+
+def _is_plain(layer: Layer) -> bool:
+    weight = graphs.val(layer.weight)
+    if not 0 < weight.numel() <= _MOST_TAPS * weight.shape[layer.outputs] or layer.is_transposed:
+        return False
+    has_a_batch = graphs.val(layer.operand).dim() == weight.dim() or weight.dim() == 2
+    return has_a_batch and not isinstance(binding.arguments(layer.node).get("padding"), str)
 
 
 def round_weights(
@@ -42,7 +51,8 @@ def round_weights(
             _progress.report(f"rounding layer {len(rounded) + 1} of {len(layers)}")
             layer, values = layers[weight], stored[weight.node]
             taps = values.numel() // values.shape[layer.outputs]
-            count = math.ceil(max(_ROWS, _ROWS_FOR_A_TAP * taps) / len(runs))
+            wanted = max(_ROWS, min(_ROWS_FOR_A_TAP * taps, _MOST_NUMBERS // taps))
+            count = math.ceil(wanted / len(runs))
             rows = [_rows(layer, run.values[layer.operand], count, generator) for run in runs]
             rounded[weight] = _rounded(weight, layer, values, torch.cat(rows, 1))
         for run in runs:
@@ -80,9 +90,8 @@ def _windows(convolution: fx.Node, x: Tensor) -> Tensor:
 def _rounded(weight: Weight, layer: Layer, values: Tensor, rows: Tensor) -> RoundedWeight:
     def by_group(x: Tensor) -> Tensor:
         """From the weight's shape to [groups, outputs, taps]."""
-        return (
-            x.expand(values.shape).movedim(layer.outputs, 0).reshape(len(rows), -1, rows.shape[2])
-        )
+        by_output = x.expand(values.shape).movedim(layer.outputs, 0)
+        return by_output.reshape(len(rows), -1, rows.shape[2])
 
     def like_the_weight(x: Tensor) -> Tensor:
         return x.reshape(values.movedim(layer.outputs, 0).shape).movedim(0, layer.outputs)
@@ -120,7 +129,7 @@ def _with_feedback(
     order = scale.square().sum((0, 1)).argsort(descending=True, stable=True)
     values, scale, low, high = (x.movedim(2, 0)[order] for x in (values, scale, low, high))
     rows = rows[..., order.flip(0)]
-    damping = 0.01 + 0.5 * taps / count  # Few rows would be fitted too well.
+    damping = 0.01 + 0.5 * taps / max(count, 1)  # Few rows would be fitted too well.
     likeness = rows.mT @ rows + damping * torch.eye(taps)
     # With likeness = U Uᵀ for an upper U, a tap makes up for the errors before it by its column.
     upper = torch.linalg.cholesky(likeness).flip(1, 2)
@@ -128,9 +137,8 @@ def _with_feedback(
     steps, errors = torch.empty_like(values), torch.empty_like(values)
     for start in range(0, taps, _BLOCK):
         block = slice(start, start + _BLOCK)
-        wanted = values[block] + torch.einsum(
-            "tgo,gtb->bgo", errors[:start], shares[:, :start, block]
-        )
+        owed = torch.einsum("tgo,gtb->bgo", errors[:start], shares[:, :start, block])
+        wanted = values[block] + owed
         within = shares[:, block, block].permute(1, 2, 0)[..., None]
         for index, tap in enumerate(range(start, start + len(wanted))):
             torch.clamp((wanted[index] / scale[tap]).round_(), low[tap], high[tap], out=steps[tap])

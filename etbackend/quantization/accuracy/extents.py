@@ -16,7 +16,7 @@ from etbackend.quantization.accuracy.running import Net, Run, Sample
 from etbackend.quantization.places import Places, results_of
 from etbackend.quantization.scales import Extent, Tensors
 
-_ODD = 5  # Times the magnitude that three quarters of the samples stay within.
+_FAR = 5  # Times as large.
 _HELD = 32  # Samples to fit to.
 _FEW_KEPT = (1, 2, 4) * 4  # The scores that a mask keeps of a row, in each further call.
 
@@ -63,14 +63,14 @@ class Extents:
         lowest, highest = (each.tolist() for each in torch.cat(rows).aminmax(dim=0))
         return Extent(lowest[0], highest[1], lowest[2])
 
-    def odd_samples(self, values: Iterable[fx.Node], count: int) -> list[int]:
-        """Return those of the first `count` in which one of these is far larger than usual."""
-        is_odd = torch.zeros(count, dtype=torch.bool)
+    def larger(self, values: Iterable[fx.Node], count: int, quantile: float) -> list[int]:
+        """Return which of the first `count` samples have one of these far above its quantile."""
+        is_larger = torch.zeros(count, dtype=torch.bool)
         for node in self._watched.intersection(values):
             sizes = self._table(node)[:count, :2].abs().amax(1)
-            if usual := sizes.quantile(0.75, interpolation="lower"):
-                is_odd |= sizes > _ODD * usual
-        return is_odd.nonzero().flatten().tolist() if is_odd.sum() * 4 <= count else []
+            if usual := sizes.quantile(quantile, interpolation="lower"):
+                is_larger |= sizes > _FAR * usual
+        return is_larger.nonzero().flatten().tolist()
 
     @property
     def _count(self) -> int:
@@ -96,18 +96,18 @@ def observe(
     places: Places,
     stored: Tensors,
     calls: Sequence[Sequence[Any]],
-    fitted: int | None = None,
+    held_out: Collection[int] = (),
     follow: Callable[[Run, Iterator[fx.Node]], object] = lambda run, steps: list(steps),
 ) -> Extents:
     """Make every call in float, each from the state that the one before has left.
 
     Args:
-        fitted: How many of the first calls the `samples` are taken from.
+        held_out: The calls that are not to be among the `samples`.
         follow: Takes each run through its steps.
     """
     extents, state = Extents(net, places, stored), net.state
     first: list[Sample] = []
-    held = set(evenly(range(fitted or len(calls)), _HELD))
+    held = set(evenly(sorted(set(range(len(calls))) - set(held_out)), _HELD))
 
     def call(number: int, inputs: Sequence[Any]) -> None:
         nonlocal state

@@ -64,6 +64,8 @@ class Findings:
     """The calibration calls that have far larger values than the rest."""
     without_odd: float
     """The decibels of the rest."""
+    has_choices: bool
+    """Whether the model has a top-k, a threshold or the like, which was judged on its scores."""
     methods: tuple[Gain, ...]
     wide: tuple[Wide, ...]
     wide_share: float
@@ -87,9 +89,8 @@ class Findings:
         reached = f"{self.decibels:.1f} dB against float"
         if self.has_metric:
             reached = f"{self.shown(self.figure)} by the metric, and {reached},"
-        widened = (
-            f", with {self.wide_share:.0%} of the multiplications widened" if self.wide else ""
-        )
+        share = f"{self.wide_share:.0%}" if self.wide_share >= 0.01 else "under 1%"
+        widened = f", with {share} of the multiplications widened" if self.wide else ""
         return (
             f"{reached} on {_text.count(self.samples, 'sample')}{widened}. The goal was "
             f"{self.shown(self.goal)}, and plain rounding gave {self.shown(self.plain)}."
@@ -100,13 +101,14 @@ class Findings:
         if len(self.parts) > 1:
             worst = min(self.parts, key=self.parts.__getitem__)
             yield f"That is the worst of {len(self.parts)} parts: {worst}."
+        if self.has_choices and not self.has_metric:
+            yield "A choice, such as a top-k's, counts by its scores. It may turn where they tie."
         if self.methods:
             yield _text.table([METHOD_COLUMNS, *(each.row() for each in self.methods)])
         if self.wide:
             largest = sorted(self.wide, key=lambda each: -each.share)[:_LISTED]
-            yield _text.table(
-                [WIDE_COLUMNS, *(each.row() for each in self.wide if each in largest)]
-            )
+            rows = (each.row() for each in self.wide if each in largest)
+            yield _text.table([WIDE_COLUMNS, *rows])
         if self.wide[_LISTED:]:
             yield f"  and {len(self.wide) - _LISTED:,} more, with fewer multiplications"
         if self.verdict:

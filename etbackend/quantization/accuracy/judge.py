@@ -1,7 +1,9 @@
 """How close a rounded model is to the float one, on every sample and in every part."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import numerics
+from etbackend._ir import tensors
 from etbackend.quantization.accuracy.points import Points
 from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample
 
@@ -16,7 +19,7 @@ Metric = Callable[[list[Any], list[Any]], float]
 """Of the rounded model's flattened results for one sample, and the float model's."""
 
 _REMEMBERED = 2**27  # Bytes of the float model's answers. If they take more, it is run again.
-_PRIOR = 4  # Elements of typical size that are added to a part, whose own few may be near 0.
+_FEW, _FLOOR = 4, 1e-3  # See `Judge.signals`.
 _WORST, _BEST = 1e6, 1e-8  # Ratios of noise to signal. Beyond them nothing counts.
 _ERRORS, _MOST_DOUBT = 3, 2.0  # Standard errors of the mean, and the most decibels for those.
 
@@ -60,19 +63,16 @@ class Score:
 
 
 class Judge:
-    """The calls are made in their order, from the initial state.
-
-    Args:
-        held_out: The samples to which nothing is fitted.
-    """
+    """It makes the calls in their order, from the initial state."""
 
     def __init__(
         self, net: Net, points: Points, calls: Sequence[Sequence[Any]], metric: Metric | None
     ) -> None:
         self.net, self.points, self.metric, self._calls = net, points, metric, calls
-        self.held_out = (
-            range(len(calls) - max(len(calls) // 4, 1), len(calls)) if calls[1:] else range(0)
-        )
+        self.held_out = _held_out(calls)
+        """The samples to which nothing is fitted."""
+        self.loud: Collection[int] = ()
+        """Those whose size says nothing of the others'."""
         self._answers: list[Answer] = []
         self._signals: list[Tensor] = []
         self._sizes: list[Tensor] = []
@@ -97,20 +97,29 @@ class Judge:
     def learn(self, run: Run, steps: Iterable[fx.Node]) -> None:
         """Take the answer to the next call."""
         answer = self.answer(run, steps)
-        if (
-            len(self._answers) == len(self._signals)
-            and answer.nbytes * len(self._calls) < _REMEMBERED
-        ):
+        has_room = answer.nbytes * len(self._calls) < _REMEMBERED
+        if has_room and len(self._answers) == len(self._signals):
             self._answers.append(answer)
-        self._signals.append(self._energies(answer, answer.values.__getitem__))
+
+        def signal(node: fx.Node) -> Tensor:
+            x = answer.values[node]
+            return x - x[x.isfinite()].mean() if node in self.points.ranked and x.numel() > 1 else x
+
+        self._signals.append(self._energies(answer, signal))
         self._sizes.append(self._energies(answer, lambda n: torch.ones_like(answer.values[n])))
 
+    @functools.cached_property
     def signals(self) -> Tensor:
-        """Return the energy that each sample's noise is measured against, in each part."""
+        """The energy that each sample's noise is measured against, in each part.
+
+        A few numbers may be near 0 by chance, and a rare class is so in most samples. So a share
+        of it is the mean of all the usual samples, the more the fewer numbers there are.
+        """
         signals, sizes = torch.stack(self._signals), torch.stack(self._sizes)
-        powers = signals / sizes
-        typical = powers.where(powers > 0, math.nan).nanmedian(0).values
-        return (signals + _PRIOR * typical) * sizes / (sizes + _PRIOR)  # NaN for a part of zeros.
+        usual = [number for number in range(len(signals)) if number not in self.loud]
+        mean = signals[usual].sum(0) / sizes[usual].sum(0)
+        share = _FEW / (_FEW + sizes**2) + _FLOOR
+        return (signals.lerp(mean * sizes, share)).where(signals.sum(0) > 0, math.nan)
 
     def score(self, rounding: Rounding) -> Score:
         noises, metrics = [], []
@@ -129,7 +138,7 @@ class Judge:
                     list((run := RoundedRun(self.net, rounding, Sample(inputs, own_state))).steps())
                 metrics.append(self.metric(run.results(), answer.results))
                 own_state = run.state
-        return self._summed(torch.stack(noises) / self.signals(), metrics)
+        return self._summed(torch.stack(noises) / self.signals, metrics)
 
     def best_metric(self) -> float:
         """Return the metric of the float model itself."""
@@ -161,21 +170,33 @@ class Judge:
 
     def _summed(self, ratios: Tensor, metrics: list[float]) -> Score:
         """A sample that is all noise counts much the same however large that noise is."""
+        has_signal = ~ratios.isnan().all(0)
+        names = itertools.compress(self._names, has_signal.tolist())
+        ratios = ratios[:, has_signal] if has_signal.any() else torch.zeros(len(ratios), 1)
         ratios = ratios.nan_to_num(0.0).clamp(max=_WORST)
         ratios = ratios.where(ratios < 1, 1 + ratios.log())
-        ratios = torch.nn.functional.pad(
-            ratios, (0, 1)
-        )  # An exact part, in case there is no other.
-        worst, metric = ratios.mean(0), sum(metrics) / len(metrics) if metrics else None
-        if unseen := list(self.held_out):  # What was fitted may flatter the whole.
-            worst = worst.maximum(ratios[unseen].median(0).values)
-        parts = [numerics.ratio(1, each) for each in worst.tolist()]
-        samples = [numerics.ratio(1, each) for each in ratios.amax(1).tolist()]
-        typical = float(-10 * ratios[:, :-1].clamp(min=_BEST).log10().mean())
-        column = ratios[:, worst.argmax()]
-        error = (
-            float(column.std(correction=0) / column.mean().clamp(min=_BEST)) / len(column) ** 0.5
+        means = ratios.mean(0)
+        if self.held_out:  # What was fitted may flatter the whole.
+            means = means.maximum(ratios[self.held_out].median(0).values)
+        parts, worst = _decibels(means), ratios[:, means.argmax()]
+        error = worst.std(correction=0) / worst.mean().clamp(min=_BEST) / math.sqrt(len(worst))
+        return Score(
+            decibels=min(parts),
+            parts=dict(zip(names, parts, strict=False)),
+            samples=_decibels(ratios.amax(1)),
+            typical=float(-10 * ratios.clamp(min=_BEST).log10().mean()),
+            metric=sum(metrics) / len(metrics) if metrics else None,
+            doubt=min(numerics.ratio(1 + _ERRORS * float(error), 1), _MOST_DOUBT),
         )
-        doubt = min(numerics.ratio(1 + _ERRORS * error, 1), _MOST_DOUBT)
-        named = dict(zip(self._names, parts, strict=False))
-        return Score(min(parts), named, samples, typical, metric, doubt)
+
+
+def _decibels(ratios: Tensor) -> list[float]:
+    return [numerics.ratio(1, each) for each in ratios.tolist()]
+
+
+def _held_out(calls: Sequence[Sequence[Any]]) -> list[int]:
+    """Return the last quarter of the calls that differ, with all their repeats."""
+    keys = [tuple(tensors.digest(x) if isinstance(x, Tensor) else x for x in c) for c in calls]
+    distinct = list(dict.fromkeys(keys))
+    last = set(distinct[-max(len(distinct) // 4, 1) :]) if distinct[1:] else set()
+    return [number for number, key in enumerate(keys) if key in last]

@@ -5,18 +5,20 @@ by the least noise, and all that follows then looks like noise though the answer
 rounded model is given the float model's choices, and is judged on what it would have chosen by.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from etbackend._ir import graphs, traits
+from etbackend._compat import pytree
+from etbackend._ir import costs, graphs, traits
 from etbackend._ir.traits import Trait
 from etbackend.quantization.accuracy.running import Net
 from etbackend.quantization.places import Plan, results_of
 
 _STEPPING = ("round", "floor", "ceil", "trunc", "sign", "floor_divide")
+_ORDERING = ("argmax", "argmin", "max", "min", "topk", "sort")
 _JOINING = ("cat", "slice_scatter", "select_scatter")
 
 
@@ -32,13 +34,26 @@ class Points:
         for index, node in enumerate(graphs.results(net.output.graph)):
             if node in rounded and node not in stepped and graphs.is_float(node):
                 self.names.setdefault(node, f"output {index}")
-        exits = [each for node in tail if node in plan for each in _floats_from(node)]
-        reasons = [x for node in sorted(self.choices) for x in _floats_before(node) if x in rounded]
-        for node in (*exits, *reasons):
-            self.names.setdefault(node, f"the result of {label(node)}")
-        self.names = {n: name for n, name in self.names.items() if n in rounded}
-        self.joined = {each for node in self.names for each in _joins_before(node)}
-        """The joins whose parts are judged apart, and the moves from those to a point."""
+        before_a_layer = _before(
+            net, {n for n in tail if n not in plan and costs.multiplications(n)}
+        )
+        exits = (node for node in tail if node in plan and node not in before_a_layer)
+        turning = [node for node in tail if _is_stepped(node) or node in self.choices]
+        reasons = [x for node in turning for x in _floats_before(node) if x not in stepped]
+        reasons += (
+            x for node in sorted(self.choices & before_the_chip) for x in _floats_before(node)
+        )
+        for node in (*(x for each in exits for x in results_of(each)), *reasons):
+            if node in rounded:
+                self.names.setdefault(node, f"the result of {label(node)}")
+        ordering = (
+            node for node in self.choices if graphs.family(graphs.producer(node)) in _ORDERING
+        )
+        self.ranked = {x for node in ordering for x in _floats_before(node)}
+        """The points whose order counts. What their elements have in common is no signal."""
+        self.has_choices = bool(self.choices or turning)
+        self.joined = _joined(net, self.names)
+        """The tensors whose parts are judged apart, with how many they have."""
         self.choices |= {node for node in net.steps if _is_random(node)}
 
     def parts(
@@ -65,11 +80,7 @@ class Points:
 
     def count(self, node: fx.Node) -> int:
         """Return how many parts a tensor has."""
-        if node not in self.joined:
-            return 1
-        operands: list[fx.Node] = []
-        fx.map_arg((node.args, node.kwargs), operands.append)
-        return sum(map(self.count, filter(graphs.is_float, operands)))
+        return self.joined.get(node, 1)
 
 
 def label(node: fx.Node) -> str:
@@ -89,7 +100,7 @@ def _after(net: Net, starts: Iterable[fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _before(net: Net, ends: Plan) -> set[fx.Node]:
+def _before(net: Net, ends: Collection[fx.Node]) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in reversed(net.steps):
         if node in ends or node in found:
@@ -106,20 +117,15 @@ def _is_a_choice(node: fx.Node) -> bool:
     """Whether it holds indices or numbers, or booleans that decide a shape or a branch."""
     val = node.meta.get("val")
     if isinstance(val, Tensor) and val.dtype == torch.bool:
+        readers = (user for user in node.users if user.op != "output")
         return any(
-            u.meta.get("unbacked_bindings") or not graphs.family(u)
-            for u in node.users
-            if u.op != "output"
+            each.meta.get("unbacked_bindings") or not graphs.family(each) for each in readers
         )
     return isinstance(val, Tensor) and not val.is_floating_point() and not val.is_complex()
 
 
 def _is_random(node: fx.Node) -> bool:
     return graphs.family(node).startswith(("rand", "bernoulli", "normal", "uniform", "multinomial"))
-
-
-def _floats_from(node: fx.Node) -> list[fx.Node]:
-    return results_of(node) or _floats_before(node)
 
 
 def _floats_before(node: fx.Node) -> list[fx.Node]:
@@ -131,10 +137,22 @@ def _floats_before(node: fx.Node) -> list[fx.Node]:
     return list(filter(graphs.is_float, seen[1:]))
 
 
-def _joins_before(node: fx.Node) -> set[fx.Node]:
-    is_join = graphs.family(node) in _JOINING
-    if not is_join and not traits.has(node, Trait.MOVEMENT | Trait.COPY):
-        return set()
-    operands = filter(graphs.is_float, node.all_input_nodes)
-    earlier = {each for operand in operands for each in _joins_before(operand)}
-    return {node, *earlier} if is_join or earlier else set()
+def _joined(net: Net, points: Iterable[fx.Node]) -> dict[fx.Node, int]:
+    """Return the joins that are only moved on their way to a point, and those moves."""
+    on_the_way = set(points)
+    for node in filter(on_the_way.__contains__, reversed(net.steps)):
+        if graphs.family(node) in _JOINING or traits.has(node, Trait.MOVEMENT | Trait.COPY):
+            on_the_way.update(_float_operands(node))
+        else:
+            on_the_way.remove(node)
+    counts: dict[fx.Node, int] = {}
+    for node in filter(on_the_way.__contains__, net.steps):
+        operands = _float_operands(node)
+        if graphs.is_float(node) and (operands[1:] or any(x in counts for x in operands)):
+            counts[node] = sum(counts.get(x, 1) for x in operands)
+    return counts
+
+
+def _float_operands(node: fx.Node) -> list[fx.Node]:
+    """One that is read twice is there twice."""
+    return list(filter(graphs.is_float, pytree.tree_leaves((node.args, node.kwargs))))

@@ -4,6 +4,7 @@ Other data goes further than calibration's, and what saturates then does more ha
 rounding. So no range is cut for a small gain.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -17,6 +18,8 @@ from etbackend.quantization.scales import Extent
 _SHARES = 2 ** -torch.arange(0, 8, 1 / 6, dtype=torch.float64)  # Of an end, to try.
 _CLIPPING = 8  # Its errors have one sign and lie together, so they add up worse than rounding's.
 _ROOMS = (2, 1.5, 1.25)
+_ENOUGH = 4096  # Numbers. Those beyond their range then cost less than rounding to 8 bits does.
+_LEAST_ROOM = 1.1
 _WORTH_A_CUT, _PRICE_OF_ROOM = 3e-3, 1e-3  # Shares of the noise that the goal allows.
 _MOST_BITS = 12  # With more, no range is cut.
 
@@ -30,8 +33,25 @@ def may_be_cut(group: Group) -> bool:
     return is_free(group) and group.integers.bits <= _MOST_BITS
 
 
-class Ranges:
+def room_for_unseen(group: Group, count: int) -> float:
+    """Return how much further a range should go, if it was seen in only so many numbers.
+
+    The largest of n normal numbers grows as the root of log n.
     """
+    room = math.sqrt(math.log(_ENOUGH) / math.log(max(count, 2)))
+    return min(room, max(_ROOMS)) if is_free(group) and room > _LEAST_ROOM else 1
+
+
+def beyond(extent: Extent, room: float) -> Extent:
+    """Return a range that is `room` times as wide. An end at 0 stays, as a `relu`'s does."""
+    low, high, least = extent
+    more = (room - 1) * (high - low) / (2 if low and high else 1)
+    return Extent(low and low - more, high and high + more, least)
+
+
+class Ranges:
+    """It goes by histograms in which each element counts by its effect on the answers.
+
     Args:
         spared: The model's answers, whose largest elements matter the most.
         allowed: The ratio of noise to signal at the goal.
@@ -59,12 +79,11 @@ class Ranges:
         low, high = divmod(int(errors.argmin()), len(_SHARES))
         return Extent(float(lows[low]), float(highs[high]), extent.least)
 
-    def with_room(self, group: Group, extent: Extent) -> Extent:
+    def with_cheap_room(self, group: Group, extent: Extent) -> Extent:
+        """Return as large a multiple of a range as adds almost no noise."""
         noise = float(self._rounding(group, *torch.tensor(extent[:2])))
-        if not is_free(group) or not noise:
-            return extent
         cheap = (x for x in _ROOMS if noise * (x**2 - 1) < _PRICE_OF_ROOM * self._allowed)
-        room = next(cheap, 1)
+        room = next(cheap, 1) if is_free(group) and noise else 1
         return Extent(extent.low * room, extent.high * room, extent.least)
 
     def _histogram(self, group: Group) -> Tensor:

@@ -32,7 +32,8 @@ class Effect:
 
 
 class Search:
-    """
+    """Once it is made, `best` is the trial to take.
+
     Args:
         methods: Those that it may use.
         tied: Sets of operators that must have one width.
@@ -51,7 +52,7 @@ class Search:
         self._declared, self._planner, self._tied = declared, planner, tied
         self.effects: dict[Method, Effect] = {}
         self.plain = trials(frozenset(), trials.places.plan)
-        self.best = self.narrowest = self._with_the_best_methods(self.plain, self.effects)
+        self.best = self._with_the_best_methods(self.plain, self.effects)
         self.curve = [self.best]
         """The widths that were tried."""
         for scheme in widening.wider_schemes(declared, self.plain.plan):
@@ -78,33 +79,26 @@ class Search:
         def passes(plan: Plan) -> bool:
             return is_enough(self.trials(recipe, plan).score)
 
-        return self.trials(
-            recipe, plans[bisect.bisect(plans, False, hi=len(plans) - 1, key=passes)]
-        )
+        index = bisect.bisect(plans, False, hi=len(plans) - 1, key=passes)
+        return self.trials(recipe, plans[index])
 
     def _with_the_best_methods(self, trial: Trial, effects: dict[Method, Effect]) -> Trial:
         """Add or drop each method in turn, if that measures better."""
         for method in self._methods:
-            is_in, score = method in trial.recipe, trial.score
-            ample = (GOAL if score.metric is not None else max(GOAL, self.goal)) + _AMPLE
-            is_needless = self.meets(score) and (method is Method.JOINS or score.decibels >= ample)
-            if not is_in and (is_needless or not self.trials.applies(method)):
+            is_in = method in trial.recipe
+            if not is_in and (
+                self._is_needless(method, trial.score) or not self.trials.applies(method)
+            ):
                 continue
             other = self.trials(trial.recipe ^ {method}, trial.plan)
             using, without = (trial, other) if is_in else (other, trial)
-            is_worth_it = self._is_harmless if method is Method.HEADROOM else self._is_better
-            trial = using if is_worth_it(using.score, without.score) else without
+            trial = using if self._is_worth_it(method, using.score, without.score) else without
             effects[method] = Effect(using.score.figure - without.score.figure, trial is using)
         return trial
 
     def _widen(self, scheme: Scheme) -> None:
-        start, wanted = self.best, self._planner(scheme)
-        wide = {
-            node: wanted[node]
-            if node in wanted and widening.is_wider(wanted[node].scheme, now.scheme)
-            else now
-            for node, now in start.plan.items()
-        }
+        start = self.best
+        wide = widening.widened(start.plan, self._planner(scheme))
         if wide == start.plan:
             return
         recipe = self.with_every_method(start) - {Method.ODD_SAMPLES}
@@ -139,16 +133,24 @@ class Search:
             plans, back = plans[:-back], back * 4
         return self.first(plans[-back:], last.recipe, is_enough)
 
-    def _is_better(self, score: Score, than: Score) -> bool:
-        if score.metric != than.metric or self.meets(score) != self.meets(than):
-            return score.figure > than.figure
-        gain = score.decibels - than.decibels
-        return gain >= 0 and gain + score.typical - than.typical > _LEAST_GAIN
+    def _is_needless(self, method: Method, score: Score) -> bool:
+        if method is Method.FEW_VALUES or not self.meets(score):
+            return False
+        goal = self.goal if score.metric is None else GOAL
+        return method is Method.JOINS or score.decibels >= max(goal, GOAL) + _AMPLE
 
-    def _is_harmless(self, score: Score, than: Score) -> bool:
-        """Headroom is of use on other data. On this it can only cost."""
-        keeps_the_goal = self.meets(score) or not self.meets(than)
-        return keeps_the_goal and score.decibels > than.decibels - _AS_GOOD
+    def _is_worth_it(self, method: Method, score: Score, than: Score) -> bool:
+        """Room is of use on other data, and on this it can only cost."""
+        gain = score.decibels - than.decibels
+        if self.meets(score) != self.meets(than):
+            return self.meets(score)
+        if method is Method.FEW_VALUES and self.surely_meets(score):
+            return True
+        if method in (Method.FEW_VALUES, Method.HEADROOM):
+            return gain > -_AS_GOOD
+        if score.metric != than.metric:
+            return score.figure > than.figure
+        return gain >= 0 and gain + score.typical - than.typical > _LEAST_GAIN
 
     def _is_as_good(self, score: Score, best: Score) -> bool:
         if self.surely_meets(best):

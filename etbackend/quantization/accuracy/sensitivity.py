@@ -41,7 +41,8 @@ class Channels:
 
 
 class Sensitivity:
-    """
+    """Those weights, summed over some samples.
+
     Args:
         samples: Each with the energies that its noise is measured against.
         odd: More of them, which say nothing of the channels' usual sizes.
@@ -79,9 +80,8 @@ class Sensitivity:
         for (value, reader), histogram in self.histograms.items():
             groups = {places.groups.of_place.get(each) for each in (value, (value, reader))}
             step = max((scales.activations[each].scale for each in groups if each), default=0)
-            found[value, reader] = float(
-                histogram.double() @ MIDDLES.square().clamp(max=step**2 / 12)
-            )
+            errors = MIDDLES.square().clamp(max=step**2 / 12)
+            found[value, reader] = float(histogram.double() @ errors)
         for value, weights in self.constants.items():
             for place in ((value, reader) for reader in value.users):
                 if weight := places.weights.get(place):
@@ -100,7 +100,7 @@ class Sensitivity:
 
         def steps() -> Any:
             for node in run.steps():
-                if node in self._axes:
+                if node in self._axes and run.values[node].numel():
                     self._note_range(node, run.values[node].detach())
                 yield node
 
@@ -120,7 +120,7 @@ class Sensitivity:
         return x
 
     def _note_gradient(self, place: Operand, x: Tensor, gradient: Tensor | None) -> None:
-        if gradient is None or x.dtype != torch.float32:
+        if gradient is None or not x.numel() or x.dtype != torch.float32:
             return
         value, weights = place[0], gradient.square().nan_to_num_(0, 0)
         if value in self._stored:

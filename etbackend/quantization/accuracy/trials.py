@@ -38,6 +38,7 @@ class Method(StrEnum):
     CLIPPING = "ranges by error"
     ERROR_FEEDBACK = "rounding with error feedback"
     BIASES = "bias correction"
+    FEW_VALUES = "room where few values were seen"
     HEADROOM = "room for larger inputs"
 
 
@@ -52,7 +53,8 @@ class Trial:
 
 
 class Trials:
-    """
+    """Call it with a recipe and a plan. What a method has learnt serves all later trials.
+
     Args:
         plan: The narrowest. Those that are tried have the same operators, or fewer.
         tied: As for `Rounding`.
@@ -71,11 +73,14 @@ class Trials:
         self.allowed = 10 ** (-decibels / 10)
         self.net, self.places, self.calls, self.tied = net, Places(plan), calls, tied
         self.judge = Judge(net, Points(net, plan), calls, metric)
-        fitted = len(calls) - len(self.judge.held_out)
-        extents = observe(net, self.places, net.tensors, calls, fitted, self.judge.learn)
-        layers = filter(None, map(layer_at, plan))
-        telling = (*net.inputs, *(each.operand for each in layers), *self.judge.points.names)
-        self.odd = extents.odd_samples(telling, len(calls))
+        extents = observe(
+            net, self.places, net.tensors, calls, self.judge.held_out, self.judge.learn
+        )
+        operands = [layer.operand for layer in filter(None, map(layer_at, plan))]
+        odd = extents.larger([*net.inputs, *operands], len(calls), 3 / 4)
+        self.odd = odd if len(odd) <= len(calls) / 4 else []
+        loud = {*self.odd, *extents.larger(net.inputs, len(calls), 1 / 4)}
+        self.judge.loud = loud if len(loud) < len(calls) else self.odd
         usual = [number for number in extents.samples if number not in self.odd]
         self._usual, self._hiding = usual or list(extents.samples), extents.hiding
         self._samples = extents.samples
@@ -98,6 +103,8 @@ class Trials:
                 return bool(self._stretches) and self._is_promising
             case Method.CLIPPING:
                 return can_fit and any(map(ranges.may_be_cut, groups))
+            case Method.FEW_VALUES:
+                return can_fit and any(self._room(group) > 1 for group in groups)
             case Method.HEADROOM:
                 return can_fit and any(map(ranges.is_free, groups))
             case Method.ERROR_FEEDBACK:
@@ -126,7 +133,12 @@ class Trials:
             seen = stage.extents.of(group.values, self.odd if Method.ODD_SAMPLES in recipe else ())
             if Method.CLIPPING in recipe and (cut := stage.ranges.cut(group, seen)) != seen:
                 return cut
-            return stage.ranges.with_room(group, seen) if Method.HEADROOM in recipe else seen
+            roomy = [seen]
+            if Method.FEW_VALUES in recipe:
+                roomy.append(ranges.beyond(seen, self._room(group)))
+            if Method.HEADROOM in recipe:
+                roomy.append(stage.ranges.with_cheap_room(group, seen))
+            return Extent(min(x.low for x in roomy), max(x.high for x in roomy), seen.least)
 
         rounded = stage.rounded(places) if Method.ERROR_FEEDBACK in recipe else {}
         scales = Scales.of(places, extent, stage.tensors, rounded)
@@ -145,7 +157,7 @@ class Trials:
         return self._equalized.divisors if Method.EQUALIZATION in recipe else {}
 
     def sensitivity(self, tensors: Tensors) -> Sensitivity:
-        signals, numbers = self.judge.signals(), evenly(self._usual, _WEIGHED)
+        signals, numbers = self.judge.signals, evenly(self._usual, _WEIGHED)
         samples = [(self._samples[number], signals[number]) for number in numbers]
         samples += [(sample, signals[number]) for number, sample in self._hiding[:3]]
         odd = evenly([number for number in self.odd if number in self._samples], _ODD_WEIGHED)
@@ -159,6 +171,11 @@ class Trials:
         largest = max(map(costs.nbytes, self.net.steps)) or 1
         numbers = evenly(self._usual, max(_IN_STEP // (_LIVE * largest), 2))
         return [self._samples[number] for number in numbers]
+
+    def _room(self, group: Group) -> float:
+        varying = [value for value in group.values if value not in self.net.tensors]
+        count = max(map(costs.elements, varying), default=0) * len(self.calls)
+        return ranges.room_for_unseen(group, count) if count else 1
 
     def _stage(self, recipe: Recipe) -> "_Stage":
         return self._equalized_stage if Method.EQUALIZATION in recipe else self._plain

@@ -23,7 +23,7 @@ from etbackend.quantization.places import Places, Plan, plan_in
 from etbackend.quantization.scales import Scales, Tensors
 
 _OBSERVERS = ("histogram", "minmax")
-_OF_RANGES = (Method.ODD_SAMPLES, Method.CLIPPING, Method.HEADROOM)
+_OF_RANGES = (Method.ODD_SAMPLES, Method.CLIPPING, Method.FEW_VALUES, Method.HEADROOM)
 _FINEST = 200  # Decibels.
 _LARGEST = 1e30  # Stands for a metric that is infinite, which JSON could not hold.
 
@@ -68,7 +68,8 @@ def tune(
     planner: Callable[[Scheme, bool], Plan],
     tied_lookups: Collection[fx.Node],
 ) -> Tuned:
-    """
+    """Return the best scales that were found, with what was measured on the way.
+
     Args:
         planner: Gives the plan for a scheme, and is told whether to keep what `prefer` pins.
     """
@@ -79,6 +80,7 @@ def tune(
     decibels = GOAL if aim.metric else min(max(aim.goal, GOAL), _FINEST)
     trials = Trials(net, plan, calls, tied_lookups, _flattened(aim.metric, module), decibels)
     if aim.metric and (best := trials.judge.best_metric()) < aim.goal:
+        best = best if best > -_LARGEST / len(calls) / 2 else math.nan
         raise EtBackendError(
             f"The float model itself scores {best:.4g} by `metric`, and the goal is {aim.goal:g}. "
             "Give a `goal` in the metric's units, of a metric for which higher is better."

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import fx
 
 from etbackend import numerics
-from etbackend._ir import costs, graphs
+from etbackend._ir import costs, graphs, meta
 from etbackend.backend import schemes
 from etbackend.backend.rules import Rules
 from etbackend.errors import EtBackendError, warn
@@ -45,6 +45,7 @@ def findings_of(search: Search, declared: Rules, unpinned: Planner) -> Findings:
         held_out=len(judge.held_out),
         odd_samples=tuple(search.trials.odd),
         without_odd=score.without(search.trials.odd) if search.trials.odd else score.decibels,
+        has_choices=judge.points.has_choices,
         methods=tuple(Gain(str(m), e.gain, e.is_kept) for m, e in search.effects.items()),
         wide=tuple(Wide(*key, share) for key, share in wide.items()),
         wide_share=sum(wide.values()),
@@ -60,7 +61,7 @@ def pronounce(found: Findings) -> None:
     """Warn of a goal that was missed, and refuse noise unless the caller is content with less."""
     if not found.verdict:
         return
-    is_noise = found.without_odd < numerics.MOSTLY_NOISE
+    is_noise = max(found.decibels, found.without_odd) < numerics.MOSTLY_NOISE
     state = "is mostly noise" if is_noise else "falls short"
     figures = f"{found.shown(found.figure)}, where the goal is {found.shown(found.goal)}"
     text = f"The quantized model {state}: it reaches {figures}. {found.verdict}"
@@ -80,7 +81,7 @@ class _Adviser:
         found = self._found
         if len(found.parts) > 1:
             yield f"The worst is {min(found.parts, key=found.parts.__getitem__)}."
-        if odd := list(found.odd_samples):
+        if (odd := list(found.odd_samples)) and found.without_odd > found.decibels + 1:
             yield (
                 f"The calibration calls {odd} have far larger values than the rest, which reach "
                 f"{found.without_odd:.1f} dB. Leave them out if real inputs are not like them."
@@ -101,8 +102,7 @@ class _Adviser:
         """`prefer` may have kept the search from a scheme that would do."""
         plan = self._best.plan
         for scheme in widening.wider_schemes(self._declared, plan):
-            wider = self._unpinned(scheme)
-            wide = {node: wider.get(node, chosen) for node, chosen in plan.items()}
+            wide = widening.widened(plan, self._unpinned(scheme))
             score = self._trials(self._search.with_every_method(self._best), wide).score
             if self._search.meets(score):
                 return (
@@ -123,16 +123,16 @@ class _Adviser:
         plans = [{n: c for n, c in plan.items() if not _is_named(n, each)} for each in names]
         if not (plans := list(filter(None, plans))):
             return None
-        trial = self._search.first(
-            plans, self._search.with_every_method(self._best), self._search.meets
-        )
+        recipe = self._search.with_every_method(self._best)
+        trial = self._search.first(plans, recipe, self._search.surely_meets)
         gain = trial.score.decibels - self._best.score.decibels
         if not self._search.meets(trial.score) and gain < _HELPS:
             return None
         share = 1 - sum(_shares(plan)[node] for node in trial.plan)
+        besides = " as well" if any(map(meta.PINNED.is_on, self._trials.net.steps)) else ""
         where = "in float" if self._declared.has_floats else "on the host, as the chip has no float"
         return (
-            f"With in_float={_fewest(plan, trial.plan)} it reaches "
+            f"With in_float={_fewest(plan, trial.plan)}{besides} it reaches "
             f"{self._found.shown(trial.score.figure)}. That runs {share:.0%} of the "
             f"multiplications {where}."
         )

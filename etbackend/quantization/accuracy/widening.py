@@ -36,6 +36,12 @@ def wider_schemes(declared: Rules, plan: Plan) -> list[Scheme]:
     return sorted((s for s in schemes if any(is_wider(s, than) for than in used)), key=bits)
 
 
+def widened(plan: Plan, other: Plan) -> Plan:
+    """Return a plan with each operator as the other has it, where that is wider."""
+    wider = {node: x for node, x in other.items() if is_wider(x.scheme, plan[node].scheme)}
+    return {**plan, **wider}
+
+
 def blocks_of(plans: Iterable[Plan], tied: Iterable[Iterable[fx.Node]] = ()) -> list[Block]:
     """Return the sets of operators that have one width, as a pattern or a layer and its moves."""
     network = networkx.Graph()
