@@ -59,7 +59,7 @@ def measure(name: str, folder: Path, weight_budget: int | None = None) -> dict[s
     model, images = Classifier(name).eval(), list(photographs())
     backend = EthosBackend(None, weight_budget)  # Vela is asked afterwards, as a judge.
     mirrored = [(image.flip(-1),) for image in images]
-    quantized = etbackend.quantize(model, mirrored[0], backend, calibration=mirrored)
+    quantized = etbackend.quantize(model, mirrored[0], backend, calibration=mirrored, goal=10)
     lowered = etbackend.lower(quantized, partitioner=etbackend.AutoTagPartitioner(backend))
     etbackend.save(lowered, folder / "net.pte")
     etbackend.runtime.register(backend)

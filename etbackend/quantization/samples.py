@@ -1,5 +1,6 @@
 """From calibration data as people have it to calls that are like the example."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -33,13 +34,13 @@ def calls_in(calibration: Any, example: Call, program: ExportedProgram) -> list[
         if is_float and not wanted[index].is_floating_point():  # It was given `integer_io`.
             wanted[index] = wanted[index].float()
     names = program.module_call_graph[0].signature.forward_arg_names or ()
-    calls: list[Call] = []
+    samples = []
     for number, sample in enumerate(calibration):
         _progress.report(f"reading sample {number + 1}")
         given = _leaves(sample, example, names[: len(example[0])], number)
         places = (f"Input {index} of calibration sample {number}" for index in range(len(given)))
-        inputs = list(map(_Input, given, wanted, places))
-        calls += map(structure.unflatten, _batches(inputs))
+        samples.append(list(map(_Input, given, wanted, places)))
+    calls = [structure.unflatten(x) for inputs in _joined(samples) for x in _batches(inputs)]
     if not calls:
         raise EtBackendError(
             "`calibration` is empty, so no scale can be chosen. Give some typical inputs, as "
@@ -111,6 +112,8 @@ class _Input:
         self.value, self._val, self._place = value, val, place
         self.batches: float | None = None
         """How many of the program's batches it holds, if that is not just one."""
+        self.rows: Tensor | None = None
+        """Its rows, if those do not fill whole batches."""
         if not isinstance(val, Tensor):
             return
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
@@ -134,6 +137,7 @@ class _Input:
             # A short batch is filled up with rows that it has already.
             rows = torch.arange(math.ceil(len(x) / len(val)) * len(val)) % len(x)
             self.pieces, self.batches = x[rows].split(len(val)), len(x) / len(val)
+            self.rows = x if len(x) % len(val) else None
         else:
             raise self.misfit()
 
@@ -142,12 +146,29 @@ class _Input:
             return self.value
         return self.pieces[0 if self.batches is None else index]
 
+    def joined(self, *others: "_Input") -> "_Input":
+        rows = [each.rows for each in (self, *others) if each.rows is not None]
+        return _Input(torch.cat(rows), self._val, self._place)
+
     def misfit(self) -> EtBackendError:
         return EtBackendError(
             f"{self._place} is a {tensors.kind(self.value)}, and the example is a "
             f"{tensors.kind(self._val)}. Give samples like the example, with batches "
             "of one size, or export with dynamic_shapes."
         )
+
+
+def _joined(samples: Iterable[Sequence[_Input]]) -> Iterator[Sequence[_Input]]:
+    """Samples that do not fill their batches fill each other's, as the rows of a dataset do."""
+
+    def shapes(inputs: Sequence[_Input]) -> list[torch.Size] | None:
+        found = [each.rows.shape[1:] for each in inputs if each.rows is not None]
+        is_even = len({each.batches for each in inputs}) == 1
+        return found if is_even and len(found) == len(inputs) else None
+
+    for is_short, group in itertools.groupby(samples, shapes):
+        alike = list(group)
+        yield from [list(map(_Input.joined, *alike))] if is_short else alike
 
 
 def _batches(inputs: Sequence[_Input]) -> Iterator[list[Any]]:

@@ -178,7 +178,7 @@ def test_the_worst_layer_is_the_one_to_leave_in_float():
     x = torch.randn(64, 32)
 
     def measured(**options):
-        quantized = etbackend.quantize(model, (x,), npu(), calibration=[(x,)], **options)
+        quantized = etbackend.quantize(model, (x,), npu(), calibration=[(x,)], goal=None, **options)
         return signal_to_noise(model, quantized, (x,))
 
     noise = measured()

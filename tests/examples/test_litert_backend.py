@@ -126,7 +126,7 @@ NARROW = {
 @pytest.mark.parametrize("name", NARROW)
 def test_a_narrow_clamp_does_not_overflow(name, scheme):
     model, x = Model(lambda m, x: NARROW[name](x.tanh() * x)), torch.linspace(-20, 20, 256)
-    run = Deployed.quantized(LiteRtBackend(), model, x, prefer=scheme)
+    run = Deployed.quantized(LiteRtBackend(), model, x, prefer=scheme, goal=15)
     assert decibels(run.output, model(x)) > 15
 
 

@@ -30,6 +30,7 @@ from etbackend.quantization import (
 )
 from etbackend.quantization.accuracy import judge
 
+pytestmark = pytest.mark.once
 slow = pytest.mark.slow
 short = pytest.mark.filterwarnings("ignore:The quantized model")
 

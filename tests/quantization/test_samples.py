@@ -49,6 +49,13 @@ def test_each_form(form, quantized):
     assert torch.equal(results(FORMS[form]()), clean)
 
 
+def test_single_rows_fill_each_others_batches():
+    program = etbackend.quantize(
+        nn.Linear(8, 4).eval(), (X,), npu(), calibration=TensorDataset(DATA)
+    )
+    assert etbackend.diagnostics.accuracy_of(program).samples == 5
+
+
 @pytest.mark.parametrize("sample", [{"y": 2 * X, "x": X}, (X, 2 * X), ((X,), {"y": 2 * X})])
 def test_a_keyword_beside_a_positional_input(sample):
     model, example = Two(8, 4).eval(), {"y": torch.zeros(4, 8)}
