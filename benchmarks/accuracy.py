@@ -84,10 +84,10 @@ def by_xnnpack(model: nn.Module, calls: Calls) -> Finish:
 
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
-    if isinstance(model, Encoder):  # Its mask is ruined if more than the layers are quantized.
-        quantizer = xnnpack.XNNPACKQuantizer().set_operator_type(
-            torch.ops.aten.linear.default, config
-        )
+    if isinstance(model, Encoder):  # Only the layers, since no scale can hold a mask.
+        linear = torch.ops.aten.linear.default
+        quantizer = xnnpack.XNNPACKQuantizer().set_operator_type(linear, config)
+        quantizer.transform_for_annotation = lambda module: module  # It makes floats of indices.
     prepared = prepare_pt2e(torch.export.export(model, calls[0]).module(), quantizer)
     with torch.no_grad():
         for call in calls:

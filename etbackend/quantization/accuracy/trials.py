@@ -17,7 +17,7 @@ from etbackend.quantization.accuracy.extents import Extents, evenly, observe
 from etbackend.quantization.accuracy.judge import Judge, Metric, Score
 from etbackend.quantization.accuracy.layers import layer_at
 from etbackend.quantization.accuracy.points import Points
-from etbackend.quantization.accuracy.running import Net, Rounding
+from etbackend.quantization.accuracy.running import Net, Rounding, Sample
 from etbackend.quantization.accuracy.sensitivity import Sensitivity
 from etbackend.quantization.groups import Group, Operand
 from etbackend.quantization.places import Places, Plan, Weight
@@ -72,13 +72,12 @@ class Trials:
     ) -> None:
         self.allowed = 10 ** (-decibels / 10)
         self.net, self.places, self.calls, self.tied = net, Places(plan), calls, tied
-        self.judge = Judge(net, Points(net, plan), calls, metric)
-        extents = observe(
-            net, self.places, net.tensors, calls, self.judge.held_out, self.judge.learn
-        )
+        self.judge = judge = Judge(net, Points(net, plan), calls, metric)
+        extents = observe(net, self.places, net.tensors, calls, judge.held_out, judge.learn)
         operands = [layer.operand for layer in filter(None, map(layer_at, plan))]
         odd = extents.larger([*net.inputs, *operands], len(calls), 3 / 4)
         self.odd = odd if len(odd) <= len(calls) / 4 else []
+        """The few calls that have far larger values than the rest."""
         loud = {*self.odd, *extents.larger(net.inputs, len(calls), 1 / 4)}
         self.judge.loud = loud if len(loud) < len(calls) else self.odd
         usual = [number for number in extents.samples if number not in self.odd]
@@ -124,6 +123,7 @@ class Trials:
         return [trial for trial in self._tried if trial.recipe == recipe and trial.plan in plans]
 
     def scales(self, recipe: Recipe, plan: Plan, corrects: bool = True) -> Scales:
+        """Build a trial. Without `corrects`, the biases stay as they are, which saves a pass."""
         if self._last and self._last[:2] == (recipe, plan):
             return self._last[2]
         stage, left_out = self._stage(recipe), self.joins if Method.JOINS in recipe else ()
@@ -166,7 +166,7 @@ class Trials:
         return Sensitivity(self.judge, self.places, tensors, samples, unusual, axes)
 
     @property
-    def fitted(self) -> list[Any]:
+    def fitted(self) -> list[Sample]:
         """As many samples as can run in step."""
         largest = max(map(costs.nbytes, self.net.steps)) or 1
         numbers = evenly(self._usual, max(_IN_STEP // (_LIVE * largest), 2))

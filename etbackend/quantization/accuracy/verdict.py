@@ -66,7 +66,7 @@ def pronounce(found: Findings) -> None:
     figures = f"{found.shown(found.figure)}, where the goal is {found.shown(found.goal)}"
     text = f"The quantized model {state}: it reaches {figures}. {found.verdict}"
     if is_noise and (found.has_metric or found.goal >= GOAL):
-        raise EtBackendError(f"{text} With a lower `goal`, it is returned as it is.")
+        raise EtBackendError(f"{text} A lower `goal` accepts it as it is.")
     warn(text)
 
 
@@ -128,7 +128,7 @@ class _Adviser:
         gain = trial.score.decibels - self._best.score.decibels
         if not self._search.meets(trial.score) and gain < _HELPS:
             return None
-        share = 1 - sum(_shares(plan)[node] for node in trial.plan)
+        share = sum(x for node, x in _shares(plan).items() if node not in trial.plan)
         besides = " as well" if any(map(meta.PINNED.is_on, self._trials.net.steps)) else ""
         where = "in float" if self._declared.has_floats else "on the host, as the chip has no float"
         return (
