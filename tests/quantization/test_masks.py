@@ -17,6 +17,7 @@ from etbackend.quantization import INT8, INT16, Quantizer
 INF, LEAST = torch.inf, torch.finfo(torch.float32).min
 CAUSAL = torch.ones(8, 8, dtype=torch.bool).tril()
 DISTANCE = (torch.arange(8) - torch.arange(8)[:, None]).abs().float()
+pytestmark = pytest.mark.once
 slow = pytest.mark.slow
 
 

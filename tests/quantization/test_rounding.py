@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from etbackend.quantization import INT8, INT16
 
+pytestmark = pytest.mark.once
 slow = pytest.mark.slow
 
 

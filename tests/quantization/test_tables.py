@@ -19,6 +19,7 @@ from etbackend.diagnostics import signal_to_noise
 from etbackend.quantization import INT8, INT16, TABLE, interpolate, interpolated_table, lookup_table
 
 X = torch.linspace(-4, 4, 256).view(16, 16)
+pytestmark = pytest.mark.once
 slow = pytest.mark.slow
 CHAINS = {
     "mish": F.mish,

@@ -9,7 +9,7 @@ from support import ROOT, Model
 from etbackend._loading import import_file
 from etbackend.quantization import INT16
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 hf = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -36,7 +36,6 @@ def test_it_is_one_delegate_with_padding_on_either_side(name):
 
 
 @pytest.mark.pretrained
-@pytest.mark.once
 def test_minilm_with_interpolated_tables():
     benchmark = import_file(ROOT / "benchmarks/attention.py")
     found = benchmark.measure(benchmark.MINILM, npus.with_tables(interpolates_tables=True), INT16)
