@@ -13,7 +13,7 @@ from etbackend import _compat, _text
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, mutation, programs, tensors
 from etbackend._ir.programs import Stored
-from etbackend.errors import EtBackendError, Fault, OwnershipError
+from etbackend.errors import EtBackendError, Fault, OwnershipError, nearest
 
 Lowered: TypeAlias = EdgeProgramManager | ExportedProgram
 _USE_OURS = "Use AutoTagPartitioner, or wrap the partitioner in OwningPartitioner."
@@ -57,6 +57,16 @@ def methods_of(lowered: object) -> dict[str, ExportedProgram]:
         f"Expected the result of lower() or to_backend(), not a {type(lowered).__name__}. "
         "Pass the program from before to_executorch()."
     )
+
+
+def method_of(lowered: object, name: str) -> ExportedProgram:
+    """Return one method of a manager. A lone program answers to any name."""
+    if isinstance(lowered, ExportedProgram):
+        return lowered
+    methods = methods_of(lowered)
+    if name not in methods:
+        raise EtBackendError(f"The program has no method {name!r}.{nearest(name, methods)}")
+    return methods[name]
 
 
 def _taken_by(delegate: Any) -> str | None:

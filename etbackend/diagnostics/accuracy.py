@@ -6,9 +6,9 @@ from torch.export import ExportedProgram
 
 from etbackend._ir import meta
 from etbackend.diagnostics import page
-from etbackend.errors import EtBackendError, nearest
+from etbackend.errors import EtBackendError
 from etbackend.quantization.accuracy.findings import Findings
-from etbackend.validation import Lowered, methods_of
+from etbackend.validation import Lowered, method_of
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,7 @@ class Accuracy(Findings, page.Paged):
 
 def accuracy_of(program: Lowered, method: str = "forward") -> Accuracy:
     """Return what `quantize` measured, for its program before or after that is lowered."""
-    if not isinstance(program, ExportedProgram):
-        methods = methods_of(program)
-        if method not in methods:
-            raise EtBackendError(f"The program has no method {method!r}.{nearest(method, methods)}")
-        program = methods[method]
-    if found := recorded(program):
+    if found := recorded(method_of(program, method)):
         return found
     raise EtBackendError(
         "The program has no record of its accuracy. Only etbackend.quantize() makes one, if it has "

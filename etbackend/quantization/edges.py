@@ -10,8 +10,8 @@ from etbackend._compat import exir, pytree
 from etbackend._ir import graphs, programs, quantization, traits
 from etbackend._ir.integers import Quantization
 from etbackend.backend.views import Views
-from etbackend.errors import EtBackendError, nearest, warn
-from etbackend.validation import Lowered, methods_of
+from etbackend.errors import EtBackendError, warn
+from etbackend.validation import Lowered, method_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,7 @@ class Edges:
 
 def edges_of(program: Lowered, method: str = "forward") -> Edges:
     """Return the scales that a caller needs, for a program before or after it is lowered."""
-    if not isinstance(program, ExportedProgram):
-        methods = methods_of(program)
-        if method not in methods:
-            raise EtBackendError(f"The program has no method {method!r}.{nearest(method, methods)}")
-        program = methods[method]
+    program = method_of(program, method)
     ends = programs.user_inputs(program), programs.user_outputs(program)
     return Edges(*(tuple(_meaning(program, node) for node in nodes) for nodes in ends))
 
