@@ -207,7 +207,8 @@ def _split_between(methods: Mapping[str, ExportedProgram]) -> Iterator[Fault]:
 def split_state(owned: Mapping[str, list[Stored]], shared: Mapping[str, str]) -> Iterator[Fault]:
     """Yield the `shared` state of which a method's delegates hold a private copy."""
     for method, entries in owned.items():
-        for name in (entry.name for entry in entries if entry.name in shared):
+        private = (entry for entry in entries if meta.IN_THE_RUNTIME not in entry.node.meta)
+        for name in (entry.name for entry in private if entry.name in shared):
             text = (
                 f"a delegate holds its own copy of state that the methods share: {shared[name]!r} "
                 f"changes {name!r}. Lower the methods together with etbackend.lower(), wrapping "

@@ -81,7 +81,7 @@ def main() -> None:
     etbackend.runtime.register(SampleBackend())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "decoder.pte"
-        etbackend.save(lowered, path, shared_arenas=True)  # Both methods use the one cache.
+        etbackend.save(lowered, path)
         weights = sum(parameter.nbytes for parameter in model.parameters())
         print(f"The file is {path.stat().st_size / weights:.2f} times the weights")
         program = etbackend.runtime.load(path)

@@ -123,6 +123,13 @@ def input_spec(module: torch.fx.GraphModule) -> Any:
     return getattr(module, "_in_spec", None)
 
 
+def graph_called_like(other: torch.fx.Graph) -> torch.fx.Graph:
+    """Return an empty graph that nests its inputs and its outputs as another does."""
+    graph = torch.fx.Graph()
+    graph.set_codegen(copy.deepcopy(other._codegen))
+    return graph
+
+
 def recomputed_attributes(module: nn.Module) -> set[str]:
     """Return the attributes that hook-based weight norm or pruning sets before each call."""
     hooks = module._forward_pre_hooks.values()

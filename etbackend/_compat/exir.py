@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import io
@@ -195,6 +196,14 @@ def add_named_data(manager: EdgeProgramManager, key: str, data: bytes) -> None:
     manager._named_data_store.add_named_data(key, data)
 
 
+def collect_named_data(manager: EdgeProgramManager) -> None:
+    """Take in what its delegates have gained since `to_backend`."""
+    for program in methods(manager).values():
+        for delegate in program.graph_module.modules():
+            if isinstance(delegate, LoweredBackendModule) and delegate.named_data_store_output:
+                manager._named_data_store.merge_named_data_store(delegate.named_data_store_output)
+
+
 def alignments(lowered_module: Any) -> list[int]:
     """Return the alignment of each entry of a delegate's named data."""
     if (stored := lowered_module.named_data_store_output) is None:
@@ -225,6 +234,21 @@ def pte_table(name: str) -> Any:
 
 def preprocess_result(blob: bytes, data: Any, handles: Any, backend: object) -> PreprocessResult:
     return PreprocessResult(blob, handles, data, _delegate_info_meta=backend)
+
+
+def restate_delegate(delegate: Any, more_data: Any) -> None:
+    """Take account of a change to the signature of a delegate's program, and add named data."""
+    program, store = delegate.original_module, NamedDataStore()
+    signature, (root, *others) = program.graph_signature, program.module_call_graph
+    call = dataclasses.replace(
+        root.signature,
+        in_spec=pytree.tree_structure((tuple(signature.user_inputs), {})),
+        out_spec=pytree.tree_structure(signature.user_outputs),
+    )
+    program._module_call_graph = [dataclasses.replace(root, signature=call), *others]
+    for output in (delegate.named_data_store_output, more_data):
+        store.merge_named_data_store(output)
+    delegate._named_data_store_output = store.get_named_data_store_output()
 
 
 def delegate_info(lowered_module: Any) -> object:

@@ -42,6 +42,7 @@ PLACE = ("stack_trace", "nn_module_stack", HANDLE, FEEDBACK)  # Where in the mod
 
 # Written by passes.
 SHARED_STATE = "etbackend_shared_state"  # On a buffer that one method changes and another uses.
+IN_THE_RUNTIME = "etbackend_in_the_runtime"  # On the same in a delegate: the runtime shares it.
 FOLLOWS = "etbackend_follows"  # "reader" or "producer": the neighbour to stay with.
 DIGEST = "etbackend_digest"  # On a weight that the model still shares: its identity and its hash.
 CORRECTED = "etbackend_corrected"  # On the parts of a workaround, which need no other.
@@ -70,6 +71,10 @@ MASKING = "etbackend_masking"  # On what applies a mask. Its scores keep their s
 SATURATES = Mark("etbackend_saturates")  # On a result whose range stops where its reader is flat.
 DIVISORS = Mark("etbackend_divisors")  # On an equalized result: what its channels were divided by.
 FINDINGS = Mark("etbackend_findings")  # On a graph: how close it stays to the float model.
+ROTATED = Mark("etbackend_rotated")  # On a result that is in a rotated stream, unlike the model's.
+METHOD = "etbackend_method"  # While methods are in one graph: the one that a node is from.
+TWINS = "etbackend_twins"  # Likewise: a number for the operators that compute the same in each.
+LIKE = "etbackend_like"  # On an operator that was added since planning: whose scheme it has.
 CHOSEN = "etbackend_chosen"  # How an operator is to be annotated.
 BUILT_IN = "etbackend_built_in"  # On the graph module: the tensors that were taken as constants.
 

@@ -12,7 +12,7 @@ SMALL = 1024  # Bytes of a constant that is too small to count as a weight.
 
 
 def nodes(program: ExportedProgram) -> set[fx.Node]:
-    """Return the nodes that depend on no weight, no state and no input of floats."""
+    """Return the nodes that depend on no weight, and on no input or state of floats."""
     specs, stored = programs.inputs(program), programs.stored(program)
     found = set()
     for node in graphs.host_nodes(program.graph_module):
@@ -35,4 +35,5 @@ def _is_table(entry: programs.Stored) -> bool:
     tensor = entry.tensor
     is_small = tensor.is_floating_point() and tensor.nbytes <= SMALL
     is_table = tensor.dtype in INDEX_DTYPES or is_small or meta.PRECOMPUTED in entry.node.meta
-    return is_table and not entry.is_state
+    is_a_position = tensor.dtype in INDEX_DTYPES and tensor.nbytes <= SMALL
+    return is_a_position if entry.is_state else is_table

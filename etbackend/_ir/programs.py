@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,8 @@ class Stored:
     @property
     def is_state(self) -> bool:
         """Whether this method, another one or an optimizer changes it."""
-        return self.mutated or self.is_trained or meta.SHARED_STATE in self.node.meta
+        is_shared = self.node.meta.keys() & {meta.SHARED_STATE, meta.IN_THE_RUNTIME}
+        return self.mutated or self.is_trained or bool(is_shared)
 
     @property
     def origins(self) -> frozenset[str]:
@@ -194,6 +195,16 @@ def add_input(program: ExportedProgram, name: str, like: InputSpec, first: fx.No
     spec = InputSpec(like.kind, TensorArgument(node.name), like.target, like.persistent)
     program.graph_signature.input_specs.insert(position, spec)
     return node
+
+
+def remove_input(program: ExportedProgram, node: fx.Node) -> None:
+    program.graph_signature.input_specs.remove(inputs(program)[node])
+    program.graph.erase_node(node)
+
+
+def set_outputs(program: ExportedProgram, pairs: Sequence[tuple[Any, fx.Node]]) -> None:
+    program.graph_signature.output_specs = [spec for spec, _ in pairs]
+    program.graph.output_node().args = (tuple(node for _, node in pairs),)
 
 
 def why_uncopyable(node: fx.Node, names: Collection[str]) -> str | None:

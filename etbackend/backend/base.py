@@ -56,6 +56,11 @@ class Backend:
     """The order in which a depthwise convolution's weight then arrives: this one, or "IHWO"."""
     owns_state: bool = False
     """Whether a delegate keeps the mutated buffers that only it uses. See `Graph.state`."""
+    shares_state: bool | None = None
+    """Whether its runtime keeps the buffers that several methods use. By default, `owns_state`.
+
+    To a delegate they are inputs and outputs. Its runtime must be Python's or the C++ SDK's.
+    """
     passes: Sequence[Callable[..., Any]] = ()
     """ExecuTorch passes to run on each partition before `compile`."""
     native_sources: Sequence[Path] = ()

@@ -17,6 +17,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 KEY_BYTES, TEXT_BYTES = 64, 256  # ExecuTorch's limits, each with a final zero.
 INPUT_COUNT = "etbackend.inputs"  # A compile spec: the runtime does not say where outputs start.
+SHARED_STATE = "etbackend.state"  # Another, for each buffer that the runtime keeps for the methods.
+OWN_SPECS = (INPUT_COUNT, SHARED_STATE)
 _ROLE = "__etbackend_role__"
 
 

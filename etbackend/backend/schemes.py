@@ -128,6 +128,11 @@ class Scheme:
         return replace(self, operand=other.activations)
 
 
+def plain(scheme: Scheme) -> Scheme:
+    """Return it as it was before `shared` or `fixed`."""
+    return replace(scheme, shares_scale=False, fixed_output=None)
+
+
 def is_narrower(scheme: Scheme, than: Scheme) -> bool:
     """Whether both are static, and the first has fewer bits for its activations."""
     bits = [each.activations.bits for each in (scheme, than) if each.is_static and each.activations]

@@ -38,8 +38,8 @@ def quantize(options: Namespace, request: Mapping[str, Any], partitioner: Any) -
 
     if isinstance(request["model"], Mapping) or isinstance(request.get("args"), Mapping):
         raise EtBackendError(
-            "The command line quantizes one method. In Python, call etbackend.quantize() for "
-            "each, and give lower() a dict of the results."
+            "The command line quantizes one method. In Python, give etbackend.quantize() a dict "
+            "of the methods, and sequences of their calls."
         )
     model, args, kwargs = models.example(request, "forward")
     given = request.get("calibration", ())

@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
 from etbackend import constraints, runtime
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import graphs, meta, programs
 from etbackend._ir.reference import Reference
 from etbackend.backend.base import Backend
 from etbackend.backend.graph import members
@@ -104,10 +104,8 @@ def tapped(
 
 
 def return_too(program: ExportedProgram, nodes: Sequence[fx.Node]) -> None:
-    program.graph.output_node().args = ((*graphs.results(program.graph), *nodes),)
-    program.graph_signature.output_specs += [
-        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes
-    ]
+    more = [(OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None), n) for n in nodes]
+    programs.set_outputs(program, programs.outputs(program) + more)
     program.graph_module.recompile()
 
 

@@ -165,9 +165,10 @@ def _comparer(
             return value
         want = tap.arranged(want, value.shape) if tap.arrangement else want.reshape(value.shape)
         is_integer = quantization.is_quantize(node)
-        if sizes := meta.DIVISORS.of(
-            graphs.producer(node.all_input_nodes[0] if is_integer else node)
-        ):
+        made_by = graphs.producer(node.all_input_nodes[0] if is_integer else node)
+        if meta.ROTATED.is_on(made_by):  # The float model has no such tensor.
+            return value
+        if sizes := meta.DIVISORS.of(made_by):
             want = want / torch.tensor(sizes)
         got = (value.double() - node.args[2]) * node.args[1] if is_integer else value.double()
         if is_integer and meta.SATURATES.is_on(node.all_input_nodes[0]):  # That costs nothing.

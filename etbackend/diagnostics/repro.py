@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from etbackend import _files
 from etbackend._compat import exir
 from etbackend._ir import graphs, programs
-from etbackend.backend.device import INPUT_COUNT
+from etbackend.backend.device import OWN_SPECS
 from etbackend.backend.operators import can_stay_whole
 
 Values = Mapping[fx.Node, Any]
@@ -61,7 +61,7 @@ def build(
     piece = _Piece(delegate.original_module, nodes, calls[0])
     backend = exir.delegate_info(delegate)
     ops = dict.fromkeys(exir.unwrap(node.target) for node in nodes)
-    specs = {spec.key: spec.value for spec in delegate.compile_specs if spec.key != INPUT_COUNT}
+    specs = {spec.key: spec.value for spec in delegate.compile_specs if spec.key not in OWN_SPECS}
     template = string.Template(Path(__file__).with_name("repro.py.tmpl").read_text())
     source = template.substitute(
         parameters="".join(f", {piece.names[node]}" for node in piece.inputs),

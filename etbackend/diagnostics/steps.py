@@ -18,7 +18,7 @@ from etbackend import _text, numerics
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend._ir.reference import Reference
-from etbackend.backend.device import INPUT_COUNT
+from etbackend.backend.device import OWN_SPECS
 from etbackend.backend.graph import Node, members
 from etbackend.compiling import read_graph
 from etbackend.diagnostics import narrowing, repro
@@ -247,7 +247,7 @@ class _Opened:
         partitioner = AutoTagPartitioner(
             backend,  # type: ignore[arg-type]
             ops=map(graphs.op_name, graphs.operators(inner.graph_module)),
-            compile_specs=[spec for spec in delegate.compile_specs if spec.key != INPUT_COUNT],
+            compile_specs=[spec for spec in delegate.compile_specs if spec.key not in OWN_SPECS],
             legalize=False,
         )
         manager = EdgeProgramManager({"forward": copy}, compile_config=exir.unchecked())

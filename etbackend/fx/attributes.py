@@ -65,6 +65,15 @@ def install(root: nn.Module, target: str, value: object, *, persistent: bool = T
         setattr(owner, field, value)
 
 
+def replace(read: Node, tensor: Tensor) -> None:
+    """Give a `get_attr` another tensor, as a parameter if it had one."""
+    root, target = read.graph.owning_module, str(read.target)
+    assert root is not None
+    if isinstance(old := fetch(root, target), nn.Parameter):
+        tensor = nn.Parameter(tensor, old.requires_grad)
+    install(root, target, tensor)
+
+
 def free_name(root: nn.Module, wanted: str) -> str:
     """Return `wanted`, changed as little as needed to be a new and valid target in `root`."""
     atoms = [UNQUOTABLE.sub("_", atom) or "_" for atom in wanted.split(".")]

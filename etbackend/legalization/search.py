@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta, tables
@@ -182,6 +183,8 @@ class Search:
             if not all(self._asker.holds(val.dtype, rank) for rank in ranks):
                 return True
         is_index = isinstance(val, Tensor) and not val.is_floating_point()
+        if self._in_integers and node.target is graphs.CAST:  # Zeros and ones, to multiply by.
+            is_index = is_index or node.all_input_nodes[0].meta["val"].dtype == torch.bool
         is_early = is_index and candidate.body.facts[node].role is Role.PRELUDE
         has_data = not all(fact.is_prelude for fact in call.operands.values())
         return is_early and has_data and not candidate.rule.is_authors

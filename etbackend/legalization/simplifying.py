@@ -155,8 +155,8 @@ def _constant_nodes(
     program: ExportedProgram, refusals: Refusals
 ) -> tuple[dict[fx.Node, Constant], set[fx.Node]]:
     """Return the constant nodes that need no weight, and those of them that have a refused part."""
-    stored, early = programs.stored(program), prelude.nodes(program)
-    known = {node: Constant.stored(entry) for node, entry in stored.items() if node in early}
+    early = prelude.nodes(program)
+    known = {node: each for node, each in constants.stored_in(program).items() if node in early}
     needs_help: set[fx.Node] = set()
     for node in graphs.host_nodes(program.graph_module):
         is_excluded = node in refusals and not meta.is_rewritable(refusals[node])

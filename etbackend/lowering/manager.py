@@ -125,9 +125,10 @@ def _refuse_shared_state(methods: Iterable[ExportedProgram]) -> None:
     held = [entry for program in methods for entry in programs.stored(program).values()]
     if names := [entry.name for entry in held if meta.SHARED_STATE in entry.node.meta]:
         raise EtBackendError(
-            f"The methods share state, such as {min(names)!r}, but a default ExecuTorch Module, as "
-            "on Android and iOS, gives each method its own copy. Merge the methods, or pass the "
-            "state in and out. If your application uses etbackend.runtime.load, or makes its "
+            f"The methods share state on the host, such as {min(names)!r}, but a default "
+            "ExecuTorch Module, as on Android and iOS, gives each method its own copy. Have a "
+            "backend with owns_state take all that reads and writes it, merge the methods, or pass "
+            "the state in and out. If your application uses etbackend.runtime.load, or makes its "
             "Module with share_memory_arenas=true and loads every method before it runs one, say "
             "so with shared_arenas=True, or --shared-arenas on the command line."
         )

@@ -14,9 +14,9 @@ from etbackend._compat import exir
 from etbackend._files import StrPath
 from etbackend.compiling import Compiler
 from etbackend.errors import EtBackendError
-from etbackend.lowering import capture, delegating, records, tracing
+from etbackend.lowering import capture, delegating, records, runtime_state, tracing
 from etbackend.lowering.manager import LoweredProgram
-from etbackend.partitioning.partitioner import backend_of
+from etbackend.partitioning.partitioner import backend_of, state_keeper_of
 from etbackend.passes import stages
 from etbackend.passes.author_passes import author_passes
 from etbackend.passes.runner import Method, run
@@ -84,13 +84,16 @@ def lower(
         for method in methods:
             if own := pick(passes, method.name):
                 run([author_passes(own)], [method])
-        run(stages.ON_EDGE, methods)
+        run(stages.ON_EDGE + stages.WHOLE_FILE, methods)
         edge = {method.name: method.program for method in methods}
         manager = EdgeProgramManager(edge, constants, exir.unchecked())
         exir.set_etrecord(manager, record)
         manager = delegating.delegate(manager, methods, compiler)
         validate(manager)
-        run(stages.AFTER_LOWERING + stages.KEEP_OLD_VALUES, methods)
+        keepers = filter(None, map(state_keeper_of, itertools.chain(*chains.values())))
+        sharing = [runtime_state.hand_over(list(keepers))]
+        run([*stages.AFTER_LOWERING, *sharing, *stages.KEEP_OLD_VALUES], methods)
+        exir.collect_named_data(manager)
         return LoweredProgram.of(manager, assumed)
 
 

@@ -47,6 +47,7 @@ class AutoTagPartitioner(Partitioner):
         keep_shared_on_host: Pass a tensor with readers in several places in at run time, for a
             backend that would otherwise embed a copy in each of its blobs.
         own_state: Whether a delegate keeps mutated buffers. By default, `Backend.owns_state`.
+            With False, the host also keeps those that methods share.
         legalize: Rewrite refused operators into accepted ones. By default, `Backend.legalize`,
             or whether there are `rewrites`.
         rewrites: Functions decorated with `@rewrite`, to try before the backend's and our own.
@@ -108,6 +109,7 @@ class AutoTagPartitioner(Partitioner):
             )
         default = bool(self.backend and self.backend.owns_state)
         self.own_state = default if own_state is None else own_state
+        self._leaves_state = own_state is False
 
     def as_target(self) -> Target:
         """Return what etbackend asks when it edits a graph for this partitioner."""
@@ -227,3 +229,12 @@ def backend_of(partitioner: object) -> Backend | None:
     """Return the `Backend` that a partitioner delegates to, also through a wrapper."""
     backend = getattr(getattr(partitioner, "inner", partitioner), "backend", None)
     return backend if isinstance(backend, Backend) else None
+
+
+def state_keeper_of(partitioner: object) -> Backend | None:
+    """Return that `Backend` if its runtime is to keep the state that methods share."""
+    backend, inner = backend_of(partitioner), getattr(partitioner, "inner", partitioner)
+    if not backend or not isinstance(inner, AutoTagPartitioner) or inner._leaves_state:
+        return None
+    shares = backend.owns_state if backend.shares_state is None else backend.shares_state
+    return backend if shares else None

@@ -10,6 +10,7 @@ from etbackend.passes import (
     mutations,
     names,
     refusing,
+    state,
     stored,
     strides,
     targeting,
@@ -64,6 +65,15 @@ ON_EDGE = stage(
     each_program(integers.mark_followers),
     each_program(mutations.copy_unsafe_results),
     each_program(verify, NOTHING),
+)
+
+# Under `lower`, no other method can join these.
+WHOLE_FILE = stage(
+    "EDGE",
+    all_methods(state.forget_scratch_buffers),
+    all_methods(state.hold_state_in_integers),
+    all_methods(integers.propagate_qdq, calls_author=True),
+    each_program(integers.mark_followers),
 )
 
 FOR_A_PARTITIONER = stage(
@@ -124,3 +134,4 @@ FOR_THE_HOST = stage(
 KEEP_OLD_VALUES = stage("EDGE", all_methods(stored.keep_old_values, TENSORS))
 STORE_VIEWS = stage("EDGE", each_program(stored.store_views), each_program(drop_unread_tensors))
 ZERO_UNWRITTEN = stage("EDGE", each_program(integers.zero_unwritten))
+MARK_SHARED_STATE = stage("EDGE", all_methods(mutations.mark_shared_state, NOTHING))

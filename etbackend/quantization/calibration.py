@@ -1,6 +1,7 @@
 """Running the calibration data, and refusing what no scale can come of."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,50 +12,64 @@ from etbackend import _progress
 from etbackend._ir import graphs, meta, programs
 from etbackend._ir.reference import Reference
 from etbackend.errors import EtBackendError, summary
-from etbackend.quantization import unfit
+from etbackend.quantization import sequences, unfit
 from etbackend.quantization.masks import Masks
+from etbackend.quantization.sequences import Call
 
 _FAINT = 0.5
 
-Inputs = Sequence[Any]
-"""Those of one call, flattened."""
 
-
-def survey(program: ExportedProgram, calls: Sequence[Inputs], masks: Masks) -> unfit.Seen:
-    """Make each call from the initial state. Return what was seen.
+def survey(
+    methods: Mapping[str, ExportedProgram], calls: Sequence[Call], masks: Mapping[str, Masks]
+) -> dict[str, unfit.Seen]:
+    """Make the calls, and return what was seen of each method.
 
     It marks each `sigmoid` and `tanh` whose steps are too fine for a rule that rounds near 1.
     """
-    seen, largest = unfit.Seen(program), dict[fx.Node, float]()
+    seen = {name: unfit.Seen(program) for name, program in methods.items()}
+    references = {name: Reference(program) for name, program in methods.items()}
+    largest, state = dict[fx.Node, float](), dict[str, Tensor]()
 
-    def observe(node: fx.Node, value: Any) -> Any:
-        value = masks.observe(node, value)
-        seen.observe(node, value)
+    def observe(method: str, node: fx.Node, value: Any) -> Any:
+        value = masks[method].observe(node, value)
+        seen[method].observe(node, value)
         if graphs.family(node) in ("sigmoid", "tanh") and value.numel():
             largest[node] = max(largest.get(node, 0.0), float(value.abs().max()))
         return value
 
-    run(lambda _, inputs: Reference(program)(inputs, observe), calls, "measuring sample")
+    def make(_: int, call: Call) -> None:
+        if call.is_first:
+            state.clear()
+        references[call.method].state = state
+        references[call.method](call.inputs, functools.partial(observe, call.method))
+
+    steps = max(len(program.graph.nodes) for program in methods.values())
+    run(make, calls, "measuring sample", sequences.thinned(calls, steps))
     for node in (node for node, size in largest.items() if size < _FAINT):
         meta.FAINT.put(node)
     return seen
 
 
-def run(function: Callable[[int, Inputs], object], calls: Sequence[Inputs], doing: str) -> None:
-    """Give a function the number and the inputs of every call."""
-    for number, inputs in enumerate(calls):
+def run(
+    function: Callable[[int, Call], object],
+    calls: Sequence[Call],
+    doing: str,
+    numbers: Sequence[int] | None = None,
+) -> None:
+    """Give a function each call with its number, or only the calls that have these."""
+    for number in range(len(calls)) if numbers is None else numbers:
         _progress.report(f"{doing} {number + 1} of {len(calls)}")
         try:
             with torch.no_grad():
-                function(number, inputs)
+                function(number, calls[number])
         except Exception as error:
             raise EtBackendError(
-                f"The model fails on calibration call {number} ({summary(error)}). Give inputs "
-                "that it can run."
+                f"The model fails on calibration {sequences.place_of(number, calls)} "
+                f"({summary(error)}). Give inputs that it can run."
             ) from error
 
 
-def refuse_zeros(calls: Sequence[Inputs], chosen: ExportedProgram) -> None:
+def refuse_zeros(calls: Sequence[Sequence[Any]], chosen: ExportedProgram) -> None:
     """Raise if an operator would get a scale from inputs that are zeros in every sample."""
     inputs = programs.user_inputs(chosen)
     columns = dict(zip(inputs, zip(*calls, strict=True), strict=True))

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import networkx
 import torch
 from executorch.exir.backend.partitioner import Partitioner
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import exir
@@ -18,7 +18,7 @@ from etbackend._ir.traits import Trait
 from etbackend.backend.base import Backend, instance
 from etbackend.backend.graph import Node
 from etbackend.backend.rules import Rules
-from etbackend.backend.schemes import Scheme
+from etbackend.backend.schemes import Scheme, plain
 from etbackend.backend.views import Views
 from etbackend.errors import EtBackendError, warn
 from etbackend.forms.integers import encodings
@@ -126,8 +126,8 @@ def plan_by_name(
     return {node.name: each for node, each in plan_in(chosen).items()}
 
 
-def warn_if_empty(chosen: ExportedProgram) -> None:
-    operators = graphs.operators(chosen.graph_module)
+def warn_if_empty(chosen: Iterable[ExportedProgram]) -> None:
+    operators = [node for each in chosen for node in graphs.operators(each.graph_module)]
     if not any(meta.CHOSEN in node.meta for node in operators):
         reasons = Counter(filter(None, map(meta.why_in_float, operators))).most_common(1)
         why = f" The commonest reason for an operator is that {reasons[0][0]}." if reasons else ""
@@ -136,13 +136,19 @@ def warn_if_empty(chosen: ExportedProgram) -> None:
         warn(f"Nothing was quantized.{why}")
 
 
-def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
-    """Return a module of ATen operators, with state of its own, that is called as `like` is."""
+def as_module(
+    edge: ExportedProgram, like: ExportedProgram, state: dict[str, Tensor]
+) -> fx.GraphModule:
+    """Return a module of ATen operators that is called as `like` is.
+
+    Args:
+        state: The copies of the model's buffers, by name. It gains those that are missing.
+    """
     program = programs.copy_program(edge)
     for entry in programs.stored(program).values():
-        if entry.mutated:
+        if entry.is_state:
             copy = standing_for(source_of(entry.tensor), tensors.copy(entry.tensor))
-            programs.replace_tensor(program, entry, copy)
+            programs.replace_tensor(program, entry, state.setdefault(entry.name, copy))
     exir.relabel(program, like)
     module = program.module(check_guards=False)
     first: dict[object, fx.Node] = {}
@@ -151,16 +157,16 @@ def as_module(edge: ExportedProgram, like: ExportedProgram) -> fx.GraphModule:
         if first.setdefault(node.target, node) is not node:
             node.replace_all_uses_with(first[node.target])
             module.graph.erase_node(node)
-    _show_state(module)
+    _show_state(module, state.values())
     control_flow.hide(module)
     return module
 
 
-def _show_state(module: fx.GraphModule) -> None:
+def _show_state(module: fx.GraphModule, buffers: Iterable[Tensor]) -> None:
     """torchao takes state for a constant if it is in a list, as the index of `table[step]` is."""
-    for write in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        state = write.all_input_nodes[0]
-        for reader in list(state.users) if state.op == "get_attr" else ():
+    held = set(map(tensors.identity, buffers))
+    for state, tensor in graphs.tensor_attributes(module).items():
+        for reader in list(state.users) if tensors.identity(tensor) in held else ():
             is_rounded = meta.CHOSEN in reader.meta and graphs.is_float(state)
             if not is_rounded and not any(arg is state for arg in reader.args):
                 reader.replace_input_with(
@@ -171,7 +177,7 @@ def _show_state(module: fx.GraphModule) -> None:
 def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) -> dict[str, str]:
     """Return the operators that `lower` would find refused, now that `result` has their scales."""
     if mutation.written(result.graph):
-        program = on_edge(result, request).program
+        program = on_edge({"forward": result}, request)[0].program
     else:  # It was made of `edge`, so `to_edge` would take long to change nothing.
         exir.relabel(program := programs.copy_program(result), like=edge)
     outline = request.target.plan(prepare(program, request.partitioner), is_final=True)
@@ -186,10 +192,11 @@ def not_taken(result: ExportedProgram, edge: ExportedProgram, request: Request) 
     return found
 
 
-def on_edge(program: ExportedProgram, request: Request) -> Method:
-    method = Method(programs.copy_program(program), partitioners=[request.partitioner])
-    run(stages.AFTER_EXPORT + stages.BEFORE_DECOMPOSITION + stages.TO_EDGE, [method])
-    return method
+def on_edge(given: Mapping[str, ExportedProgram], request: Request) -> list[Method]:
+    copies = {name: programs.copy_program(program) for name, program in given.items()}
+    methods = [Method(program, name, [request.partitioner]) for name, program in copies.items()]
+    run(stages.AFTER_EXPORT + stages.BEFORE_DECOMPOSITION + stages.TO_EDGE, methods)
+    return methods
 
 
 def _in_integers(outline: Outline) -> list[Node]:
@@ -217,7 +224,7 @@ def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[
     if prefer is None:
         return {}
     preferred = dict(prefer) if isinstance(prefer, Mapping) else {"": prefer}
-    declared = [replace(each, shares_scale=False, fixed_output=None) for each in schemes]
+    declared = list(map(plain, schemes))
     selecting.checked("prefer", preferred)
     for scheme in preferred.values():
         if not isinstance(scheme, Scheme):

@@ -1,7 +1,7 @@
 """Writes scales into a module, as torchao's quantizes and dequantizes."""
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torchao.quantization.pt2e.prepare import prepare
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
@@ -27,10 +27,8 @@ def converted(module: fx.GraphModule, scales: Scales, divisors: Tensors) -> fx.G
             meta.SCHEME.remove(node)
             meta.leave_in_float(node, joins.REASON)
     for node, tensor in scales.tensors.items():
-        if (old := graphs.attribute(node)).data_ptr() != tensor.data_ptr():
-            is_parameter = isinstance(old, nn.Parameter)
-            new = nn.Parameter(tensor, old.requires_grad) if is_parameter else tensor
-            attributes.install(module, str(node.target), new)
+        if graphs.attribute(node).data_ptr() != tensor.data_ptr():
+            attributes.replace(node, tensor)
     for node, sizes in divisors.items():
         meta.DIVISORS.put(graphs.producer(node), sizes.tolist())
     has_table = bool(tied_lookups(module, plan))

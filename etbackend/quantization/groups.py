@@ -1,6 +1,7 @@
 """Which tensors have one scale, and what is known of its range."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -9,7 +10,7 @@ from etbackend._ir import graphs, meta, traits
 from etbackend._ir.spans import Span
 from etbackend._ir.traits import Trait
 from etbackend.backend.schemes import Integers, Scheme
-from etbackend.quantization import flatness
+from etbackend.quantization import flatness, twins
 
 Operand = tuple[fx.Node, fx.Node]
 """A value, and its reader."""
@@ -25,6 +26,7 @@ class Group:
     fixed: tuple[float, int] | None = None
     places: list[Place] = field(default_factory=list)
     known: list[Span] = field(default_factory=list)
+    merged_into: "Group | None" = None
 
     @property
     def results(self) -> list[fx.Node]:
@@ -57,7 +59,7 @@ class Groups:
         """Add the unit that ends in the operator `last`."""
         integers = scheme.activations
         assert integers is not None
-        found = {x: self._of_value.setdefault((x[0], integers), Group(integers)) for x in operands}
+        found = {x: self._of(x[0], integers) for x in operands}
         shared = self._merged(list(found.values()), integers) if scheme.shares_scale else None
         masks = {} if shared else {x: found.pop(x) for x in operands if _is_a_mask(x)}
         for place, group in found.items():
@@ -71,6 +73,14 @@ class Groups:
             group = shared or Group(integers, scheme.fixed_output)
             self._of_value[result, integers] = group
             self._add(result, group)
+
+    def tie(self, places: Iterable[Place]) -> None:
+        """Give these one scale, as far as their integers and their fixed scales allow."""
+        by_integers = defaultdict(list)
+        for group in filter(None, map(self.of_place.get, places)):
+            by_integers[group.integers].append(group)
+        for integers, groups in by_integers.items():
+            self._merged(groups, integers)
 
     def covered(self, group: Group) -> tuple[Group, float] | None:
         """Return the group whose range this one must take in, and how many times."""
@@ -87,8 +97,10 @@ class Groups:
         if group.fixed or not all(readers.issuperset(node.users) for node in group.results):
             return None
         moves = {node for node in readers if traits.has(node, Trait.MOVEMENT | Trait.JOIN)}
-        reader, *others = readers - (moves & set(group.results)) or [None]
-        if not reader or others or self.of_place.get(reader, group) is group:
+        functions = sorted(readers - (moves & set(group.results)))
+        if len(twins.sets_of(functions)) != 1:
+            return None
+        if self.of_place.get(reader := functions[0], group) is group:
             return None
         return reader if flatness.is_a_function(reader) else None
 
@@ -123,13 +135,19 @@ class Groups:
         if len({group.fixed for group in groups}) == 1 and groups[0].fixed:
             return groups[0]
         free = [group for group in dict.fromkeys(groups) if not group.fixed]
-        if len(free) == 1:
-            return free[0]
-        merged = Group(integers)
-        for place in (place for group in free for place in group.places):
-            self._add(place, merged)
-        self._of_value |= {key: merged for key, group in self._of_value.items() if group in free}
+        merged = max(free, key=lambda group: len(group.places), default=Group(integers))
+        for group in (group for group in free if group is not merged):
+            for place in group.places:
+                self._add(place, merged)
+            merged.known += group.known
+            group.merged_into = merged
         return merged
+
+    def _of(self, value: fx.Node, integers: Integers) -> Group:
+        group = self._of_value.setdefault((value, integers), Group(integers))
+        while group.merged_into:
+            group = group.merged_into
+        return group
 
 
 def _is_a_mask(operand: Operand) -> bool:

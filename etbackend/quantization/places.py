@@ -8,13 +8,14 @@ from typing import NamedTuple
 from torch import fx
 
 from etbackend._compat import pytree
-from etbackend._ir import binding, graphs, meta
+from etbackend._ir import binding, graphs, meta, traits
 from etbackend._ir.integers import Quantization
 from etbackend.backend.schemes import Integers, Scheme
 from etbackend.backend.views import describe
 from etbackend.forms import fitting, qdq
 from etbackend.forms.form import Encoding
-from etbackend.quantization.groups import Group, Groups, Operand
+from etbackend.quantization import twins
+from etbackend.quantization.groups import Group, Groups, Operand, Place
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Places:
             if chosen.is_last and chosen.scheme.is_static:
                 operands = list(dict.fromkeys(entering[node]))
                 self.groups.add_unit(node, chosen.scheme, operands, results_of(node))
+        for places in same_scale(plan):
+            self.groups.tie(places)
         for (_, node), weight in self.weights.items():
             args = binding.arguments(node)
             for name, bias in plan[node].encodings.items():
@@ -77,6 +80,25 @@ class Places:
                 ):
                     group = self.groups.of_place[args[bias.operand], node]
                     self.biases[weight].append((args[name], group))
+
+
+def same_scale(plan: Plan) -> Iterator[list[Place]]:
+    """Yield the like places of twins, and those at which each buffer is read and written."""
+    for nodes in twins.sets_of(sorted(plan)).values():
+        if nodes[1:]:
+            each = ([*results_of(n), *((x, n) for _, x in _operands(n))] for n in nodes)
+            yield from map(list, zip(*each, strict=False))
+    read = {x for node in plan for x in node.all_input_nodes if x.op == "get_attr"}
+    for state in sorted(read):
+        writes = [user for user in state.users if graphs.family(user) == "copy_"]
+        if written := [_before_copies(x.all_input_nodes[-1]) for x in writes if x.args[0] is state]:
+            yield [*written, *((state, reader) for reader in state.users)]
+
+
+def _before_copies(node: fx.Node) -> fx.Node:
+    while traits.has(node, traits.Trait.COPY) or graphs.family(node) == "copy":
+        node = node.all_input_nodes[-1]
+    return node
 
 
 def plan_in(module: fx.GraphModule) -> Plan:

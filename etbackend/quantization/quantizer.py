@@ -58,10 +58,10 @@ class Quantizer(ao.Quantizer):
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         """Return the model in the operators that the backend takes."""
         aten = training.export_for_inference(model)
-        edge = Preparation(aten, self.request).legalized()
+        edge = Preparation({"forward": aten}, self.request).legalized()["forward"]
         chosen = choosing.choose(edge, self.request.target, {})
-        choosing.warn_if_empty(chosen)
-        module = training.trainable(choosing.as_module(chosen, aten), chosen, model)
+        choosing.warn_if_empty([chosen])
+        module = training.trainable(choosing.as_module(chosen, aten, {}), chosen, model)
         sharing.note_constants(module, aten)
         return module
 

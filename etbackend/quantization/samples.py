@@ -23,23 +23,15 @@ def calls_in(calibration: Any, example: Call, program: ExportedProgram) -> list[
     """Return the samples as calls, each with a batch of the program's own size."""
     if isinstance(calibration, Tensor | np.ndarray | Mapping):
         calibration = [calibration]
-    if isinstance(calibration, str | bytes) or not _can_iterate(calibration):
+    if isinstance(calibration, str | bytes) or not can_iterate(calibration):
         raise EtBackendError(
             f"`calibration` is a {type(calibration).__name__}. Give an iterable of argument "
             "tuples, such as [(x,) for x in samples], or one large batch."
         )
-    wanted, structure = programs.input_vals(program), pytree.tree_structure(example)
-    for index, given in enumerate(pytree.tree_leaves(example)):
-        is_float = isinstance(given, Tensor) and given.is_floating_point()
-        if is_float and not wanted[index].is_floating_point():  # It was given `integer_io`.
-            wanted[index] = wanted[index].float()
-    names = program.module_call_graph[0].signature.forward_arg_names or ()
-    samples = []
+    structure, samples = pytree.tree_structure(example), []
     for number, sample in enumerate(calibration):
         _progress.report(f"reading sample {number + 1}")
-        given = _leaves(sample, example, names[: len(example[0])], number)
-        places = (f"Input {index} of calibration sample {number}" for index in range(len(given)))
-        samples.append(list(map(_Input, given, wanted, places)))
+        samples.append(_inputs(sample, example, program, f"sample {number}"))
     calls = [structure.unflatten(x) for inputs in _joined(samples) for x in _batches(inputs)]
     if not calls:
         raise EtBackendError(
@@ -49,11 +41,32 @@ def calls_in(calibration: Any, example: Call, program: ExportedProgram) -> list[
     return calls
 
 
-def _can_iterate(value: object) -> bool:
+def one_call(sample: Any, example: Call, program: ExportedProgram, place: str) -> Call:
+    """Return a step of a sequence. It is never split or filled up, since it moves the state on."""
+    inputs = _inputs(sample, example, program, place)
+    for each in inputs:
+        if each.batches is not None:
+            raise each.misfit()
+    return pytree.tree_structure(example).unflatten([each.piece(0) for each in inputs])
+
+
+def _inputs(sample: Any, example: Call, program: ExportedProgram, place: str) -> list["_Input"]:
+    wanted = programs.input_vals(program)
+    for index, given in enumerate(pytree.tree_leaves(example)):
+        is_float = isinstance(given, Tensor) and given.is_floating_point()
+        if is_float and not wanted[index].is_floating_point():  # It was given `integer_io`.
+            wanted[index] = wanted[index].float()
+    names = program.module_call_graph[0].signature.forward_arg_names or ()
+    leaves = _leaves(sample, example, names[: len(example[0])], place)
+    places = (f"Input {index} of calibration {place}" for index in range(len(leaves)))
+    return list(map(_Input, leaves, wanted, places))
+
+
+def can_iterate(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")  # As a Dataset has.
 
 
-def _leaves(sample: Any, example: Call, names: Sequence[str], number: int) -> list[Any]:
+def _leaves(sample: Any, example: Call, names: Sequence[str], place: str) -> list[Any]:
     """Return a sample's inputs in the order of the example's, by the first reading that fits."""
     for args, given in _readings(sample, names, [*example[1]]):
         if given.keys() <= example[1].keys():
@@ -62,7 +75,7 @@ def _leaves(sample: Any, example: Call, names: Sequence[str], number: int) -> li
                 return leaves
     keys = f": it has the keys {list(sample)}" if isinstance(sample, Mapping) else ""
     raise EtBackendError(
-        f"Calibration sample {number} is not like the example inputs{keys}. Give a tuple of "
+        f"Calibration {place} is not like the example inputs{keys}. Give a tuple of "
         f"{_text.count(len(example[0]), 'input')}, or a dict of "
         f"{', '.join([*names, *example[1]])}, without any labels."
     )

@@ -1,6 +1,7 @@
 """From the ranges that were seen to the scale of every place."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -39,9 +40,36 @@ class Grid(NamedTuple):
 class RoundedWeight(NamedTuple):
     """A weight that is not simply rounded to the nearest, with the ranges of its rounding."""
 
-    values: Tensor
+    integers: Tensor
+    form: Quantization
     low: Tensor
     high: Tensor
+
+    def values(self) -> Tensor:
+        scale, zero_point = self.form.spread(self.integers.dim())
+        return self.integers.float().sub_(zero_point).mul_(scale)
+
+
+class Computed(Mapping[fx.Node, Tensor]):
+    """Stored tensors, of which some are computed whenever they are wanted.
+
+    A large model has no room for each version of its weights. Make a dict of it for many runs.
+    """
+
+    def __init__(self, base: Tensors, makers: Mapping[fx.Node, Callable[[], Tensor]]) -> None:
+        self._base, self._makers = base, makers
+
+    def __getitem__(self, node: fx.Node) -> Tensor:
+        return self._makers[node]() if node in self._makers else self._base[node]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._base
+
+    def __iter__(self) -> Iterator[fx.Node]:
+        return iter(self._base)
+
+    def __len__(self) -> int:
+        return len(self._base)
 
 
 @dataclass(frozen=True)
@@ -62,19 +90,19 @@ class Scales:
         tensors: Tensors,
         rounded: Mapping[Weight, RoundedWeight],
     ) -> "Scales":
-        grids, weights, stored = _grids(places.groups, extent), {}, dict(tensors)
+        grids, weights, makers = _grids(places.groups, extent), {}, {}
         for weight in dict.fromkeys(places.weights.values()):
             form, is_symmetric = weight.form, weight.encoding.integers.symmetric
             if weight in rounded:
-                stored[weight.node], low, high = rounded[weight]
+                makers[weight.node], (*_, low, high) = rounded[weight].values, rounded[weight]
             else:
                 low, high = weight_scales.ranges(tensors[weight.node], form)
             biases = [(tensors[bias], grids[group].scale) for bias, group in places.biases[weight]]
             weights[weight] = weight_scales.spanning(form, is_symmetric, low, high, biases)
-        return cls(places, grids, weights, stored)
+        return cls(places, grids, weights, Computed(tensors, makers))
 
     def with_tensors(self, changed: Tensors) -> "Scales":
-        return replace(self, tensors={**self.tensors, **changed})
+        return replace(self, tensors=ChainMap(changed, self.tensors))  # type: ignore[arg-type]
 
 
 def observers_for(groups: Groups, kind: Any) -> dict[Group, observers.Made]:

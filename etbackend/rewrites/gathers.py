@@ -10,6 +10,7 @@ from torch import Tensor
 
 from etbackend import _compat
 from etbackend._compat import exir
+from etbackend._ir.spans import Span
 from etbackend._ir.tensors import inverse
 from etbackend.rewrites.rule import ANY, require, rule
 from etbackend.rewrites.tools import (
@@ -20,6 +21,7 @@ from etbackend.rewrites.tools import (
     is_known,
     part,
     resized,
+    spanning,
     static,
     with_rank,
 )
@@ -156,13 +158,32 @@ def diagonal_as_lookup(x: Tensor, offset: int, first: int, second: int) -> Tenso
 @rule("index_put.default", dtypes=ANY)
 def put_as_lookup(x: Tensor, indices: Indices, values: Tensor) -> Tensor:
     """`index_select` on the operand and the values joined, for one index. A KV cache needs it."""
+    dim, new, sources = _put_along_one_axis(x, indices, values)
+    return torch.cat([x, new], dim).index_select(dim, sources)
+
+
+@rule("index_put.default", dtypes=(torch.float32,), in_integers=True)
+def put_as_product(x: Tensor, indices: Indices, values: Tensor) -> Tensor:
+    """Products with zeros and ones from the host, and their sum, for a chip with no lookup."""
+    dim, new, sources = _put_along_one_axis(x, indices, values)
+    (outer, size, inner), count = around(x, dim), new.shape[dim]
+    static(outer, size, count)
+    places = sources[None, :, None]
+    is_kept, is_hit = places < size, places == torch.arange(size, size + count).repeat(outer, 1, 1)
+    keeps, hits = (spanning(each.to(x.dtype), Span(high=1)) for each in (is_kept, is_hit))
+    kept = spanning(x.reshape(outer, size, inner) * keeps, Span(times_operand=1))
+    return (kept + hits.bmm(new.reshape(outer, count, inner))).reshape(x.shape)
+
+
+def _put_along_one_axis(x: Tensor, indices: Indices, values: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Return the axis, the values in full, and where each slice comes from if those follow `x`."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     require(len(given) == 1 and values.dtype == x.dtype)
     dim, index = given.popitem()
     require(index.dim() == 1 and index.dtype in (torch.int32, torch.int64))
-    joined = torch.cat([x, values.expand(resized(x.shape, dim, index.shape[0]))], dim)
-    old, new = torch.arange(x.shape[dim]), torch.arange(x.shape[dim], joined.shape[dim])
-    return joined.index_select(dim, old.index_put([index], new))
+    size, count = x.shape[dim], index.shape[0]
+    sources = torch.arange(size).index_put([index], torch.arange(size, size + count))
+    return dim, values.expand(resized(x.shape, dim, count)), sources
 
 
 @rule("slice_scatter.default", dtypes=ANY)

@@ -17,7 +17,7 @@
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 
-#include "native_sdk/etbackend/guard.h"
+#include "native_sdk/etbackend/shared_state.h"
 
 // From Python's stable ABI, declared here so that its headers need not be installed.
 extern "C" {
@@ -31,6 +31,7 @@ void PyEval_RestoreThread(void*);
 }
 
 using namespace executorch::runtime;
+using etbackend::runtime_core::SharedState;
 
 namespace {
 
@@ -56,6 +57,7 @@ struct Delegate {
   const NamedDataMap* named_data = nullptr;
   std::map<std::string, FreeableBuffer> weights;
   std::vector<BackendOption> options;  // Every one that a native backend declares.
+  SharedState::Holder shared;          // A native backend keeps its own.
 };
 
 using OptionText = std::array<char, kMaxOptionValueLength>;
@@ -256,7 +258,10 @@ class Switchboard final : public BackendInterface {
     if (error != Error::Ok) return error;
     if (!delegate->native) {
       blob->Free();
-      return delegate.release();
+      const Error joined = shared_.join(delegate->shared, context, specs, report);
+      if (joined == Error::Ok) return delegate.release();
+      destroy(delegate.release());
+      return joined;
     }
     BackendInitContext with_options(context.get_runtime_allocator(), context.event_tracer(),
                                     context.get_method_name(), context.get_named_data_map(),
@@ -274,19 +279,22 @@ class Switchboard final : public BackendInterface {
       WithoutGil unlocked(delegate->releases_gil);
       return delegate->native->execute(context, delegate->handle, values);
     }
-    return with_python([&] {
-      auto arguments = std::make_unique<Argument[]>(values.size());
-      for (size_t i = 0; i < values.size(); ++i) describe(values[i], arguments[i]);
-      bool succeeded = false;
-      python.execute(delegate->handle, arguments.get(), values.size(), context.event_tracer(),
-                     &succeeded);
-      return succeeded ? Error::Ok : Error::Internal;
+    return SharedState::execute(delegate->shared, values, [&](Span<EValue*> all) {
+      return with_python([&] {
+        auto arguments = std::make_unique<Argument[]>(all.size());
+        for (size_t i = 0; i < all.size(); ++i) describe(all[i], arguments[i]);
+        bool succeeded = false;
+        python.execute(delegate->handle, arguments.get(), all.size(), context.event_tracer(),
+                       &succeeded);
+        return succeeded ? Error::Ok : Error::Internal;
+      });
     });
   }
 
   void destroy(DelegateHandle* handle) const override {
     std::unique_ptr<Delegate> delegate(static_cast<Delegate*>(handle));
     if (!delegate) return;
+    shared_.leave(delegate->shared);
     if (delegate->native) {
       delegate->native->destroy(delegate->handle);
     } else if (python_is_alive) {
@@ -296,6 +304,9 @@ class Switchboard final : public BackendInterface {
       PyGILState_Release(state);
     }
   }
+
+ private:
+  mutable SharedState shared_;
 };
 
 }  // namespace

@@ -332,6 +332,7 @@ def _load_python(backend: Backend, loading: _Loading, values: options.Options) -
         for spec in loading.specs[: loading.spec_count]
     }
     input_count = int(specs.pop(device.INPUT_COUNT, -1))
+    specs.pop(device.SHARED_STATE, None)
     context = LoadContext(MappingProxyType(specs), MappingProxyType(values))
     # A program that this `load` loads in turn does not get our caller's options.
     with threads.in_callback(), options.loading_with({}):

@@ -34,6 +34,7 @@ class SampleBackend(Backend):
         owns_state: Keep mutated buffers, such as a KV cache, inside the delegate.
     """
 
+    shares_state = True
     native_sources = (*LOADER, *sorted(Path(__file__).with_name("native").glob("*.cpp")))
 
     def __init__(self, *, owns_state: bool = False) -> None:

@@ -1,13 +1,12 @@
 """Bias correction: each layer's bias takes up the mean error of all the rounding before it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
 
 from etbackend.quantization.accuracy.layers import Layer, layer_at
-from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample
+from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample, in_step
 from etbackend.quantization.places import Plan
 from etbackend.quantization.scales import Tensors
 
@@ -20,30 +19,25 @@ def correctable(net: Net, plan: Plan) -> dict[fx.Node, Layer]:
 class BiasCorrection:
     def __init__(self, net: Net, plan: Plan, stored: Tensors, samples: Sequence[Sample]) -> None:
         self._net, self._samples, self._layers = net, samples, correctable(net, plan)
-        self._means: dict[fx.Node, Tensor | int] = defaultdict(int)
-        for sample in samples:
-            run = Run(net, stored, sample)
-            for node in filter(self._layers.__contains__, run.steps()):
-                self._means[node] += self._mean(node, run.values[node])
+        runs = [Run(net, stored, sample) for sample in samples]
+        self._means = list(map(self._mean, in_step(runs, self._layers)))
 
     def __call__(self, rounding: Rounding) -> dict[fx.Node, Tensor]:
         """Return the new biases. The samples run in step, so each layer sees those before it."""
         runs, biases = [RoundedRun(self._net, rounding, each) for each in self._samples], {}
-        for node in self._net.steps:
-            results = [run.compute(node) for run in runs]
-            if (layer := self._layers.get(node)) and layer.bias:
-                error = sum(self._mean(node, result) for result in results) - self._means[node]
-                biases[layer.bias] = rounding.tensors[layer.bias] - error
-                for result in results:
-                    result.movedim(layer.axis, -1).sub_(error)
-            for run in reversed(runs):
-                run.keep(node, results.pop())
-                run.release(node)
+        for stopped, wanted in zip(in_step(runs, self._layers), self._means, strict=True):
+            error = self._mean(stopped) - wanted
+            for run, node in stopped.items():
+                run.values[node].movedim(self._layers[node].axis, -1).sub_(error)
+            if bias := self._layers[node].bias:
+                biases[bias] = rounding.tensors[bias] - error
         return biases
 
-    def _mean(self, node: fx.Node, x: Tensor) -> Tensor:
-        """Return one sample's share of each channel's mean."""
-        axis = self._layers[node].axis % x.dim()
-        others = [dim for dim in range(x.dim()) if dim != axis]
-        mean = torch.mean(x, others) if others else x
-        return mean.nan_to_num(0, 0, 0) / len(self._samples)
+    def _mean(self, stopped: Mapping[Run, fx.Node]) -> Tensor:
+        """Return each channel's mean over the samples."""
+        means = []
+        for run, node in stopped.items():
+            x = run.values[node]
+            others = [dim for dim in range(x.dim()) if dim != self._layers[node].axis % x.dim()]
+            means.append((x.mean(others) if others else x).nan_to_num(0, 0, 0))
+        return torch.stack(means).mean(0)

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from etbackend._ir import binding, graphs, traits
 from etbackend._ir.traits import Trait
+from etbackend.quantization import twins
 from etbackend.quantization.accuracy.layers import Layer, layer_at
 from etbackend.quantization.accuracy.points import Points
 from etbackend.quantization.accuracy.running import Net
@@ -47,24 +48,35 @@ def stretches(net: Net, plan: Plan, points: Points) -> list[Stretch]:
 
 def _grow(stretch: Stretch, net: Net) -> bool:
     """Take in all that must be scaled with it. Return whether all of that can be."""
-    waiting = list(stretch.axes.items())
+    waiting, users = list(stretch.axes.items()), set[tuple[object, ...]]()
+
+    def take(
+        user: fx.Node, value: fx.Node, constants: list[tuple[fx.Node, Spread]]
+    ) -> list[tuple[fx.Node, int | None]]:
+        """Note an operator's constants once for all its twins, and return their `value`s."""
+        alike, index = net.twins.get(twins.key(user), [user]), _near(user).index(value)
+        if (key := (twins.key(user), index, constants[0][0])) not in users:
+            users.add(key)
+            stretch.constants += constants
+        return [(_near(twin)[index], stretch.axes[value]) for twin in alike]
+
     for node, axis in waiting:
         if not graphs.is_float(node) or not isinstance(_size(node, axis), int):
             return False
         joining: list[tuple[fx.Node, int | None]] = []
         if made := _making(node, axis):
-            stretch.constants += made
+            joining += take(node, node, made)
         elif carried := _carried(node):
             for x in carried:
                 if x.op == "get_attr" and _has_only_channels(x, axis, node):
-                    stretch.constants.append((x, _dividing(axis)))
+                    joining += take(node, node, [(x, _dividing(axis))])
                 else:
                     joining.append((x, _before(node, x, axis)))
         else:
             return False
         for reader in (user for user in node.users if graphs.family(user) != "sym_size"):
             if read := _reading(reader, node, axis):
-                stretch.constants.append(read)
+                joining += take(reader, node, [read])
             elif node in _carried(reader):
                 joining.append((reader, _after(reader, node, axis)))
             else:
@@ -76,6 +88,10 @@ def _grow(stretch: Stretch, net: Net) -> bool:
                 stretch.axes[other] = its
                 waiting.append((other, its))
     return all(net.is_own(node) for node, _ in stretch.constants)
+
+
+def _near(node: fx.Node) -> list[fx.Node]:
+    return [node, *node.all_input_nodes]
 
 
 def _making(node: fx.Node, axis: int) -> list[tuple[fx.Node, Spread]]:

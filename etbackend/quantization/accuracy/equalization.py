@@ -17,7 +17,7 @@ from etbackend.quantization import weight_scales
 from etbackend.quantization.accuracy.channels import Spread, Stretch
 from etbackend.quantization.accuracy.sensitivity import Sensitivity
 from etbackend.quantization.places import Places
-from etbackend.quantization.scales import Tensors
+from etbackend.quantization.scales import Computed, Tensors
 
 _UNSEEN = 1 / 8  # Of its size before a `relu`, which a channel that seems dead may yet reach.
 _LEAST_SIZE, _LEAST_WORTH = 1e-5, 1e-3  # Of a channel, over the largest and over the mean.
@@ -47,6 +47,9 @@ def equalize(
     def factor(node: fx.Node) -> Tensor:
         return functools.reduce(torch.mul, (spread(chosen[each]) for each, spread in meeting[node]))
 
+    def scaled(node: fx.Node) -> Tensor:
+        return stored[node] * factor(node)
+
     def noise(stretch: Stretch, sizes: Tensor) -> float:
         chosen[stretch] = sizes
         constants = (
@@ -61,13 +64,13 @@ def equalize(
         best = noises.index(min(noises)) if min(noises) < _WORTH_IT * noises[0] else 0
         chosen[stretch], gains[stretch] = options[stretch][best], noises[0] - noises[best]
     changed = list(filter(gains.get, seen))
-    tensors = {x: stored[x] * factor(x) for each in changed for x, _ in each.constants}
+    makers = {x: functools.partial(scaled, x) for each in changed for x, _ in each.constants}
     divisors = {
         node: chosen[each].view(-1, *[1] * (-1 - axis))
         for each in changed
         for node, axis in each.axes.items()
     }
-    return Equalized({**stored, **tensors}, divisors, sum(gains.values()))
+    return Equalized(Computed(stored, makers), divisors, sum(gains.values()))
 
 
 def _candidates(stretch: Stretch, places: Places, known: Sensitivity) -> list[Tensor]:

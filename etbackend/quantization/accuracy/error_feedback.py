@@ -13,22 +13,36 @@ from torch import Tensor, fx
 from etbackend import _progress
 from etbackend._ir import binding, graphs, traits
 from etbackend._ir.integers import Quantization
-from etbackend.quantization import weight_scales
+from etbackend.quantization import twins, weight_scales
 from etbackend.quantization.accuracy.layers import Layer, layer_at
-from etbackend.quantization.accuracy.running import Net, Run, Sample
+from etbackend.quantization.accuracy.running import Net, Run, Sample, in_step
 from etbackend.quantization.places import Places, Weight
 from etbackend.quantization.scales import RoundedWeight, Tensors
 
 _ROWS, _ROWS_FOR_A_TAP = 1024, 6  # Of a layer's inputs to look at, if there are more.
 _MOST_TAPS, _MOST_NUMBERS = 8192, 2**26  # The memory grows as the square of the taps.
 _BLOCK = 64  # Taps whose errors reach the later ones in one product.
+_OUTPUTS = 4096  # Channels that are rounded at a time.
 _FEW_BITS, _SHRUNK = 6, (1, 0.94, 0.88, 0.82, 0.76, 0.7, 0.62, 0.54)  # Shares of a range to try.
 
 
-def roundable(net: Net, places: Places) -> dict[Weight, Layer]:
-    layers = {weight: layer_at(node) for (_, node), weight in places.weights.items()}
-    own = {weight: layer for weight, layer in layers.items() if layer and net.is_own(weight.node)}
-    return {weight: layer for weight, layer in own.items() if _is_plain(layer)}
+def roundable(net: Net, places: Places) -> dict[Weight, list[Layer]]:
+    """Return the weights with their layers, which are twins."""
+    found = {}
+    for weight in dict.fromkeys(places.weights.values()):
+        readers = list(weight.node.users)
+        layers = list(filter(None, map(layer_at, readers)))
+        is_tied_table = all(layer_at(x) or graphs.family(x) == "embedding" for x in readers)
+        # Its lookups lose a little by it, which with few bits is far less than the layer gains.
+        may_change = net.is_own(weight.node) or (
+            is_tied_table
+            and weight.encoding.integers.bits <= _FEW_BITS
+            and len(twins.sets_of(layer.node for layer in layers)) == 1
+        )
+        is_alike = all(places.weights.get((weight.node, x)) == weight for x in readers)
+        if layers and may_change and is_alike and all(map(_is_plain, layers)):
+            found[weight] = layers
+    return found
 
 
 def _is_plain(layer: Layer) -> bool:
@@ -40,24 +54,21 @@ def _is_plain(layer: Layer) -> bool:
 
 
 def round_weights(
-    net: Net, layers: dict[Weight, Layer], stored: Tensors, samples: Sequence[Sample]
+    net: Net, layers: dict[Weight, list[Layer]], stored: Tensors, samples: Sequence[Sample]
 ) -> dict[Weight, RoundedWeight]:
-    """The samples run in step, so that only one layer's inputs are held at a time."""
     runs, rounded = [Run(net, stored, each) for each in samples], dict[Weight, RoundedWeight]()
-    weights = {layer.node: weight for weight, layer in layers.items()}
+    at = {layer.node: (weight, layer) for weight, each in layers.items() for layer in each}
     generator = torch.Generator().manual_seed(0)
-    for node in net.steps[: net.steps.index(max(weights)) + 1]:
-        if weight := weights.get(node):
-            _progress.report(f"rounding layer {len(rounded) + 1} of {len(layers)}")
-            layer, values = layers[weight], stored[weight.node]
-            taps = values.numel() // values.shape[layer.outputs]
-            wanted = max(_ROWS, min(_ROWS_FOR_A_TAP * taps, _MOST_NUMBERS // taps))
-            count = math.ceil(wanted / len(runs))
-            rows = [_rows(layer, run.values[layer.operand], count, generator) for run in runs]
-            rounded[weight] = _rounded(weight, layer, values, torch.cat(rows, 1))
-        for run in runs:
-            run.keep(node, run.compute(node))
-            run.release(node)
+    for stopped in in_step(runs, sorted(at)):
+        _progress.report(f"rounding layer {len(rounded) + 1} of {len(layers)}")
+        seen = [(at[node][1], run.values[at[node][1].operand]) for run, node in stopped.items()]
+        weight, layer = at[max(stopped.values())]
+        values = stored[weight.node]
+        taps = values.numel() // values.shape[layer.outputs]
+        wanted = max(_ROWS, min(_ROWS_FOR_A_TAP * taps, _MOST_NUMBERS // taps))
+        total = sum(x.numel() for _, x in seen) or 1
+        rows = [_rows(each, x, -(-wanted * x.numel() // total), generator) for each, x in seen]
+        rounded[weight] = _rounded(weight, layer, values, torch.cat(rows, 1))
     return rounded
 
 
@@ -99,11 +110,18 @@ def _rounded(weight: Weight, layer: Layer, values: Tensor, rows: Tensor) -> Roun
     sizes = rows.square().sum(1, keepdim=True).sqrt()
     low, high = _ranges(weight, values, like_the_weight(sizes.expand_as(by_group(values))))
     form = weight_scales.spanning(weight.form, weight.encoding.integers.symmetric, low, high)
-    scale, zero_point = map(by_group, form.spread(values.dim()))
-    ends = form.min - zero_point.float(), form.max - zero_point.float()
+    real, scale, zero_point = map(by_group, (values, *form.spread(values.dim())))
     sizes = sizes.where(sizes > 0, 1)  # With inputs of one size, the damping is fair to each tap.
-    steps = _with_feedback(by_group(values) * sizes, scale * sizes, *ends, rows / sizes)
-    return RoundedWeight(like_the_weight(steps * scale).contiguous(), low, high)
+    order, shares = _order_and_shares(
+        (scale[:, :: 1 + scale.shape[1] // _OUTPUTS] * sizes), rows / sizes
+    )
+    integers = torch.empty(scale.shape, dtype=form.dtype)
+    for start in range(0, scale.shape[1], _OUTPUTS):
+        x, step, zero = (each[:, start : start + _OUTPUTS] for each in (real, scale, zero_point))
+        ends = form.min - zero.float(), form.max - zero.float()
+        steps = _with_feedback(x * sizes, step * sizes, *ends, order, shares)
+        integers[:, start : start + _OUTPUTS] = steps + zero
+    return RoundedWeight(like_the_weight(integers).contiguous(), form, low, high)
 
 
 def _ranges(weight: Weight, values: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,21 +139,25 @@ def _ranges(weight: Weight, values: Tensor, sizes: Tensor) -> tuple[Tensor, Tens
     return low * share, high * share
 
 
-def _with_feedback(
-    values: Tensor, scale: Tensor, low: Tensor, high: Tensor, rows: Tensor
-) -> Tensor:
-    """Return the steps of each weight. The taps whose steps weigh the most are rounded first."""
+def _order_and_shares(scale: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The taps whose steps weigh the most are rounded first."""
     _, count, taps = rows.shape
     order = scale.square().sum((0, 1)).argsort(descending=True, stable=True)
-    values, scale, low, high = (x.movedim(2, 0)[order] for x in (values, scale, low, high))
     rows = rows[..., order.flip(0)]
     damping = 0.01 + 0.5 * taps / max(count, 1)  # Few rows would be fitted too well.
     likeness = rows.mT @ rows + damping * torch.eye(taps)
     # With likeness = U Uᵀ for an upper U, a tap makes up for the errors before it by its column.
     upper = torch.linalg.cholesky(likeness).flip(1, 2)
-    shares = upper / upper.diagonal(0, 1, 2)[:, None]
+    return order, upper / upper.diagonal(0, 1, 2)[:, None]
+
+
+def _with_feedback(
+    values: Tensor, scale: Tensor, low: Tensor, high: Tensor, order: Tensor, shares: Tensor
+) -> Tensor:
+    """Return the steps of each weight."""
+    values, scale, low, high = (x.movedim(2, 0)[order] for x in (values, scale, low, high))
     steps, errors = torch.empty_like(values), torch.empty_like(values)
-    for start in range(0, taps, _BLOCK):
+    for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
         owed = torch.einsum("tgo,gtb->bgo", errors[:start], shares[:, :start, block])
         wanted = values[block] + owed

@@ -5,9 +5,8 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta
@@ -15,14 +14,15 @@ from etbackend.quantization import calibration
 from etbackend.quantization.accuracy.running import Net, Run, Sample
 from etbackend.quantization.places import Places, results_of
 from etbackend.quantization.scales import Extent, Tensors
+from etbackend.quantization.sequences import Call, evenly_by_method
 
 _FAR = 5  # Times as large.
-_HELD = 32  # Samples to fit to.
+_HELD = 32  # Samples of each method to fit to.
 _FEW_KEPT = (1, 2, 4) * 4  # The scores that a mask keeps of a row, in each further call.
 
 
 class Extents:
-    """It holds three numbers for each tensor and sample."""
+    """It holds an extent for each tensor and sample, with that sample's number."""
 
     def __init__(self, net: Net, places: Places, stored: Tensors) -> None:
         touched = (x for node in places.plan for x in (*node.all_input_nodes, *results_of(node)))
@@ -41,13 +41,13 @@ class Extents:
         self.hiding: list[tuple[int, Sample]] = []
         """The first few again, with a mask at work that calibration hardly uses."""
 
-    def watch(self, run: Run) -> Iterator[fx.Node]:
+    def watch(self, run: Run, number: int = -1) -> Iterator[fx.Node]:
         """Yield the steps of a run, and note what it sees."""
         for node in self._watched & run.values.keys():
-            self._seen[node].extend(self._of(node, run.values[node]))
+            self._seen[node].extend((*self._of(node, run.values[node]), number))
         for node in run.steps():
             if node in self._watched:
-                self._seen[node].extend(self._of(node, run.values[node]))
+                self._seen[node].extend((*self._of(node, run.values[node]), number))
             yield node
 
     def of(self, values: Iterable[fx.Node], without: Collection[int] = ()) -> Extent:
@@ -55,29 +55,26 @@ class Extents:
         rows = []
         for node in values:
             if node in self._constants:
-                rows.append(torch.tensor([self._constants[node]]))
-            elif without:
-                rows.append(self._table(node)[[n not in without for n in range(self._count)]])
+                rows.append(np.array([self._constants[node]]))
             else:
-                rows.append(self._table(node))
-        lowest, highest = (each.tolist() for each in torch.cat(rows).aminmax(dim=0))
-        return Extent(lowest[0], highest[1], lowest[2])
+                table = self._table(node)
+                rest = table[~np.isin(table[:, -1], list(without))] if without else table
+                rows.append((rest if len(rest) else table)[:, :-1])
+        low, high, least = np.concatenate(rows).T
+        return Extent(float(low.min()), float(high.max()), float(least.min()))
 
-    def larger(self, values: Iterable[fx.Node], count: int, quantile: float) -> list[int]:
-        """Return which of the first `count` samples have one of these far above its quantile."""
-        is_larger = torch.zeros(count, dtype=torch.bool)
-        for node in self._watched.intersection(values):
-            sizes = self._table(node)[:count, :2].abs().amax(1)
-            if usual := sizes.quantile(quantile, interpolation="lower"):
-                is_larger |= sizes > _FAR * usual
-        return is_larger.nonzero().flatten().tolist()
+    def larger(self, values: Iterable[fx.Node], quantile: float) -> list[int]:
+        """Return the samples that have one of these far above its quantile."""
+        found: set[int] = set()
+        for table in map(self._table, self._watched.intersection(values)):
+            table = table[table[:, -1] >= 0]
+            sizes = np.abs(table[:, :2]).max(1)
+            if usual := np.quantile(sizes, quantile, method="lower"):
+                found.update(map(int, table[sizes > _FAR * usual, -1]))
+        return sorted(found)
 
-    @property
-    def _count(self) -> int:
-        return len(next(iter(self._seen.values()))) // len(Extent._fields)
-
-    def _table(self, node: fx.Node) -> Tensor:
-        return torch.frombuffer(self._seen[node], dtype=torch.float32).view(-1, 3).clone()
+    def _table(self, node: fx.Node) -> np.ndarray:
+        return np.array(self._seen[node]).reshape(-1, len(Extent._fields) + 1)
 
     def _of(self, node: fx.Node, x: Tensor) -> Extent:
         """It passes over infinities, such as the padding of a max pool, which saturate anyway."""
@@ -95,38 +92,36 @@ def observe(
     net: Net,
     places: Places,
     stored: Tensors,
-    calls: Sequence[Sequence[Any]],
+    calls: Sequence[Call],
     held_out: Collection[int] = (),
     follow: Callable[[Run, Iterator[fx.Node]], object] = lambda run, steps: list(steps),
 ) -> Extents:
-    """Make every call in float, each from the state that the one before has left.
+    """Make every call in float, each from the state that the one before it in its sequence left.
 
     Args:
         held_out: The calls that are not to be among the `samples`.
         follow: Takes each run through its steps.
     """
+    stored = dict(stored)
     extents, state = Extents(net, places, stored), net.state
-    first: list[Sample] = []
-    held = set(evenly(sorted(set(range(len(calls))) - set(held_out)), _HELD))
+    first: dict[str, list[tuple[int, Sample]]] = defaultdict(list)
+    fitted = sorted(set(range(len(calls))) - set(held_out))
+    held = set(evenly_by_method(calls, fitted, _HELD))
 
-    def call(number: int, inputs: Sequence[Any]) -> None:
+    def make(number: int, call: Call) -> None:
         nonlocal state
-        run = Run(net, stored, sample := Sample(inputs, state))
+        sample = Sample(call.method, call.inputs, net.state if call.is_first else state)
         if number in held:
             extents.samples[number] = sample
-        if number < len(_FEW_KEPT):
-            first.append(sample)
-        follow(run, extents.watch(run))
+        if len(first[call.method]) < len(_FEW_KEPT):
+            first[call.method].append((number, sample))
+        follow(run := Run(net, stored, sample), extents.watch(run, number))
         state = run.state
 
-    calibration.run(call, calls, "calibrating on sample")
-    if any(meta.KEPT in node.meta for node in net.steps):
-        for count, (number, sample) in zip(_FEW_KEPT, itertools.cycle(enumerate(first))):
-            extents.hiding.append((number, sample._replace(kept=count)))
-            list(extents.watch(Run(net, stored, extents.hiding[-1][1])))
+    calibration.run(make, calls, "calibrating on sample")
+    for method, samples in first.items():
+        if any(meta.KEPT in node.meta for node in net.methods[method]):
+            for count, (number, sample) in zip(_FEW_KEPT, itertools.cycle(samples)):
+                extents.hiding.append((number, sample._replace(kept=count)))
+                list(extents.watch(Run(net, stored, extents.hiding[-1][1])))
     return extents
-
-
-def evenly(numbers: Sequence[int], most: int) -> list[int]:
-    count = min(len(numbers), most)
-    return [numbers[index * len(numbers) // count] for index in range(count)]

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import numerics
-from etbackend._ir import tensors
+from etbackend.quantization import sequences
 from etbackend.quantization.accuracy.points import Points
 from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample
+from etbackend.quantization.scales import Tensors
+from etbackend.quantization.sequences import Call
 
-Metric = Callable[[list[Any], list[Any]], float]
-"""Of the rounded model's flattened results for one sample, and the float model's."""
+Metric = Callable[[str, list[Any], list[Any]], float]
+"""Of a method's name, the rounded model's flattened results for one call, and the float model's."""
 
 _REMEMBERED = 2**27  # Bytes of the float model's answers. If they take more, it is run again.
 _FEW, _FLOOR = 4, 1e-3  # See `Judge.signals`.
@@ -44,8 +46,8 @@ class Score:
     decibels: float
     """Of the worst part."""
     parts: dict[str, float]
-    samples: list[float]
-    """Each by its worst part."""
+    samples: dict[int, float]
+    """Each that was judged, by its worst part."""
     typical: float
     """The mean decibels of all parts and samples, in which no one of them hides the others."""
     metric: float | None
@@ -58,22 +60,25 @@ class Score:
 
     def without(self, samples: Sequence[int]) -> float:
         """Return about what `decibels` would be if these were left out."""
-        others = [each for n, each in enumerate(self.samples) if n not in samples]
+        others = [each for n, each in self.samples.items() if n not in samples]
         return numerics.ratio(len(others), sum(10 ** (-each / 10) for each in others))
 
 
 class Judge:
-    """It makes the calls in their order, from the initial state."""
+    """It makes the calls of each sequence in their order, from the initial state."""
 
     def __init__(
-        self, net: Net, points: Points, calls: Sequence[Sequence[Any]], metric: Metric | None
+        self, net: Net, points: Points, calls: Sequence[Call], metric: Metric | None
     ) -> None:
         self.net, self.points, self.metric, self._calls = net, points, metric, calls
-        self.held_out = _held_out(calls)
+        self.judged = sequences.thinned(calls, max(map(len, net.methods.values())))
+        """The calls that it makes."""
+        self.held_out = sequences.held_out(calls)
         """The samples to which nothing is fitted."""
         self.loud: Collection[int] = ()
         """Those whose size says nothing of the others'."""
         self._answers: list[Answer] = []
+        self._room = _REMEMBERED
         self._signals: list[Tensor] = []
         self._sizes: list[Tensor] = []
         self._names = [
@@ -97,9 +102,9 @@ class Judge:
     def learn(self, run: Run, steps: Iterable[fx.Node]) -> None:
         """Take the answer to the next call."""
         answer = self.answer(run, steps)
-        has_room = answer.nbytes * len(self._calls) < _REMEMBERED
-        if has_room and len(self._answers) == len(self._signals):
-            self._answers.append(answer)
+        if len(self._signals) in self.judged:
+            self._room -= answer.nbytes
+            self._answers = [*self._answers, answer] if self._room > 0 else []
 
         def signal(node: fx.Node) -> Tensor:
             x = answer.values[node]
@@ -118,14 +123,16 @@ class Judge:
         signals, sizes = torch.stack(self._signals), torch.stack(self._sizes)
         usual = [number for number in range(len(signals)) if number not in self.loud]
         mean = signals[usual].sum(0) / sizes[usual].sum(0)
+        mean = mean.where(mean.isfinite(), signals.sum(0) / sizes.sum(0))
         share = _FEW / (_FEW + sizes**2) + _FLOOR
-        return (signals.lerp(mean * sizes, share)).where(signals.sum(0) > 0, math.nan)
+        has_signal = (signals.sum(0) > 0) & (sizes > 0)  # Another method's parts have no size.
+        return signals.lerp(mean * sizes, share).where(has_signal, math.nan)
 
     def score(self, rounding: Rounding) -> Score:
         noises, metrics = [], []
         state = own_state = self.net.state
-        for inputs, answer in zip(self._calls, self._all_answers(), strict=True):
-            run, errors = RoundedRun(self.net, rounding, Sample(inputs, state)), {}
+        for number, answer in zip(self.judged, self._all_answers(), strict=True):
+            run, errors = RoundedRun(self.net, rounding, self._sample(number, state)), {}
             for node in run.steps():
                 if node in self.points.names:
                     errors[node] = run.values[node] - answer.values[node]
@@ -135,24 +142,30 @@ class Judge:
             state = run.state
             if self.metric:
                 if self.points.choices:  # A metric sees the model's own.
-                    list((run := RoundedRun(self.net, rounding, Sample(inputs, own_state))).steps())
-                metrics.append(self.metric(run.results(), answer.results))
+                    run = RoundedRun(self.net, rounding, self._sample(number, own_state))
+                    list(run.steps())
+                metrics.append(self.metric(run.method, run.results(), answer.results))
                 own_state = run.state
-        return self._summed(torch.stack(noises) / self.signals, metrics)
+        return self._summed(torch.stack(noises) / self.signals[self.judged], metrics)
 
     def best_metric(self) -> float:
         """Return the metric of the float model itself."""
         assert self.metric is not None
-        scores = [self.metric(each.results, each.results) for each in self._all_answers()]
+        answers = zip(self.judged, self._all_answers(), strict=True)
+        scores = [self.metric(self._calls[n].method, x.results, x.results) for n, x in answers]
         return sum(scores) / len(scores)
 
+    def _sample(self, number: int, state: Tensors) -> Sample:
+        method, inputs, is_first = self._calls[number]
+        return Sample(method, inputs, self.net.state if is_first else state)
+
     def _all_answers(self) -> Iterator[Answer]:
-        if len(self._answers) == len(self._calls):
+        if len(self._answers) == len(self.judged):
             yield from self._answers
             return
         state = self.net.state
-        for inputs in self._calls:
-            run = Run(self.net, self.net.tensors, Sample(inputs, state))
+        for number in self.judged:
+            run = Run(self.net, self.net.tensors, self._sample(number, state))
             yield self.answer(run, run.steps())
             state = run.state
 
@@ -160,6 +173,9 @@ class Judge:
         """Return the sum of the squares in each part, where the float model is finite."""
         sums = [torch.zeros(0, dtype=torch.float64)]
         for node in self.points.names:
+            if node not in answer.values:  # It is another method's.
+                sums.append(torch.zeros(self.points.count(node), dtype=torch.float64))
+                continue
             x = tensor_at(node).detach().double().where(answer.values[node].isfinite(), 0)
             squares = x.nan_to_num(math.inf).square().flatten()
             if node in answer.parts:
@@ -173,18 +189,19 @@ class Judge:
         has_signal = ~ratios.isnan().all(0)
         names = itertools.compress(self._names, has_signal.tolist())
         ratios = ratios[:, has_signal] if has_signal.any() else torch.zeros(len(ratios), 1)
-        ratios = ratios.nan_to_num(0.0).clamp(max=_WORST)
+        ratios = ratios.clamp(max=_WORST)
         ratios = ratios.where(ratios < 1, 1 + ratios.log())
-        means = ratios.mean(0)
-        if self.held_out:  # What was fitted may flatter the whole.
-            means = means.maximum(ratios[self.held_out].median(0).values)
+        means = ratios.nanmean(0)
+        if held_out := [row for row, n in enumerate(self.judged) if n in self.held_out]:
+            means = means.fmax(ratios[held_out].nanmedian(0).values)  # What was fitted may flatter.
         parts, worst = _decibels(means), ratios[:, means.argmax()]
+        worst = worst[~worst.isnan()]
         error = worst.std(correction=0) / worst.mean().clamp(min=_BEST) / math.sqrt(len(worst))
         return Score(
             decibels=min(parts),
             parts=dict(zip(names, parts, strict=False)),
-            samples=_decibels(ratios.amax(1)),
-            typical=float(-10 * ratios.clamp(min=_BEST).log10().mean()),
+            samples=dict(zip(self.judged, _decibels(ratios.nan_to_num(0).amax(1)), strict=True)),
+            typical=float(-10 * ratios.clamp(min=_BEST).log10().nanmean()),
             metric=sum(metrics) / len(metrics) if metrics else None,
             doubt=min(numerics.ratio(1 + _ERRORS * float(error), 1), _MOST_DOUBT),
         )
@@ -192,11 +209,3 @@ class Judge:
 
 def _decibels(ratios: Tensor) -> list[float]:
     return [numerics.ratio(1, each) for each in ratios.tolist()]
-
-
-def _held_out(calls: Sequence[Sequence[Any]]) -> list[int]:
-    """Return the last quarter of the calls that differ, with all their repeats."""
-    keys = [tuple(tensors.digest(x) if isinstance(x, Tensor) else x for x in c) for c in calls]
-    distinct = list(dict.fromkeys(keys))
-    last = set(distinct[-max(len(distinct) // 4, 1) :]) if distinct[1:] else set()
-    return [number for number, key in enumerate(keys) if key in last]

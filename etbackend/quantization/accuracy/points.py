@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend._compat import pytree
-from etbackend._ir import costs, graphs, traits
+from etbackend._ir import costs, graphs, meta, traits
 from etbackend._ir.traits import Trait
 from etbackend.quantization.accuracy.running import Net
 from etbackend.quantization.places import Plan, results_of
@@ -31,9 +31,14 @@ class Points:
         tail = [node for node in steps if node not in before_the_chip]
         stepped = _after(net, filter(_is_stepped, tail))
         self.names: dict[fx.Node, str] = {}
-        for index, node in enumerate(graphs.results(net.output.graph)):
+
+        def name(node: fx.Node, what: str) -> None:
+            method = f" in {node.meta[meta.METHOD]!r}" if len(net.ends) > 1 else ""
+            self.names.setdefault(node, what + method)
+
+        for index, node in (each for ends in net.ends.values() for each in enumerate(ends.results)):
             if node in rounded and node not in stepped and graphs.is_float(node):
-                self.names.setdefault(node, f"output {index}")
+                name(node, f"output {index}")
         before_a_layer = _before(
             net, {n for n in tail if n not in plan and costs.multiplications(n)}
         )
@@ -45,7 +50,7 @@ class Points:
         )
         for node in (*(x for each in exits for x in results_of(each)), *reasons):
             if node in rounded:
-                self.names.setdefault(node, f"the result of {label(node)}")
+                name(node, f"the result of {label(node)}")
         ordering = (
             node for node in self.choices if graphs.family(graphs.producer(node)) in _ORDERING
         )

@@ -61,9 +61,9 @@ class Ranges:
         self, sensitivity: Sensitivity, spared: Collection[fx.Node], allowed: float
     ) -> None:
         self._spared, self._allowed = spared, allowed
-        self._histograms: dict[fx.Node, Tensor] = defaultdict(lambda: torch.zeros_like(MIDDLES))
+        self._histograms: dict[fx.Node, list[Tensor]] = defaultdict(list)
         for (value, _), histogram in sensitivity.histograms.items():
-            self._histograms[value] += histogram.where(MIDDLES != 0, 0)
+            self._histograms[value].append(histogram)
 
     def cut(self, group: Group, extent: Extent) -> Extent:
         if not may_be_cut(group) or any(value in self._spared for value in group.values):
@@ -87,7 +87,10 @@ class Ranges:
         return Extent(extent.low * room, extent.high * room, extent.least)
 
     def _histogram(self, group: Group) -> Tensor:
-        return torch.stack([self._histograms[value] for value in group.values]).sum(0)
+        total = torch.zeros(len(MIDDLES))
+        for histogram in (each for value in group.values for each in self._histograms[value]):
+            total += histogram
+        return total.double().where(MIDDLES != 0, 0)
 
     def _rounding(self, group: Group, low: Tensor, high: Tensor) -> Tensor:
         integers, low, high = group.integers, low.clamp(max=0), high.clamp(min=0)

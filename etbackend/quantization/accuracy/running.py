@@ -2,19 +2,21 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from etbackend._ir import graphs, meta, tensors, traits
-from etbackend.quantization import observers
+from etbackend.quantization import observers, twins
 from etbackend.quantization.groups import Operand
+from etbackend.quantization.joint import Joint
 from etbackend.quantization.masks import hiding
 from etbackend.quantization.scales import Scales, Tensors
 
 
 class Sample(NamedTuple):
+    method: str
     inputs: Sequence[Any]
     state: Tensors
     """As the calls before it have left it."""
@@ -23,14 +25,20 @@ class Sample(NamedTuple):
 
 
 class Net:
-    """A module's graph, with what every run needs to know of it."""
+    """The methods' graph, with what every run needs to know of it."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        graph = module.graph
+    def __init__(self, joint: Joint) -> None:
+        module, graph = joint.module, joint.module.graph
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.inputs = graph.find_nodes(op="placeholder")
         self.steps = [node for node in self.nodes if node.op == "call_function"]
-        self.output = graph.output_node()
+        self.output, self.ends = graph.output_node(), joint.ends()
+        self.methods = {
+            name: [node for node in self.steps if node.meta[meta.METHOD] == name]
+            for name in self.ends
+        }
+        """The steps of each."""
+        self.twins = twins.sets_of(self.steps)
         self.writes = {node for node in self.steps if graphs.family(node) == "copy_"}
         written = {node.args[0] for node in self.writes}
         stored = {node: x.detach() for node, x in graphs.tensor_attributes(module).items()}
@@ -41,10 +49,10 @@ class Net:
             self.last_read[max(node.users, default=node)].append(node)
         self._readers: dict[object, int] = defaultdict(int)
         for node, tensor in stored.items():
-            self._readers[tensors.identity(tensor)] += len(node.users)
+            self._readers[tensors.identity(tensor)] += len(twins.sets_of(node.users))
 
     def is_own(self, node: object) -> bool:
-        """Whether it is a constant with one reader, so that it can change for that one's sake."""
+        """Whether it is a constant with one reader and its twins, so it can change for them."""
         if not isinstance(node, fx.Node) or node not in self.tensors:
             return False
         return self._readers[tensors.identity(self.tensors[node])] == 1
@@ -55,8 +63,9 @@ class Run:
 
     def __init__(self, net: Net, stored: Tensors, sample: Sample) -> None:
         self.net, self.state, self._kept = net, dict(sample.state), sample.kept
+        self.method = sample.method
         self.values: dict[fx.Node, Any] = {**stored, **sample.state}
-        self.values |= zip(net.inputs, sample.inputs, strict=True)
+        self.values |= zip(net.ends[self.method].inputs, sample.inputs, strict=True)
 
     def read(self, value: fx.Node, reader: fx.Node) -> Any:
         return self.values[value]
@@ -82,13 +91,37 @@ class Run:
 
     def steps(self) -> Iterator[fx.Node]:
         """Yield each node once it has run, while its operands can still be read."""
-        for node in self.net.steps:
+        for node in self.net.methods[self.method]:
             self.keep(node, self.compute(node))
             yield node
             self.release(node)
 
     def results(self) -> list[Any]:
-        return list(fx.map_arg(self.net.output.args[0], self.values.__getitem__))  # type: ignore[arg-type]
+        return list(fx.map_arg(self.net.ends[self.method].results, self.values.__getitem__))
+
+
+def in_step(runs: Sequence[Run], nodes: Iterable[fx.Node]) -> Iterator[dict[Run, fx.Node]]:
+    """For each of these nodes and its twins, stop the runs where they have just computed it.
+
+    So only one layer's tensors are held at a time. The result is yet to be rounded.
+    """
+
+    def pausing(run: Run) -> Iterator[fx.Node]:
+        for node in run.net.methods[run.method]:
+            run.values[node] = run.compute(node)
+            yield node
+            run.keep(node, run.values[node])
+            run.release(node)
+
+    paths, reached = {run: pausing(run) for run in runs}, dict[Run, fx.Node]()
+    for alike in twins.sets_of(nodes).values():
+        by_method, stopped = {node.meta[meta.METHOD]: node for node in alike}, {}
+        for run in runs:
+            node = by_method.get(run.method)
+            if node and (run not in reached or reached[run] < node):
+                stopped[run] = reached[run] = next(each for each in paths[run] if each is node)
+        if stopped:
+            yield stopped
 
 
 class Rounding:
@@ -99,7 +132,7 @@ class Rounding:
     """
 
     def __init__(self, scales: Scales, tied: Collection[fx.Node]) -> None:
-        self.tensors, places = dict(scales.tensors), scales.places
+        places = scales.places
         self.results: dict[fx.Node, Callable[[Tensor], Tensor]] = {}
         self.operands: dict[Operand, Callable[[Tensor], Tensor]] = {}
         of_place = places.groups.of_place
@@ -111,12 +144,14 @@ class Rounding:
                 self.results[place] = scales.activations[group].rounded
         for place, integers in places.dynamic.items():
             self.operands[place] = functools.partial(observers.rounded_on_each_call, integers)
-        rounded = {key: q.rounded(self.tensors[key.node]) for key, q in scales.weights.items()}
+        rounded = {key: q.rounded(scales.tensors[key.node]) for key, q in scales.weights.items()}
         self.weights: Mapping[Operand, Tensor] = {
             (weight.node, reader): rounded[weight]
             for (_, layer), weight in places.weights.items()
             for reader in (layer, *(user for user in weight.node.users if user in tied))
         }
+        needed = (x for x in scales.tensors if any((x, u) not in self.weights for u in x.users))
+        self.tensors = {node: scales.tensors[node] for node in needed}
 
 
 class RoundedRun(Run):

@@ -8,8 +8,7 @@ judge decides.
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,8 @@ from torch import Tensor, fx
 
 from etbackend import _progress
 from etbackend._compat import pytree
-from etbackend._ir import graphs, meta
-from etbackend.quantization import weight_scales
+from etbackend._ir import costs, graphs, meta
+from etbackend.quantization import twins, weight_scales
 from etbackend.quantization.accuracy.judge import Judge
 from etbackend.quantization.accuracy.running import Run, Sample
 from etbackend.quantization.groups import Operand
@@ -30,6 +29,7 @@ _SHIFT, _BINS = 20, 4096  # A bin is a float's sign, its exponent and three more
 MIDDLES = (torch.arange(_BINS) << _SHIFT | 1 << _SHIFT - 1).int().view(torch.float32).double()
 """Of the bins. That of the zeros counts as 0, and so do the infinities."""
 MIDDLES = MIDDLES.where(MIDDLES.isfinite() & (MIDDLES.abs() > 1e-37), 0)
+_MOST_BYTES = 2**27  # Of a model whose every weight is weighed by itself.
 _EVERYWHERE = 0.1  # Of the mean weight, which every element has besides its own.
 
 
@@ -38,6 +38,38 @@ class Channels:
     low: Tensor
     high: Tensor
     weight: Tensor
+
+
+class ElementWeights(Mapping[fx.Node, Tensor]):
+    """The weight of each element of the constants.
+
+    Args:
+        is_factored: Whether to keep only a matrix's sums by row and by column, whose product it
+            is if the layer's inputs and its gradients are independent.
+    """
+
+    def __init__(self, is_factored: bool) -> None:
+        self._is_factored, self._sums = is_factored, dict[fx.Node, list[Tensor]]()
+
+    def add(self, node: fx.Node, weights: Tensor) -> None:
+        is_split = self._is_factored and weights.dim() == 2
+        parts = [weights.sum(1), weights.sum(0)] if is_split else [weights]
+        for part, earlier in zip(parts, self._sums.get(node, ()), strict=False):
+            part += earlier
+        self._sums[node] = parts
+
+    def __getitem__(self, node: fx.Node) -> Tensor:
+        first, *columns = self._sums[node]
+        return first.outer((columns[0] / first.sum()).nan_to_num(0)) if columns else first
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._sums
+
+    def __iter__(self) -> Iterator[fx.Node]:
+        return iter(self._sums)
+
+    def __len__(self) -> int:
+        return len(self._sums)
 
 
 class Sensitivity:
@@ -58,12 +90,11 @@ class Sensitivity:
         odd: Sequence[tuple[Sample, Tensor]],
         axes: Mapping[fx.Node, int],
     ) -> None:
-        self.histograms: dict[Operand, Tensor] = defaultdict(lambda: torch.zeros(_BINS))
-        """For each reading of an activation, the summed weights of its elements by their value."""
-        self.constants: dict[fx.Node, Tensor] = {}
-        """The weight of each element."""
+        self.histograms: dict[Operand, Tensor] = {}
+        """For each reading of an activation, its elements' weights by their value, sparsely."""
+        self.constants = ElementWeights(sum(map(costs.nbytes, stored)) > _MOST_BYTES)
         self.channels: dict[fx.Node, Channels] = {}
-        self._judge, self._axes, self._stored = judge, axes, stored
+        self._judge, self._axes, self._stored = judge, axes, dict(stored)
         self._watched = _readings(places) | {(x, judge.net.output) for x in judge.points.names}
         generator = torch.Generator().manual_seed(0)
         count = len(samples) + len(odd)
@@ -73,6 +104,7 @@ class Sensitivity:
             # What lies before an operator that has no gradient is left without weights.
             with torch.enable_grad(), contextlib.suppress(RuntimeError):
                 self._probe(sample, (signals * count).rsqrt().nan_to_num(0, 0), generator)
+        self._stored = {}
 
     def noise(self, scales: Scales) -> dict[Operand, float]:
         """Return what the rounding of each operand adds to the ratio of noise to signal."""
@@ -81,9 +113,10 @@ class Sensitivity:
             groups = {places.groups.of_place.get(each) for each in (value, (value, reader))}
             step = max((scales.activations[each].scale for each in groups if each), default=0)
             errors = MIDDLES.square().clamp(max=step**2 / 12)
-            found[value, reader] = float(histogram.double() @ errors)
+            found[value, reader] = float(histogram.to_dense().double() @ errors)
         for value, weights in self.constants.items():
-            for place in ((value, reader) for reader in value.users):
+            # The weights are summed over its twins already.
+            for place in ((value, readers[0]) for readers in twins.sets_of(value.users).values()):
                 if weight := places.weights.get(place):
                     form = scales.weights[weight]
                     squares = weight_scales.grouped(weights, form).sum(-1) * form.scale**2
@@ -107,6 +140,8 @@ class Sensitivity:
         answer, total = judge.answer(run, steps()), torch.zeros(())
         counts = list(map(judge.points.count, judge.points.names))
         for node, own in zip(judge.points.names, factors.float().split(counts), strict=True):
+            if node not in answer.values:
+                continue
             x = self._watch((node, judge.net.output), answer.values[node])
             signs = torch.randint(2, x.shape, generator=generator) * 2 - 1
             factor = own[answer.parts[node]] if node in answer.parts else own[0]
@@ -116,6 +151,8 @@ class Sensitivity:
     def _watch(self, place: Operand, x: Any) -> Any:
         if place in self._watched:
             x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            if x.is_leaf:  # Or there would be a gradient of every weight at once.
+                x.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
             x.register_hook(functools.partial(self._note_gradient, place, x.detach()))
         return x
 
@@ -124,13 +161,16 @@ class Sensitivity:
             return
         value, weights = place[0], gradient.square().nan_to_num_(0, 0)
         if value in self._stored:
-            self.constants[value] = weights.add_(self.constants.get(value, 0))
+            self.constants.add(value, weights)
             return
         if value in self._axes:
             self.channels[value].weight += _by_channel(weights, self._axes[value]).sum(1)
         bins = (x.flatten().view(torch.int32) >> _SHIFT).bitwise_and_(_BINS - 1)
         weights += _EVERYWHERE * weights.mean()
-        self.histograms[place] += bins.bincount(weights.flatten(), _BINS)
+        histogram = bins.bincount(weights.flatten(), _BINS).to_sparse()
+        self.histograms[place] = (
+            self.histograms[place] + histogram if place in self.histograms else histogram
+        )
 
     def _note_range(self, node: fx.Node, x: Tensor) -> None:
         rows = _by_channel(x, self._axes[node])

@@ -1,19 +1,20 @@
 """Puts methods and widths together, and has the judge score the result."""
 
 import functools
+import operator
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from torch import fx
 
 from etbackend import _progress
-from etbackend._ir import costs
+from etbackend._ir import costs, meta
 from etbackend.quantization.accuracy import channels, error_feedback, joins, ranges
 from etbackend.quantization.accuracy.biases import BiasCorrection, correctable
 from etbackend.quantization.accuracy.equalization import Equalized, equalize
-from etbackend.quantization.accuracy.extents import Extents, evenly, observe
+from etbackend.quantization.accuracy.extents import Extents, observe
 from etbackend.quantization.accuracy.judge import Judge, Metric, Score
 from etbackend.quantization.accuracy.layers import layer_at
 from etbackend.quantization.accuracy.points import Points
@@ -22,6 +23,7 @@ from etbackend.quantization.accuracy.sensitivity import Sensitivity
 from etbackend.quantization.groups import Group, Operand
 from etbackend.quantization.places import Places, Plan, Weight
 from etbackend.quantization.scales import Extent, RoundedWeight, Scales, Tensors
+from etbackend.quantization.sequences import Call, evenly, evenly_by_method
 
 _WEIGHED, _ODD_WEIGHED = 12, 2  # Samples for the sensitivity. Each costs as much as four others.
 _IN_STEP = 2**29  # Bytes that the samples may hold together, when they run in step.
@@ -65,7 +67,7 @@ class Trials:
         self,
         net: Net,
         plan: Plan,
-        calls: Sequence[Sequence[Any]],
+        calls: Sequence[Call],
         tied: Collection[fx.Node],
         metric: Metric | None,
         decibels: float,
@@ -75,14 +77,14 @@ class Trials:
         self.judge = judge = Judge(net, Points(net, plan), calls, metric)
         extents = observe(net, self.places, net.tensors, calls, judge.held_out, judge.learn)
         operands = [layer.operand for layer in filter(None, map(layer_at, plan))]
-        odd = extents.larger([*net.inputs, *operands], len(calls), 3 / 4)
+        odd = extents.larger([*net.inputs, *operands], 3 / 4)
         self.odd = odd if len(odd) <= len(calls) / 4 else []
         """The few calls that have far larger values than the rest."""
-        loud = {*self.odd, *extents.larger(net.inputs, len(calls), 1 / 4)}
+        loud = {*self.odd, *extents.larger(net.inputs, 1 / 4)}
         self.judge.loud = loud if len(loud) < len(calls) else self.odd
         usual = [number for number in extents.samples if number not in self.odd]
         self._usual, self._hiding = usual or list(extents.samples), extents.hiding
-        self._samples = extents.samples
+        self._samples, self._counts = extents.samples, Counter[object](c.method for c in calls)
         self._stretches = channels.stretches(net, plan, self.judge.points)
         self.joins = joins.for_the_host(net, plan, extents)
         self._plain = _Stage(self, net.tensors, extents)
@@ -157,7 +159,8 @@ class Trials:
         return self._equalized.divisors if Method.EQUALIZATION in recipe else {}
 
     def sensitivity(self, tensors: Tensors) -> Sensitivity:
-        signals, numbers = self.judge.signals, evenly(self._usual, _WEIGHED)
+        signals, count = self.judge.signals, max(_WEIGHED // len(self.net.methods), 2)
+        numbers = evenly_by_method(self.calls, self._usual, count)
         samples = [(self._samples[number], signals[number]) for number in numbers]
         samples += [(sample, signals[number]) for number, sample in self._hiding[:3]]
         odd = evenly([number for number in self.odd if number in self._samples], _ODD_WEIGHED)
@@ -169,12 +172,13 @@ class Trials:
     def fitted(self) -> list[Sample]:
         """As many samples as can run in step."""
         largest = max(map(costs.nbytes, self.net.steps)) or 1
-        numbers = evenly(self._usual, max(_IN_STEP // (_LIVE * largest), 2))
+        numbers = evenly_by_method(self.calls, self._usual, max(_IN_STEP // (_LIVE * largest), 2))
         return [self._samples[number] for number in numbers]
 
     def _room(self, group: Group) -> float:
         varying = [value for value in group.values if value not in self.net.tensors]
-        count = max(map(costs.elements, varying), default=0) * len(self.calls)
+        calls = (self._counts.get(x.meta.get(meta.METHOD), len(self.calls)) for x in varying)
+        count = max(map(operator.mul, map(costs.elements, varying), calls), default=0)
         return ranges.room_for_unseen(group, count) if count else 1
 
     def _stage(self, recipe: Recipe) -> "_Stage":
@@ -214,11 +218,11 @@ class _Stage:
     @functools.cached_property
     def correction(self) -> BiasCorrection:
         trials = self._trials
-        return BiasCorrection(trials.net, trials.places.plan, self.tensors, trials.fitted)
+        return BiasCorrection(trials.net, trials.places.plan, dict(self.tensors), trials.fitted)
 
     def rounded(self, places: Places) -> dict[Weight, RoundedWeight]:
         net, samples = self._trials.net, self._trials.fitted
         layers = error_feedback.roundable(net, places)
-        if new := {key: layer for key, layer in layers.items() if key not in self._rounded}:
-            self._rounded |= error_feedback.round_weights(net, new, self.tensors, samples)
+        if new := {key: each for key, each in layers.items() if key not in self._rounded}:
+            self._rounded |= error_feedback.round_weights(net, new, dict(self.tensors), samples)
         return self._rounded

@@ -1,8 +1,8 @@
-"""The way from a planned module and its calibration data to its scales."""
+"""The way from planned methods and their calibration data to their scales."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,19 @@ from etbackend._ir import graphs, tensors
 from etbackend.backend.rules import Rules
 from etbackend.backend.schemes import Scheme
 from etbackend.errors import EtBackendError, summary
-from etbackend.quantization.accuracy import verdict, widening
+from etbackend.quantization import sequences
+from etbackend.quantization.accuracy import rotation, verdict, widening
 from etbackend.quantization.accuracy.extents import observe
-from etbackend.quantization.accuracy.findings import Findings
-from etbackend.quantization.accuracy.judge import Metric
+from etbackend.quantization.accuracy.findings import Findings, Gain
+from etbackend.quantization.accuracy.judge import Metric, Score
 from etbackend.quantization.accuracy.running import Net
 from etbackend.quantization.accuracy.search import GOAL, Search
 from etbackend.quantization.accuracy.trials import Method, Trials
+from etbackend.quantization.converting import tied_lookups
+from etbackend.quantization.joint import Joint
 from etbackend.quantization.places import Places, Plan, plan_in
 from etbackend.quantization.scales import Scales, Tensors
+from etbackend.quantization.sequences import Call
 
 _OBSERVERS = ("histogram", "minmax")
 _OF_RANGES = (Method.ODD_SAMPLES, Method.CLIPPING, Method.FEW_VALUES, Method.HEADROOM)
@@ -54,55 +58,83 @@ class Aim:
 
 
 class Tuned(NamedTuple):
+    joint: Joint
     scales: Scales
     divisors: Tensors
     findings: Findings | None
 
 
+Planner = Callable[[Joint, Scheme, bool], Plan]
+"""Gives the plan for a scheme, and is told whether to keep what `prefer` pins."""
+
+
 @torch.no_grad()
 def tune(
-    module: fx.GraphModule,
-    calls: Sequence[Sequence[Any]],
+    modules: Mapping[str, fx.GraphModule],
+    calls: Sequence[Call],
     aim: Aim,
     declared: Rules,
-    planner: Callable[[Scheme, bool], Plan],
-    tied_lookups: Collection[fx.Node],
+    planner: Planner,
+    may_rotate: bool,
 ) -> Tuned:
-    """Return the best scales that were found, with what was measured on the way.
-
-    Args:
-        planner: Gives the plan for a scheme, and is told whether to keep what `prefer` pins.
-    """
-    net, plan = Net(module), plan_in(module)
+    """Return the methods in one graph, the best scales that were found, and what was measured."""
+    joint = Joint(modules)
+    net, plan = Net(joint), plan_in(joint.module)
     if aim.goal is None or not plan:
         extents = observe(net, places := Places(plan), net.tensors, calls)
-        return Tuned(Scales.of(places, lambda g: extents.of(g.values), net.tensors, {}), {}, None)
+        scales = Scales.of(places, lambda group: extents.of(group.values), net.tensors, {})
+        return Tuned(joint, scales, {}, None)
     decibels = GOAL if aim.metric else min(max(aim.goal, GOAL), _FINEST)
-    trials = Trials(net, plan, calls, tied_lookups, _flattened(aim.metric, module), decibels)
-    if aim.metric and (best := trials.judge.best_metric()) < aim.goal:
-        best = best if best > -_LARGEST / len(calls) / 2 else math.nan
-        raise EtBackendError(
-            f"The float model itself scores {best:.4g} by `metric`, and the goal is {aim.goal:g}. "
-            "Give a `goal` in the metric's units, of a metric for which higher is better."
-        )
+
+    def trials_of(joint: Joint, calls: Sequence[Call]) -> Trials:
+        plan, metric = plan_in(joint.module), _flattened(aim.metric, modules)
+        return Trials(Net(joint), plan, calls, tied_lookups(joint.module, plan), metric, decibels)
+
+    def plain_scores(joint: Joint) -> Iterator[Score]:
+        """Yield what plain rounding gives in the narrowest schemes, and then in the widest."""
+        few = sequences.thinned(calls, max(map(len, net.methods.values())))
+        trials = trials_of(joint, [calls[number] for number in few])
+        yield trials(frozenset(), plan := trials.places.plan).score
+        for scheme in widening.wider_schemes(declared, plan):
+            plan = widening.widened(plan, planner(joint, scheme, True))
+        yield trials(frozenset(), plan).score
+
+    turned = rotation.tried(joint, calls, plain_scores, aim.goal) if may_rotate else None
+    joint = turned.joint if turned else joint
+    trials = trials_of(joint, calls)
+    _refuse_unreachable(aim, trials)
     left_out = set(_OF_RANGES) if aim.observer == "minmax" else set()
     if aim.integer_io and widening.wider_schemes(declared, plan):
         left_out.add(Method.JOINS)  # The output would be in float.
     methods = [method for method in Method if method not in left_out]
     # An integer input has one scale for all its readers.
-    readers = [x.users for x in net.inputs if aim.integer_io and graphs.is_float(x)]
-    search = Search(trials, aim.goal, methods, declared, lambda s: planner(s, True), readers)
-    found = verdict.findings_of(search, declared, lambda scheme: planner(scheme, False))
+    readers = [x.users for x in trials.net.inputs if aim.integer_io and graphs.is_float(x)]
+    search = Search(trials, aim.goal, methods, declared, lambda s: planner(joint, s, True), readers)
+    found = verdict.findings_of(search, declared, lambda scheme: planner(joint, scheme, False))
+    if turned:
+        gain = Gain(rotation.NAME, turned.gain, turned.is_kept)
+        found = replace(found, plain=turned.plain, methods=(gain, *found.methods))
     recipe = search.best.recipe
-    return Tuned(trials.scales(recipe, search.best.plan), trials.divisors(recipe), found)
+    return Tuned(joint, trials.scales(recipe, search.best.plan), trials.divisors(recipe), found)
 
 
-def _flattened(metric: Callable[[Any, Any], Any] | None, module: fx.GraphModule) -> Metric | None:
-    def score(got: list[Any], want: list[Any]) -> float:
+def _refuse_unreachable(aim: Aim, trials: Trials) -> None:
+    if aim.metric and aim.goal is not None and (best := trials.judge.best_metric()) < aim.goal:
+        best = best if best > -_LARGEST / len(trials.calls) / 2 else math.nan
+        raise EtBackendError(
+            f"The float model itself scores {best:.4g} by `metric`, and the goal is {aim.goal:g}. "
+            "Give a `goal` in the metric's units, of a metric for which higher is better."
+        )
+
+
+def _flattened(
+    metric: Callable[[Any, Any], Any] | None, modules: Mapping[str, fx.GraphModule]
+) -> Metric | None:
+    def score(method: str, got: list[Any], want: list[Any]) -> float:
         assert metric is not None
-        outputs = (module.graph.process_outputs(tensors.clones(each)) for each in (got, want))
+        nest = modules[method].graph.process_outputs
         try:
-            result = float(metric(*outputs))
+            result = float(metric(*(nest(tensors.clones(each)) for each in (got, want))))
         except Exception as error:
             raise EtBackendError(
                 f"`metric` failed ({summary(error)}). It is given the quantized model's output "

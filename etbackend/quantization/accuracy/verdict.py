@@ -42,7 +42,7 @@ def findings_of(search: Search, declared: Rules, unpinned: Planner) -> Findings:
         decibels=score.decibels,
         parts=score.parts,
         samples=len(score.samples),
-        held_out=len(judge.held_out),
+        held_out=len(score.samples.keys() & judge.held_out),
         odd_samples=tuple(search.trials.odd),
         without_odd=score.without(search.trials.odd) if search.trials.odd else score.decibels,
         has_choices=judge.points.has_choices,
@@ -149,7 +149,7 @@ def _shares(plan: Plan) -> Mapping[fx.Node, float]:
 
 
 def _name(scheme: schemes.Scheme) -> str:
-    plain = replace(scheme, shares_scale=False, fixed_output=None)
+    plain = schemes.plain(scheme)
     described = "Scheme({}-bit activations, {}-bit weights)".format(*widening.bits(scheme))
     return next((name for name, each in vars(schemes).items() if each == plain), described)
 

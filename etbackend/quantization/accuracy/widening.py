@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import networkx
 from torch import fx
 
-from etbackend._ir import costs, graphs, meta, traits
+from etbackend._ir import binding, costs, graphs, meta, traits
 from etbackend.backend.rules import Rules
-from etbackend.backend.schemes import RESCALE, Integers, Scheme
+from etbackend.backend.schemes import RESCALE, Integers, Scheme, plain
 from etbackend.quantization.accuracy.frontier import Block, frontier
 from etbackend.quantization.groups import Operand
-from etbackend.quantization.places import Plan
+from etbackend.quantization.places import Plan, same_scale
 
 
 def bits(scheme: Scheme) -> tuple[int, int]:
@@ -31,8 +30,7 @@ def is_wider(scheme: Scheme, than: Scheme) -> bool:
 def wider_schemes(declared: Rules, plan: Plan) -> list[Scheme]:
     """Return the schemes that are wider than one of a plan's, the narrowest first."""
     used = {chosen.scheme for chosen in plan.values()}
-    plain = (replace(each, shares_scale=False, fixed_output=None) for each in declared.schemes)
-    schemes = dict.fromkeys(each for each in plain if not each.operand)
+    schemes = dict.fromkeys(plain(each) for each in declared.schemes if not each.operand)
     return sorted((s for s in schemes if any(is_wider(s, than) for than in used)), key=bits)
 
 
@@ -53,6 +51,9 @@ def blocks_of(plans: Iterable[Plan], tied: Iterable[Iterable[fx.Node]] = ()) -> 
             for source in filter(plan.__contains__, sources):
                 if keeps_scale or meta.MASKING in node.meta or not plan[source].is_last:
                     network.add_edge(source, node)
+        for places in same_scale(plan):
+            ends = (x[1] if isinstance(x, tuple) else graphs.producer(x) for x in places)
+            networkx.add_path(network, [node for node in ends if node in plan])
     for nodes in tied:
         networkx.add_path(network, [node for node in nodes if node in network])
     return sorted(map(frozenset, networkx.connected_components(network)), key=min)
@@ -83,7 +84,7 @@ def widenings(
             return 0
         return costs.elements(value) if way in ways else math.inf
 
-    blocks = blocks_of([narrow, wide], tied)
+    blocks = blocks_of([narrow, wide], [*tied, *_sharing_a_weight(narrow, wide)])
     free = [block for block in blocks if any(wide[node] != narrow[node] for node in block)]
     # What is fixed at a narrow width keeps the noise of its tensors.
     fixed = narrow.keys() - frozenset().union(*free)
@@ -92,3 +93,10 @@ def widenings(
     gains = {(x, u): g for (x, u), g in gains.items() if coarse.isdisjoint({graphs.producer(x), u})}
     sets = frontier(free, gains, crossing)
     return [{node: (wide if node in each else narrow)[node] for node in narrow} for each in sets]
+
+
+def _sharing_a_weight(narrow: Plan, wide: Plan) -> list[Iterable[fx.Node]]:
+    """A tied table would be stored twice if only one of its readers had more bits of it."""
+    changing = (n for n in narrow if narrow[n].scheme.weights != wide[n].scheme.weights)
+    roles = ((node, traits.roles(node)) for node in changing)
+    return [binding.arguments(node)[each.weight].users for node, each in roles if each]

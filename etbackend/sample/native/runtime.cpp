@@ -198,7 +198,7 @@ std::unique_ptr<Delegate> load(std::string_view blob, const Weights& weights) {
 static std::unique_ptr<Delegate> load_for(std::string_view blob, const Weights& weights,
                                           const runtime_core::LoadContext& context) {
   const bool fuses = !logs_values(context.init_context().event_tracer());
-  return std::make_unique<Plan>(blob, weights, lower, fuses);
+  return std::make_unique<Plan>(blob, weights, lower, fuses, &context);
 }
 
 }  // namespace sample

@@ -44,6 +44,9 @@ class Delegate {
   virtual void execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) = 0;
   // For clean-up that can fail. C++ ends the process if a destructor throws.
   virtual void before_destruction() {}
+  // Whether a buffer that methods share may have the same memory as an input and as an output.
+  // A call that fails must then leave it as it was.
+  virtual bool updates_in_place() const { return false; }
 };
 
 // Presents a load function to ExecuTorch, and keeps exceptions from reaching it.
@@ -87,6 +90,10 @@ class Runtime final : public runtime_core::Interface {
   void destroy_delegate(et::DelegateHandle* handle) const override {
     const std::unique_ptr<Delegate> delegate(static_cast<Delegate*>(handle));
     delegate->before_destruction();
+  }
+
+  bool updates_in_place(et::DelegateHandle* handle) const override {
+    return static_cast<Delegate*>(handle)->updates_in_place();
   }
 
   Load load_ = nullptr;

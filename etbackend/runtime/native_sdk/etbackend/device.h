@@ -48,10 +48,7 @@ class BareRuntime final : public runtime_core::Interface {
                           et::DelegateHandle*& handle) const override {
     et::MemoryAllocator* allocator = context.init_context().get_runtime_allocator();
     void* memory = allocator->allocate(sizeof(Loaded), alignof(Loaded));
-    if (!memory) {
-      return refuse(et::Error::MemoryAllocationFailed,
-                    "The method's allocator has no room for the delegate. Give it more memory.");
-    }
+    if (!memory) return no_room();
     Pending pending{new (memory) Loaded()};
     const std::string_view bytes(static_cast<const char*>(blob.data()), blob.size());
     const et::Error error = pending.delegate->load(bytes, context);

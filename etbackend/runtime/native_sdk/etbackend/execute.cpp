@@ -89,22 +89,28 @@ void Plan::execute(et::BackendExecutionContext& context, et::Span<et::EValue*> a
   node_ = nullptr;
   updates_made_ = 0;
   try {
-    require(arguments.size() == homes_.size(), "the blob does not belong to this program");
-    et::EValue** results = arguments.data() + inputs.size();
+    require(arguments.size() == homes_.size() + 2 * shared_.size(),
+            "the blob does not belong to this program");
+    auto result = [&](size_t i) -> et::EValue& { return *arguments[places_[inputs.size() + i]]; };
+    for (auto [place, state] : shared_) {
+      const HostTensor& tensor = host_tensor(*arguments[place], *state);
+      require(is_laid_out_like(tensor, *state), "the blob does not belong to this program");
+      state->storage->data = tensor.mutable_data_ptr();
+    }
     for (size_t i = 0; i < outputs.size(); ++i)
       outputs[i]->storage->data = homes_[inputs.size() + i];
     for (size_t i = 0; i < inputs.size(); ++i) {
       inputs[i]->storage->data = homes_[i];
-      read_input(*arguments[i], *inputs[i]);
+      read_input(*arguments[places_[i]], *inputs[i]);
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      HostTensor& tensor = host_tensor(*results[i], *outputs[i]);
+      HostTensor& tensor = host_tensor(result(i), *outputs[i]);
       if (writes_in_place_[i] && has_room(tensor, *outputs[i])) {
         outputs[i]->storage->data = tensor.mutable_data_ptr();
       }
     }
     run_steps();
-    for (size_t i = 0; i < outputs.size(); ++i) write_output(*results[i], *outputs[i]);
+    for (size_t i = 0; i < outputs.size(); ++i) write_output(result(i), *outputs[i]);
     for (size_t i = 0; i < graph_.state.size(); ++i) {
       Tensor* state = graph_.state[i].value;
       if (!updated_in_place_.count(state)) copy(*state, *graph_.updates[i]);

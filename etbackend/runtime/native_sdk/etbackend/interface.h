@@ -1,4 +1,4 @@
-// What both forms of a runtime share: options, absent hardware, errors and registration.
+// What both forms of a runtime share: options, absent hardware, errors, state and registration.
 // backend.h builds the form that throws on it, and device.h the form that returns error codes.
 
 #pragma once
@@ -55,26 +55,36 @@ class Interface : public et::BackendInterface {
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* blob,
                                        et::ArrayRef<et::CompileSpec> specs) const final {
     if (!accepts(context.runtime_specs())) return et::Error::InvalidArgument;
-    et::DelegateHandle* handle = nullptr;
-    const et::Error error = guarded(report, et::Error::InvalidProgram, [&] {
-      return load_delegate(*blob, LoadContext(context, specs, options_), handle);
+    Holder* holder = context.get_runtime_allocator()->allocateInstance<Holder>();
+    if (!holder) return no_room();
+    new (holder) Holder();
+    et::Error error = guarded(report, et::Error::InvalidProgram, [&] {
+      return load_delegate(*blob, LoadContext(context, specs, options_), holder->handle);
     });
     if (error != et::Error::Ok) return error;
-    return handle;
+    holder->in_place = updates_in_place(holder->handle);
+    if ((error = shared_.join(*holder, context, specs, report)) == et::Error::Ok) return holder;
+    destroy(holder);
+    return error;
   }
 
   et::Error execute(et::BackendExecutionContext& context, et::DelegateHandle* handle,
-                    et::Span<et::EValue*> arguments) const final {
-    return guarded(report, et::Error::InvalidArgument,
-                   [&] { return run_delegate(handle, context, arguments); });
+                    et::Span<et::EValue*> given) const final {
+    Holder& holder = *static_cast<Holder*>(handle);
+    return SharedState::execute(holder, given, [&](et::Span<et::EValue*> arguments) {
+      return guarded(report, et::Error::InvalidArgument,
+                     [&] { return run_delegate(holder.handle, context, arguments); });
+    });
   }
 
   void destroy(et::DelegateHandle* handle) const final {
     if (!handle) return;
+    Holder& holder = *static_cast<Holder*>(handle);
     (void)guarded(report, et::Error::Internal, [&] {
-      destroy_delegate(handle);
+      destroy_delegate(holder.handle);
       return et::Error::Ok;
     });
+    shared_.leave(holder);
   }
 
  protected:
@@ -83,6 +93,12 @@ class Interface : public et::BackendInterface {
   virtual et::Error run_delegate(et::DelegateHandle* handle, et::BackendExecutionContext& context,
                                  et::Span<et::EValue*> arguments) const = 0;
   virtual void destroy_delegate(et::DelegateHandle* handle) const = 0;
+  virtual bool updates_in_place(et::DelegateHandle*) const { return false; }
+
+  et::Error no_room() const {
+    return refuse(et::Error::MemoryAllocationFailed,
+                  "The method's allocator has no room for the delegate. Give it more memory.");
+  }
 
   et::Error refuse(et::Error code, const char* reason) const {
     report(reason);
@@ -90,6 +106,8 @@ class Interface : public et::BackendInterface {
   }
 
  private:
+  using Holder = SharedState::Holder;
+
   // The declaration with the same key. If there is none, it reports that and returns null.
   et::BackendOption* declared(const et::BackendOption& given) const {
     et::BackendOption* found = find_option(options_, key_of(given));
@@ -121,6 +139,7 @@ class Interface : public et::BackendInterface {
 
   et::Span<et::BackendOption> options_;
   WhyUnavailable why_unavailable_;
+  mutable SharedState shared_;
 };
 
 }  // namespace ETBACKEND_EXCEPTION_MODE

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "etbackend/guard.h"
+#include "etbackend/shared_state.h"
 
 namespace etbackend::runtime_core {
 
@@ -89,6 +90,17 @@ class LoadContext {
     if (key == "empty") return et::FreeableBuffer();
     if (!init_.get_named_data_map()) return et::Error::NotFound;
     return init_.get_named_data_map()->get_data(key);
+  }
+
+  // Calls `visit(input, output)` for each buffer that methods share and that this delegate both
+  // reads and writes. Those are places among its arguments. It is for `updates_in_place`.
+  template <class Visit>
+  void for_each_shared_update(Visit visit) const {
+    for (const et::CompileSpec& spec : specs_) {
+      StateSpec state;
+      const bool is_updated = StateSpec::is(spec) && state.read(spec) && state.is_updated();
+      if (is_updated) visit(size_t(state.input), size_t(state.output));
+    }
   }
 
   // ExecuTorch's own context, which has the method's allocator and its event tracer.

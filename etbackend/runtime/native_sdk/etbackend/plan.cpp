@@ -3,12 +3,19 @@
 #include "etbackend/plan.h"
 
 #include <cstring>
+#include <numeric>
 
 namespace etbackend {
 
-Plan::Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses)
+constexpr const char* kMisfit = "The blob does not belong to this program. Export it again.";
+
+Plan::Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses,
+           const runtime_core::LoadContext* context)
     : graph_(blob), fuses_(fuses) {
   load_stored(weights);
+  places_.resize(graph_.inputs.size() + graph_.outputs.size());
+  std::iota(places_.begin(), places_.end(), 0);
+  if (context) take_as_state(*context);
   for (Tensor* input : graph_.inputs) {
     const int64_t bytes = input->max_bytes();
     input->storage = input->is_scalar ? memory_.allocate(bytes) : memory_.reserve(bytes);
@@ -41,6 +48,29 @@ void Plan::load_stored(const Weights& weights) {
     if (initial) std::memcpy(state.value->data(), initial->data, initial->bytes);
     mark_in_use(state.value);
   }
+}
+
+void Plan::take_as_state(const runtime_core::LoadContext& context) {
+  auto take = [&](size_t place, bool is_input) {
+    const size_t index = std::find(places_.begin(), places_.end(), place) - places_.begin();
+    require(index < places_.size() && is_input == (index < graph_.inputs.size()), kMisfit);
+    places_.erase(places_.begin() + index);
+    Tensors& list = is_input ? graph_.inputs : graph_.outputs;
+    const auto found = list.begin() + (is_input ? index : index - graph_.inputs.size());
+    Tensor* tensor = *found;
+    list.erase(found);
+    require(!tensor->dynamic && !tensor->is_scalar, kMisfit);
+    return tensor;
+  };
+  context.for_each_shared_update([&](size_t input, size_t output) {
+    Tensor *old = shared_[input] = take(input, true), *update = take(output, false);
+    require(update->dtype == old->dtype && update->bound == old->bound, kMisfit);
+    old->storage = memory_.allocate(0);
+    old->storage->bytes = old->max_bytes();
+    mark_in_use(old);
+    graph_.state.push_back({old, {}});
+    graph_.updates.push_back(update);
+  });
 }
 
 void Plan::lower_nodes(Lower lower) {

@@ -21,7 +21,10 @@ class Plan final : public Delegate {
   using Run = std::function<void()>;
 
   // Without `fuses`, `sole_reader` finds none, and so each node has a result that can be logged.
-  Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses = true);
+  // Given a `context`, it treats the buffers that methods share as its own state.
+  Plan(std::string_view blob, const Weights& weights, Lower lower, bool fuses = true,
+       const runtime_core::LoadContext* context = nullptr);
+  bool updates_in_place() const override { return !shared_.empty(); }
   void execute(et::BackendExecutionContext& context, et::Span<et::EValue*> arguments) override;
 
   // Adds a step. `run` must resize each of `writes` before it writes there. A step that reads
@@ -67,6 +70,7 @@ class Plan final : public Delegate {
   };
 
   void load_stored(const Weights& weights);
+  void take_as_state(const runtime_core::LoadContext& context);
   void lower_nodes(Lower lower);
   void plan_results();
   void mark_in_use(Tensor* tensor);
@@ -84,6 +88,8 @@ class Plan final : public Delegate {
   const Node* node_ = nullptr;  // The one being lowered, or run.
   bool node_reads_number_ = false;
   std::vector<Step> steps_;
+  std::vector<size_t> places_;        // Of the inputs and then the outputs, among the arguments.
+  std::map<size_t, Tensor*> shared_;  // The state that each call brings, by its place there.
   std::set<const Tensor*> updated_in_place_;  // The buffers.
   std::vector<Run> undos_;
   size_t updates_made_ = 0;  // In this call: how many of `undos_` a failure has to run.
