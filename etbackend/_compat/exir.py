@@ -26,6 +26,7 @@ from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
 from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.passes.debug_handle_generator_pass import DebugHandleGeneratorPass
 from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
 from executorch.exir.passes.replace_aten_with_edge_pass import DISALLOW_LIST
 from executorch.exir.program._program import _transform as transform
@@ -275,12 +276,23 @@ def check_structure_only(program: ExportedProgram) -> None:
 
 def relabel(program: ExportedProgram, like: ExportedProgram) -> None:
     """Give a program whose operators are in both dialects the dialect of another."""
+    _retarget(program, like.dialect)
+    program._verifiers = like.verifiers
+
+
+def label_as_edge(program: ExportedProgram) -> None:
+    """Do the last steps of `to_edge`, to a program whose operators are in both dialects."""
+    _retarget(program, "EDGE")
+    program._verifiers = [EXIREdgeDialectVerifier(unchecked(), class_only=True)]
+    DebugHandleGeneratorPass().call(program.graph_module)
+
+
+def _retarget(program: ExportedProgram, dialect: str) -> None:
     for module in (m for m in program.graph_module.modules() if isinstance(m, GraphModule)):
         for node in module.graph.nodes:
             is_edge = isinstance(op := unwrap(node.target), OpOverload) and op not in _NEVER_EDGE
-            node.target = edge(op) if is_edge and like.dialect == "EDGE" else op
+            node.target = edge(op) if is_edge and dialect == "EDGE" else op
         module.recompile()
-    program._verifiers = like.verifiers
 
 
 class _Watched(ExportedProgram):

@@ -1,14 +1,17 @@
 """The passes that decompose operators, each as late as a partitioner may want it whole."""
 
 import contextvars
+from collections.abc import Iterable
 
 from executorch.exir import to_edge
+from torch.export import ExportedProgram
 
 from etbackend import _progress
-from etbackend._compat import exir
+from etbackend._compat import OpOverload, exir
 from etbackend._ir import decomposition, graphs, meta
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
+from etbackend.passes.relabelling import relabelled
 from etbackend.passes.runner import Method
 
 # ExecuTorch fixes the arguments of the hook, so a partitioner has to ask who is calling it.
@@ -29,8 +32,14 @@ def convert_to_edge(method: Method) -> None:
         wanted, _ = partitioner.ops_to_not_decompose(program)
         method.preserved_ops.update(filter(can_stay_whole, wanted))
     _progress.report("convert_to_edge")  # The partitioners have run passes of their own.
+    edge = relabelled(program, method.preserved_ops) or _to_edge(program, method.preserved_ops)
+    method.aten, method.program = program, edge
+    meta.keep_records(program.graph_module, edge.graph_module)
+
+
+def _to_edge(program: ExportedProgram, whole: Iterable[OpOverload]) -> ExportedProgram:
     try:
-        edge = to_edge(program, compile_config=exir.unchecked(method.preserved_ops))
+        return to_edge(program, compile_config=exir.unchecked(whole)).exported_program()
     except Exception as error:
         remedy = "Rewrite that part of the model."
         if "is mutated in the forward method" in str(error):  # torch has no type for this error.
@@ -38,8 +47,6 @@ def convert_to_edge(method: Method) -> None:
         raise EtBackendError(
             f"ExecuTorch cannot convert the model to its edge dialect ({summary(error)}). {remedy}"
         ) from error
-    method.aten, method.program = program, edge.exported_program()
-    meta.keep_records(program.graph_module, method.program.graph_module)
 
 
 def decompose_refused(method: Method) -> None:

@@ -43,8 +43,8 @@ def survey(
         references[call.method].state = state
         references[call.method](call.inputs, functools.partial(observe, call.method))
 
-    steps = max(len(program.graph.nodes) for program in methods.values())
-    run(make, calls, "measuring sample", sequences.thinned(calls, steps))
+    nodes = [node for program in methods.values() for node in program.graph.nodes]
+    run(make, calls, "measuring sample", sequences.thinned(calls, nodes))
     for node in (node for node, size in largest.items() if size < _FAINT):
         meta.FAINT.put(node)
     return seen

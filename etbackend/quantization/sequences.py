@@ -1,18 +1,19 @@
 """Calibration as sequences of calls, each of which starts from the initial state."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import pytree
-from etbackend._ir import tensors
+from etbackend._ir import costs, tensors
 from etbackend.errors import EtBackendError, nearest
 from etbackend.quantization import samples
 
-_WORK = 150_000  # Operators to run, over all the calls of a trial.
+_WORK = 120_000  # Operators to run, over all the calls of a trial.
+_BYTES = 2**18  # Of weights, that take as long to read as an operator takes to start.
 _LEAST_CALLS = 32
 _SHAPE = 'Give a list of sequences, each like [("prefill", args), ("decode", args), ...].'
 
@@ -102,13 +103,17 @@ def held_out(calls: Sequence[Call]) -> list[int]:
     return [number for number, key in enumerate(keys) if key in last]
 
 
-def thinned(calls: Sequence[Call], steps: int) -> list[int]:
-    """Return the calls to make often, of methods that have up to so many steps.
+def thinned(calls: Sequence[Call], nodes: Collection[fx.Node]) -> list[int]:
+    """Return the calls to make often, of methods that have these nodes between them.
 
     If all would take too long, they are the last sequence and the beginnings of some more. A
     beginning goes at least as far as it takes to call each of its methods.
     """
-    (*others, last), most = numbers_by_sequence(calls), max(_WORK // steps, _LEAST_CALLS)
+    steps = [node for node in nodes if node.op == "call_function"]
+    read = {x for node in steps for x in node.all_input_nodes if x.op != "call_function"}
+    sizes = {(x.name, costs.nbytes(x)) for x in read}  # The methods have their weights in common.
+    work = len(steps) / len({call.method for call in calls}) + sum(n for _, n in sizes) / _BYTES
+    (*others, last), most = numbers_by_sequence(calls), max(int(_WORK / (work + 1)), _LEAST_CALLS)
     if len(calls) <= most:
         return list(range(len(calls)))
     beginnings = []

@@ -71,7 +71,7 @@ class Judge:
         self, net: Net, points: Points, calls: Sequence[Call], metric: Metric | None
     ) -> None:
         self.net, self.points, self.metric, self._calls = net, points, metric, calls
-        self.judged = sequences.thinned(calls, max(map(len, net.methods.values())))
+        self.judged = sequences.thinned(calls, net.steps)
         """The calls that it makes."""
         self.held_out = sequences.held_out(calls)
         """The samples to which nothing is fitted."""

@@ -92,7 +92,7 @@ def tune(
 
     def plain_scores(joint: Joint) -> Iterator[Score]:
         """Yield what plain rounding gives in the narrowest schemes, and then in the widest."""
-        few = sequences.thinned(calls, max(map(len, net.methods.values())))
+        few = sequences.thinned(calls, net.steps)
         trials = trials_of(joint, [calls[number] for number in few])
         yield trials(frozenset(), plan := trials.places.plan).score
         for scheme in widening.wider_schemes(declared, plan):
