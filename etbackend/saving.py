@@ -20,6 +20,7 @@ from etbackend import _progress, constraints
 from etbackend._compat import exir, ptd
 from etbackend._files import StrPath, Writer, expanded, make_folder, write_atomically
 from etbackend._ir import graphs, meta, programs, tensors
+from etbackend.backend.device import PROGRAM_KEY
 from etbackend.errors import EtBackendError, OwnershipError
 from etbackend.lowering import tracing
 from etbackend.lowering.manager import LoweredProgram, finished_copy, serialize
@@ -192,7 +193,7 @@ def _externalize(
 
     Under their own names, the host's would also load from another model's `.ptd`, silently.
     """
-    exir.move_named_data(manager, _DATA, keep=constraints.KEY)
+    exir.move_named_data(manager, _DATA, keep=(constraints.KEY, PROGRAM_KEY))
     for program in exir.methods(manager).values():
         names = {}
         for node, entry in programs.stored(program).items():

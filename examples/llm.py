@@ -94,13 +94,16 @@ def generate(program: Any, prompt: list[int], most: int) -> Iterator[int]:
         yield tokens[0]
 
 
+def encode(tokenizer: Any, question: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer.encode(question)
+    chat = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
 def answer(path: Path, name: str, question: str, most: int) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    else:
-        prompt = tokenizer.encode(question)
+    prompt = encode(tokenizer, question)
     program, times = etbackend.runtime.load(path), []
     streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True)
     for token in generate(program, prompt, most):

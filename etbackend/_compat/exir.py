@@ -9,7 +9,7 @@ import io
 import logging
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -179,22 +179,22 @@ def set_etrecord(manager: EdgeProgramManager, record: Any) -> None:
     manager._etrecord = record
 
 
-def move_named_data(manager: EdgeProgramManager, tag: str, keep: str) -> None:
-    """Send all the named data to one external file, but for the key `keep`."""
+def move_named_data(manager: EdgeProgramManager, tag: str, keep: Collection[str]) -> None:
+    """Send all the named data to one external file, but for the keys in `keep`."""
     stored = manager._named_data_store.get_named_data_store_output()
     manager._named_data_store = moved = NamedDataStore()
     for entries in (stored.pte_data, *stored.external_data.values()):
         for key, entry in entries.items():
-            data, where = stored.buffers[entry.buffer_index], None if key == keep else tag
+            data, where = stored.buffers[entry.buffer_index], None if key in keep else tag
             moved.add_named_data(key, data, entry.alignment, where, entry.tensor_layout)
 
 
 def add_named_data(manager: EdgeProgramManager, key: str, data: bytes) -> None:
-    """Add to the `.pte` of a manager, and not to that of the one that it is a copy of."""
+    """Make it the first in a manager's `.pte`. One that the manager is a copy of is not changed."""
     stored = manager._named_data_store.get_named_data_store_output()
     manager._named_data_store = NamedDataStore()
-    manager._named_data_store.merge_named_data_store(stored)
     manager._named_data_store.add_named_data(key, data)
+    manager._named_data_store.merge_named_data_store(stored)
 
 
 def collect_named_data(manager: EdgeProgramManager) -> None:

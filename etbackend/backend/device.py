@@ -19,6 +19,7 @@ KEY_BYTES, TEXT_BYTES = 64, 256  # ExecuTorch's limits, each with a final zero.
 INPUT_COUNT = "etbackend.inputs"  # A compile spec: the runtime does not say where outputs start.
 SHARED_STATE = "etbackend.state"  # Another, for each buffer that the runtime keeps for the methods.
 OWN_SPECS = (INPUT_COUNT, SHARED_STATE)
+PROGRAM_KEY = "etbackend.program"  # Named data, by which that runtime tells programs apart.
 _ROLE = "__etbackend_role__"
 
 

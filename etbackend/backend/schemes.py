@@ -161,6 +161,8 @@ INT16 = Scheme(Integers(16, symmetric=True), _CHANNELS)
 """`INT8`, with symmetric int16 activations."""
 INT16_INT4 = Scheme(INT16.activations, INT8_INT4.weights)
 """`INT16`, with weights of 4 bits."""
+INT16_INT4_BLOCKS = Scheme(INT16.activations, _BLOCKS)
+"""`INT16`, with symmetric weights of 4 bits in blocks of 32."""
 WEIGHT_INT8 = Scheme(None, _CHANNELS)
 """Floats, with the weights of `INT8`."""
 WEIGHT_INT4 = Scheme(None, _BLOCKS)

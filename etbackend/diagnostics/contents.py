@@ -10,6 +10,7 @@ from typing import Any
 from etbackend import _text, constraints, serialization
 from etbackend._files import StrPath
 from etbackend.backend import Backend
+from etbackend.backend.device import PROGRAM_KEY
 from etbackend.diagnostics.lookups import Lookups
 from etbackend.diagnostics.report import Report
 from etbackend.errors import EtBackendError
@@ -117,7 +118,7 @@ def inspect(
     with pte.opened(path_or_bytes) as (program, data):
         sizes = [segment.Size() for segment in pte.items(program, "Segments")]
         named = {e.Key().decode(): sizes[e.SegmentIndex()] for e in pte.items(program, "NamedData")}
-        named.pop(constraints.KEY, None)
+        named = {key: n for key, n in named.items() if key not in (constraints.KEY, PROGRAM_KEY)}
         plans = pte.items(program, "ExecutionPlan")
         nbytes, methods = len(data), tuple(_method(plan, program, data, lookups) for plan in plans)
         kernels = {name for plan in plans for name in pte.operators(plan)}

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from etbackend import _progress, constraints
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
+from etbackend.backend.device import PROGRAM_KEY
 from etbackend.errors import EtBackendError, summary, warn
 from etbackend.lowering import advice, tracing
 from etbackend.passes import refusing, stages
@@ -72,6 +73,9 @@ def finished_copy(
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         _refuse_unbounded(stated)
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
+    held = programs.with_delegated(*(method.program for method in methods))
+    if any(meta.IN_THE_RUNTIME in entry.node.meta for entry in held):
+        exir.add_named_data(manager, PROGRAM_KEY, b"\0")
     run(stages.AFTER_LOWERING + stages.BEFORE_SAVING + stages.FOR_THE_HOST, methods)
     if config and config.external_constants:
         run(stages.STORE_VIEWS, methods)

@@ -58,7 +58,8 @@ def _is_finished(node: fx.Node, whole: Collection[OpOverload]) -> bool:
     if not isinstance(op, OpOverload) or graphs.family(node) in _REPLACED:
         return False
     schema, given = _compat.schema(op), binding.arguments(node)
-    if op in exir.decompositions() and op not in whole and torch.Tag.view_copy not in op.tags:
+    comes_back = torch.Tag.view_copy in op.tags or op.namespace == "dim_order_ops"
+    if op in exir.decompositions() and op not in whole and not comes_back:
         return False
     tensors = (each.name for each in schema.arguments if str(each.type) == "Tensor")
     results = graphs.result_vals(node)

@@ -1,7 +1,6 @@
 """Writes torchao's annotations for the places at which a model is rounded."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from etbackend._ir import graphs, meta
 from etbackend._ir.integers import Quantization
 from etbackend.backend.schemes import Integers
 from etbackend.quantization import observers
-from etbackend.quantization.groups import Group, Place
+from etbackend.quantization.groups import Group, Operand, Place
 from etbackend.quantization.places import Places, Weight
 from etbackend.quantization.scales import Scales, observers_for, qscheme
 
@@ -40,11 +39,17 @@ def with_observers(module: fx.GraphModule, places: Places, kind: Any, qat: bool)
             return _fixed_spec(key.integers, *key.fixed)
         return _spec(key.integers, made[key])
 
-    _write(module, places, spec, qat)
+    _write(module, {**places.groups.of_place, **places.weights}, places.dynamic, spec, qat)
+    mark_saturated(places)
 
 
-def with_scales(module: fx.GraphModule, scales: Scales) -> None:
-    """Annotate a module whose scales are known."""
+def with_scales(
+    module: fx.GraphModule,
+    scales: Scales,
+    constants: Mapping[Place, Group],
+    dynamic: Mapping[Operand, Integers],
+) -> None:
+    """Annotate the weights, and these other operands, of a module whose scales are known."""
 
     def spec(key: Group | Weight) -> Any:
         if isinstance(key, Weight):
@@ -52,31 +57,37 @@ def with_scales(module: fx.GraphModule, scales: Scales) -> None:
         grid = scales.activations[key]
         return _fixed_spec(key.integers, grid.scale, grid.zero_point)
 
-    _write(module, scales.places, spec, qat=False)
+    _write(module, {**constants, **scales.places.weights}, dynamic, spec, qat=False)
+
+
+def mark_saturated(places: Places) -> None:
+    for group in filter(places.groups.only_function, set(places.groups.of_place.values())):
+        for node in group.results:
+            meta.SATURATES.put(node)
 
 
 def _write(
-    module: fx.GraphModule, places: Places, spec_of: Callable[[Any], Any], qat: bool
+    module: fx.GraphModule,
+    keys: Mapping[Any, Hashable],
+    dynamic: Mapping[Operand, Integers],
+    spec_of: Callable[[Any], Any],
+    qat: bool,
 ) -> None:
     """The first place of a group or a weight holds its spec, as torchao needs."""
-    keys: dict[Any, Hashable] = {**places.groups.of_place, **places.weights}
     roots: dict[Hashable, Place] = {}
 
     def spec(place: Any) -> Any:
-        if form := places.dynamic.get(place):
+        if form := dynamic.get(place):
             return _spec(form, observers.Dynamic.with_args(integers=form, qat=qat))
         if place not in keys:
             return None
         root = roots.setdefault(keys[place], place)
         return spec_of(keys[place]) if root == place else ao.SharedQuantizationSpec(root)
 
-    is_saturated = functools.cache(places.groups.only_function)
     for node in module.graph.nodes:
         inputs = {x: found for x in node.all_input_nodes if (found := spec((x, node)))}
         if inputs or node in keys:
             node.meta[_ANNOTATION] = ao.QuantizationAnnotation(inputs, spec(node), False, True)
-        if node in keys and is_saturated(keys[node]):
-            meta.SATURATES.put(node)
 
 
 def _spec(form: Integers, observer: Any, axis: int | None = None) -> Any:

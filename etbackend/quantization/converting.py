@@ -1,5 +1,8 @@
-"""Writes scales into a module, as torchao's quantizes and dequantizes."""
+"""Writes scales into a module, as quantizes and dequantizes. torchao folds the constants."""
 
+from collections.abc import Collection
+
+import numpy as np
 import torch
 from torch import fx
 from torchao.quantization.pt2e.prepare import prepare
@@ -10,6 +13,7 @@ from etbackend.fx import attributes, share_table_observers
 from etbackend.fx.quantized import LOOKUPS
 from etbackend.quantization import annotating
 from etbackend.quantization.accuracy import joins
+from etbackend.quantization.groups import Group, Place
 from etbackend.quantization.places import Plan, mark, plan_in
 from etbackend.quantization.scales import Scales, Tensors
 
@@ -32,13 +36,53 @@ def converted(module: fx.GraphModule, scales: Scales, divisors: Tensors) -> fx.G
     for node, sizes in divisors.items():
         meta.DIVISORS.put(graphs.producer(node), sizes.tolist())
     has_table = bool(tied_lookups(module, plan))
-    annotating.with_scales(module, scales)
+    annotating.mark_saturated(scales.places)
+    of_place = scales.places.groups.of_place
+    constants = {
+        p: x for p, x in of_place.items() if isinstance(p, tuple) and p[0] in scales.tensors
+    }
+    held = _round_activations(module, scales, constants)
+    dynamic = {
+        (held.get(x, x), reader): form for (x, reader), form in scales.places.dynamic.items()
+    }
+    annotating.with_scales(module, scales, constants, dynamic)
     module = prepare(module, {}, False)
     if has_table:
         module = share_table_observers(module)
     for node in module.graph.find_nodes(op="call_function", target=_BATCH_NORM.default):
         node.target = _BATCH_NORM  # Or torchao exports a hundred patterns to look for training.
     return convert_pt2e(module)
+
+
+def _round_activations(
+    module: fx.GraphModule, scales: Scales, but_for: Collection[Place]
+) -> dict[fx.Node, fx.Node]:
+    """Return each result as it is once rounded. torchao would take quadratic time over these."""
+    of_place, made = scales.places.groups.of_place, dict[tuple[fx.Node, Group], fx.Node]()
+    ops, first = torch.ops.quantized_decomposed, graphs.first_step(module.graph)
+
+    def rounded(value: fx.Node, group: Group) -> fx.Node:
+        if (value, group) not in made:
+            scale, zero_point, form = scales.activations[group]
+            args = float(np.float32(scale)), zero_point, form.min, form.max, form.dtype
+            with module.graph.inserting_before(first if value.op == "placeholder" else value.next):
+                there = module.graph.call_function(ops.quantize_per_tensor.default, (value, *args))
+                back = module.graph.call_function(ops.dequantize_per_tensor.default, (there, *args))
+            for node in (there, back):
+                graphs.inherit_place(node, value)
+            made[value, group] = back
+        return made[value, group]
+
+    held: dict[fx.Node, fx.Node] = {}
+    for node in list(module.graph.nodes):
+        for operand in node.all_input_nodes:
+            value, group = held.get(operand, operand), of_place.get((operand, node))
+            if group and group is not of_place.get(operand) and (operand, node) not in but_for:
+                value = rounded(value, group)
+            node.replace_input_with(operand, value)
+        if node in of_place:
+            held[node] = rounded(node, of_place[node])
+    return held
 
 
 def tied_lookups(module: fx.GraphModule, plan: Plan) -> set[fx.Node]:

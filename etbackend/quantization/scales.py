@@ -46,14 +46,13 @@ class RoundedWeight(NamedTuple):
     high: Tensor
 
     def values(self) -> Tensor:
-        scale, zero_point = self.form.spread(self.integers.dim())
-        return self.integers.float().sub_(zero_point).mul_(scale)
+        return weight_scales.real(self.integers, self.form)
 
 
 class Computed(Mapping[fx.Node, Tensor]):
     """Stored tensors, of which some are computed whenever they are wanted.
 
-    A large model has no room for each version of its weights. Make a dict of it for many runs.
+    A large model has no room for each version of its weights.
     """
 
     def __init__(self, base: Tensors, makers: Mapping[fx.Node, Callable[[], Tensor]]) -> None:

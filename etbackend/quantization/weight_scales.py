@@ -1,6 +1,6 @@
 """The scales of a weight, from the range of each channel or block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,6 +26,30 @@ def grouped(weight: Tensor, form: Quantization) -> Tensor:
 def ranges(weight: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
     groups = grouped(weight.detach(), form)
     return groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+
+
+def integers(weight: Tensor, form: Quantization) -> Tensor:
+    shape, scale, zero_point = _by_block(weight, form)
+    steps = (weight.reshape(shape) / scale).round_().add_(zero_point)
+    return steps.clamp_(form.min, form.max).to(form.dtype).reshape(weight.shape)
+
+
+def real(held: Tensor, form: Quantization) -> Tensor:
+    """Return what a weight's integers stand for. It is quicker than `form.dequantize`."""
+    shape, scale, zero_point = _by_block(held, form)
+    steps = held.reshape(shape).float()
+    steps = steps.sub_(zero_point) if form.zero_point.any() else steps
+    return steps.mul_(scale).reshape(held.shape)
+
+
+def _by_block(weight: Tensor, form: Quantization) -> tuple[Sequence[int], Tensor, Tensor]:
+    """Return a shape for the weight, against which its scales and zero points broadcast."""
+    if not form.block_size:
+        scale, zero_point = form.spread(weight.dim())
+        return weight.shape, scale.float(), zero_point.float()
+    (rows, columns), (height, width) = form.scale.shape, form.block_size
+    scale, zero_point = (x.float()[:, None, :, None] for x in (form.scale, form.zero_point))
+    return (rows, height, columns, width), scale, zero_point
 
 
 def spanning(

@@ -199,7 +199,9 @@ def _by_input(layer: Layer) -> Spread:
     def spread(sizes: Tensor) -> Tensor:
         if layer.outputs:
             return sizes[:, None]
-        rows = sizes.view(layer.groups, -1).repeat_interleave(shape[0] // layer.groups, 0)
-        return rows.view(*shape[:2], *[1] * (len(shape) - 2))
+        rows = sizes.view(layer.groups, -1)
+        if layer.groups > 1:
+            rows = rows.repeat_interleave(shape[0] // layer.groups, 0)
+        return rows.view(*rows.shape, *[1] * (len(shape) - 2))
 
     return spread

@@ -7,7 +7,7 @@ SmoothQuant (Xiao and others, 2023).
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -47,8 +47,9 @@ def equalize(
     def factor(node: fx.Node) -> Tensor:
         return functools.reduce(torch.mul, (spread(chosen[each]) for each, spread in meeting[node]))
 
-    def scaled(node: fx.Node) -> Tensor:
-        return stored[node] * factor(node)
+    def scaled(node: fx.Node) -> Callable[[], Tensor]:
+        factors = [spread(chosen[each]) for each, spread in meeting[node]]
+        return functools.partial(functools.reduce, torch.mul, factors, stored[node])
 
     def noise(stretch: Stretch, sizes: Tensor) -> float:
         chosen[stretch] = sizes
@@ -64,7 +65,7 @@ def equalize(
         best = noises.index(min(noises)) if min(noises) < _WORTH_IT * noises[0] else 0
         chosen[stretch], gains[stretch] = options[stretch][best], noises[0] - noises[best]
     changed = list(filter(gains.get, seen))
-    makers = {x: functools.partial(scaled, x) for each in changed for x, _ in each.constants}
+    makers = {x: scaled(x) for each in changed for x, _ in each.constants}
     divisors = {
         node: chosen[each].view(-1, *[1] * (-1 - axis))
         for each in changed

@@ -102,7 +102,6 @@ def observe(
         held_out: The calls that are not to be among the `samples`.
         follow: Takes each run through its steps.
     """
-    stored = dict(stored)
     extents, state = Extents(net, places, stored), net.state
     first: dict[str, list[tuple[int, Sample]]] = defaultdict(list)
     fitted = sorted(set(range(len(calls))) - set(held_out))

@@ -36,12 +36,13 @@ class _Link(NamedTuple):
 
 
 def frontier(
-    blocks: Collection[Block], gains: Mapping[Operand, float], crossing: Crossing
+    blocks: Collection[Block], gains: Mapping[Operand, float], crossing: Crossing, finest: float = 0
 ) -> list[Block]:
     """Return ever larger unions of the blocks. The last has all that can be wide.
 
     Args:
         gains: The noise that each operand loses when all is wide.
+        finest: The share of the whole cost by which two sets need differ, to look between them.
     """
     block_of = {node: block for block in blocks for node in block}
     prices: dict[Block, float] = {block: sum(map(costs.work, block)) for block in blocks}
@@ -60,7 +61,7 @@ def frontier(
                 prices[block] += max((forwards if first else backwards) - now, 0)
     search = _Search(prices, links)
     everything = search.cut(set(), set(blocks), None)
-    sets = [*search.between(set(), everything), everything]
+    sets = [*search.between(set(), everything, finest), everything]
     return [frozenset().union(*each) for each in sets if each]
 
 
@@ -68,13 +69,14 @@ class _Search:
     def __init__(self, prices: Mapping[Block, float], links: list[_Link]) -> None:
         self._prices, self._links = prices, links
 
-    def between(self, low: set[Block], high: set[Block]) -> Iterable[set[Block]]:
+    def between(self, low: set[Block], high: set[Block], finest: float) -> Iterable[set[Block]]:
         """Look at the price at which the two are equally good, and then on either side."""
         found, waiting = [], [(low, high)]
+        least = finest * (self._measure(high)[0] - self._measure(low)[0])
         while waiting:
             low, high = waiting.pop()
             (cheap, noisy), (dear, quiet) = self._measure(low), self._measure(high)
-            if len(high - low) > 1 and noisy > quiet and dear > cheap:
+            if len(high - low) > 1 and noisy > quiet and dear > cheap + least:
                 middle = self.cut(low, high, (dear - cheap) / (noisy - quiet))
                 if low < middle < high:
                     found.append(middle)

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from etbackend._ir import graphs, meta, tensors, traits
-from etbackend.quantization import observers, twins
+from etbackend._ir import costs, graphs, meta, tensors, traits
+from etbackend.quantization import observers, twins, weight_scales
 from etbackend.quantization.groups import Operand
 from etbackend.quantization.joint import Joint
 from etbackend.quantization.masks import hiding
+from etbackend.quantization.places import Weight
 from etbackend.quantization.scales import Scales, Tensors
+
+_IN_FLOAT = 2**27  # Bytes of rounded weights.
 
 
 class Sample(NamedTuple):
@@ -58,14 +61,22 @@ class Net:
         return self._readers[tensors.identity(self.tensors[node])] == 1
 
 
+class _Values(dict[fx.Node, Any]):
+    stored: Tensors
+
+    def __missing__(self, node: fx.Node) -> Tensor:
+        return self.stored[node]
+
+
 class Run:
     """One call in float. It changes no tensor: new state is left in `state`."""
 
     def __init__(self, net: Net, stored: Tensors, sample: Sample) -> None:
         self.net, self.state, self._kept = net, dict(sample.state), sample.kept
         self.method = sample.method
-        self.values: dict[fx.Node, Any] = {**stored, **sample.state}
-        self.values |= zip(net.ends[self.method].inputs, sample.inputs, strict=True)
+        self.values = _Values(sample.state)
+        self.values.stored = stored
+        self.values.update(zip(net.ends[self.method].inputs, sample.inputs, strict=True))
 
     def read(self, value: fx.Node, reader: fx.Node) -> Any:
         return self.values[value]
@@ -144,14 +155,27 @@ class Rounding:
                 self.results[place] = scales.activations[group].rounded
         for place, integers in places.dynamic.items():
             self.operands[place] = functools.partial(observers.rounded_on_each_call, integers)
-        rounded = {key: q.rounded(scales.tensors[key.node]) for key, q in scales.weights.items()}
-        self.weights: Mapping[Operand, Tensor] = {
+        rounded = dict(_rounded_weights(scales))
+        self.weights: Mapping[Operand, Callable[[], Tensor]] = {
             (weight.node, reader): rounded[weight]
             for (_, layer), weight in places.weights.items()
             for reader in (layer, *(user for user in weight.node.users if user in tied))
         }
-        needed = (x for x in scales.tensors if any((x, u) not in self.weights for u in x.users))
-        self.tensors = {node: scales.tensors[node] for node in needed}
+        self.tensors = scales.tensors
+
+
+def _rounded_weights(scales: Scales) -> Iterator[tuple[Weight, Callable[[], Tensor]]]:
+    """The largest are held as floats, as far as there is room, and the others as integers."""
+    room = _IN_FLOAT
+    for key in sorted(scales.weights, key=lambda key: -costs.nbytes(key.node)):
+        form = scales.weights[key]
+        integers = weight_scales.integers(scales.tensors[key.node], form)
+        real = functools.partial(weight_scales.real, integers, form)
+        if costs.nbytes(key.node) <= room:
+            room -= costs.nbytes(key.node)
+            yield key, real().detach
+        else:
+            yield key, real
 
 
 class RoundedRun(Run):
@@ -161,7 +185,7 @@ class RoundedRun(Run):
 
     def read(self, value: fx.Node, reader: fx.Node) -> Any:
         if (weight := self._rounding.weights.get((value, reader))) is not None:
-            return weight
+            return weight()
         round_ = self._rounding.operands.get((value, reader))
         return round_(self.values[value]) if round_ else self.values[value]
 

@@ -17,6 +17,7 @@ GOAL = 20.0
 _AMPLE = 10  # Decibels above the goal, from which the weights and the ranges are left as they are.
 _LEAST_GAIN = 0.2  # Of the worst part's decibels and the typical ones together.
 _AS_GOOD = 0.5  # Decibels. Where the goal is out of reach, no more is widened for less.
+_COARSE = 1 / 24  # Where a trial takes long.
 _MISLED = 1.5  # Decibels. A method that did more harm has spoilt the order of widening too.
 
 Planner = Callable[[Scheme], Plan]
@@ -50,6 +51,8 @@ class Search:
     ) -> None:
         self.trials, self.goal, self._methods = trials, goal, methods
         self._declared, self._planner, self._tied = declared, planner, tied
+        self.finest = _COARSE if len(trials.judge.judged) < len(trials.calls) else 0
+        """The share of the cost that it cares to tell apart."""
         self.effects: dict[Method, Effect] = {}
         self.plain = trials(frozenset(), trials.places.plan)
         self.best = self._with_the_best_methods(self.plain, self.effects)
@@ -120,7 +123,7 @@ class Search:
     def _plans(self, narrow: Plan, wide: Plan, recipe: Recipe) -> list[Plan]:
         before, after = (self.trials.noise(recipe, plan) for plan in (narrow, wide))
         gains = {place: noise - after.get(place, 0) for place, noise in before.items()}
-        return widening.widenings(narrow, wide, gains, self._declared, self._tied)
+        return widening.widenings(narrow, wide, gains, self._declared, self._tied, self.finest)
 
     def _cut_back(self, plans: Sequence[Plan], last: Trial) -> Trial:
         """Return the first plan that is as good as the last. It is seldom far from that."""

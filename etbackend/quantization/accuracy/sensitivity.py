@@ -94,7 +94,7 @@ class Sensitivity:
         """For each reading of an activation, its elements' weights by their value, sparsely."""
         self.constants = ElementWeights(sum(map(costs.nbytes, stored)) > _MOST_BYTES)
         self.channels: dict[fx.Node, Channels] = {}
-        self._judge, self._axes, self._stored = judge, axes, dict(stored)
+        self._judge, self._axes, self._stored = judge, axes, stored
         self._watched = _readings(places) | {(x, judge.net.output) for x in judge.points.names}
         generator = torch.Generator().manual_seed(0)
         count = len(samples) + len(odd)
@@ -104,7 +104,6 @@ class Sensitivity:
             # What lies before an operator that has no gradient is left without weights.
             with torch.enable_grad(), contextlib.suppress(RuntimeError):
                 self._probe(sample, (signals * count).rsqrt().nan_to_num(0, 0), generator)
-        self._stored = {}
 
     def noise(self, scales: Scales) -> dict[Operand, float]:
         """Return what the rounding of each operand adds to the ratio of noise to signal."""

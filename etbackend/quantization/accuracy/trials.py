@@ -218,11 +218,11 @@ class _Stage:
     @functools.cached_property
     def correction(self) -> BiasCorrection:
         trials = self._trials
-        return BiasCorrection(trials.net, trials.places.plan, dict(self.tensors), trials.fitted)
+        return BiasCorrection(trials.net, trials.places.plan, self.tensors, trials.fitted)
 
     def rounded(self, places: Places) -> dict[Weight, RoundedWeight]:
         net, samples = self._trials.net, self._trials.fitted
         layers = error_feedback.roundable(net, places)
         if new := {key: each for key, each in layers.items() if key not in self._rounded}:
-            self._rounded |= error_feedback.round_weights(net, new, dict(self.tensors), samples)
+            self._rounded |= error_feedback.round_weights(net, new, self.tensors, samples)
         return self._rounded

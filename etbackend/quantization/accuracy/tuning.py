@@ -99,7 +99,8 @@ def tune(
             plan = widening.widened(plan, planner(joint, scheme, True))
         yield trials(frozenset(), plan).score
 
-    turned = rotation.tried(joint, calls, plain_scores, aim.goal) if may_rotate else None
+    enough = aim.goal if aim.metric else decibels
+    turned = rotation.tried(joint, calls, plain_scores, enough) if may_rotate else None
     joint = turned.joint if turned else joint
     trials = trials_of(joint, calls)
     _refuse_unreachable(aim, trials)

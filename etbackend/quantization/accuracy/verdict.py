@@ -118,7 +118,7 @@ class _Adviser:
         def crossing(value: fx.Node, reader: fx.Node, *are_in_float: bool) -> float:
             return costs.elements(value) if are_in_float[0] != are_in_float[1] else 0
 
-        sets = frontier(widening.blocks_of([plan]), noise, crossing)
+        sets = frontier(widening.blocks_of([plan]), noise, crossing, self._search.finest)
         names = [{_nameable(node) for node in each} for each in sets]
         plans = [{n: c for n, c in plan.items() if not _is_named(n, each)} for each in names]
         if not (plans := list(filter(None, plans))):

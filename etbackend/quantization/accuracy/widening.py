@@ -65,11 +65,13 @@ def widenings(
     gains: Mapping[Operand, float],
     declared: Rules,
     tied: Iterable[Iterable[fx.Node]],
+    finest: float,
 ) -> list[Plan]:
     """Return plans from one to the other, each of which loses the most noise for its cost.
 
     Args:
         tied: More sets of operators that must have one width.
+        finest: As for `frontier`.
     """
     rescales = [rule.scheme for rule in declared.singles.get(RESCALE, ()) if rule.scheme]
     ways = {(scheme.operand, scheme.activations) for scheme in rescales}
@@ -91,7 +93,7 @@ def widenings(
     most = max((bits(chosen.scheme)[0] for chosen in wide.values()), default=0)
     coarse = {node for node in fixed if 0 < bits(narrow[node].scheme)[0] < most}
     gains = {(x, u): g for (x, u), g in gains.items() if coarse.isdisjoint({graphs.producer(x), u})}
-    sets = frontier(free, gains, crossing)
+    sets = frontier(free, gains, crossing, finest)
     return [{node: (wide if node in each else narrow)[node] for node in narrow} for each in sets]
 
 

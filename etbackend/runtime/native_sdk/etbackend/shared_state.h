@@ -53,15 +53,17 @@ struct StateSpec {
 
 // Tells one loaded program from another. ExecuTorch gives a delegate no handle on its program.
 struct ProgramId {
-  // The program's own named data is a member of it. But beside a .ptd, each method gets a merged
-  // map of its own, and then only the places of the two files' keys are the same for all.
+  // A program's own map of named data is a member of it, and starts with this key. But beside a
+  // .ptd each method gets a merged map, which starts with the keys of that. Then only the places
+  // of the two files' keys are the same for all the methods.
+  static constexpr std::string_view kOwnKey = "etbackend.program";
+
   explicit ProgramId(const et::NamedDataMap& map) {
     const et::Result<uint32_t> count = map.get_num_keys();
     if (!count.ok() || !*count) return;
     const et::Result<const char*> first = map.get_key(0), last = map.get_key(*count - 1);
     if (!first.ok() || !last.ok()) return;
-    const bool is_own = map.get_tensor_layout(*first).error() == et::Error::NotImplemented;
-    places = {is_own ? static_cast<const void*>(&map) : *first, *last};
+    places = {kOwnKey == *first ? static_cast<const void*>(&map) : *first, *last};
   }
 
   std::pair<const void*, const void*> places;
@@ -193,7 +195,7 @@ class SharedState {
                    et::ArrayRef<et::CompileSpec> specs, size_t wanted) {
     const Lock lock(busy_);
     const et::NamedDataMap* map = context.get_named_data_map();
-    if (!map) return kDamaged;
+    if (!map || !ProgramId(*map).places.first) return kDamaged;
     if (!(holder.uses = context.get_runtime_allocator()->allocateList<Use>(wanted))) return kNoRoom;
     for (const et::CompileSpec& given : specs) {
       if (!StateSpec::is(given)) continue;
@@ -241,7 +243,9 @@ class SharedState {
       if (!(buffer.spare = et::pal_allocate(buffer.bytes))) return kNoRoom;
     }
     if (buffer.now) return {};
-    const auto initial = map.get_data({use.spec.initial, sizeof use.spec.initial});
+    char key[sizeof use.spec.initial + 1] = {};  // Module's map needs the final zero.
+    std::memcpy(key, use.spec.initial, sizeof use.spec.initial);
+    const auto initial = map.get_data(key);
     if (!initial.ok() || !initial->size() || buffer.bytes % initial->size()) return kDamaged;
     if (!(buffer.now = et::pal_allocate(buffer.bytes))) return kNoRoom;
     char* start = static_cast<char*>(buffer.now);
