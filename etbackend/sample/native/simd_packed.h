@@ -85,6 +85,7 @@ void add_run(const Run& run, const float* a, int64_t stride, int64_t integers_at
   Shorts lows[kRows][kAcross] = {}, highs[kRows][kAcross] = {};
   const float* x = a + integers_at + run.number * run.length / 4;
   const uint32_t* words = run.words;
+#pragma GCC unroll 1  // Unrolled, its products no longer fit in the registers.
   for (int64_t k = 0; k < run.length; k += 32 / kBits, x += 8 / kBits, words += kPanel) {
     __builtin_prefetch(words + 32 * kPanel);
     for (int half = 0; half < 2; ++half) {
@@ -131,13 +132,15 @@ void add_run(const Run& run, const float* a, int64_t stride, Vector (&totals)[kR
   }
 }
 
-// Computes kRows rows of the panel of results that starts at `column`.
-template <int kBits, int kRows, bool kQuantized>
+// Computes kRows rows of the panel of results that starts at `column`. kBlock is the weight's block
+// if that is one run, or 0 for any block.
+template <int kBits, int kRows, bool kQuantized, int kBlock>
 [[gnu::flatten, gnu::noinline]] void packed_tile(const PackedProduct& p, int64_t first_row,
                                                  int64_t column) {
   const PackedMatrix& b = p.b;
   const float* a = p.a + first_row * p.a_stride;
-  const int64_t blocks = b.depth / b.block, length = b.run(), runs = b.block / length;
+  const int64_t length = kBlock ? kBlock : b.run(), runs = kBlock ? 1 : b.block / length;
+  const int64_t blocks = b.depth / (runs * length);
   Vector totals[kRows][kAcross] = {};
   Run run = {b.words + column * b.depth * kBits / 32, 0, length};
   for (int64_t block = 0; block < blocks; ++block) {
@@ -170,20 +173,22 @@ template <int kBits, int kRows, bool kQuantized>
   }
 }
 
-template <int kBits, bool kQuantized>
+template <int kBits, bool kQuantized, int kBlock = 0>
 void multiply_packed(const PackedProduct& p) {
   // Eight vectors of sums, which is what the registers have room for.
   constexpr int kRows = (kQuantized && kBits == 8 ? 4 : 8) / kAcross;
   for (int64_t column = p.first; column < p.end; column += kPanel) {
     int64_t row = 0;
     for (; row + kRows <= p.rows; row += kRows) {
-      packed_tile<kBits, kRows, kQuantized>(p, row, column);
+      packed_tile<kBits, kRows, kQuantized, kBlock>(p, row, column);
     }
-    for (; row < p.rows; ++row) packed_tile<kBits, 1, kQuantized>(p, row, column);
+    for (; row < p.rows; ++row) packed_tile<kBits, 1, kQuantized, kBlock>(p, row, column);
   }
 }
 
 void multiply_packed(const PackedProduct& p) {
+  // The usual form has its own loops, whose lengths the compiler knows.
+  if (p.b_sums && p.b.bits == 4 && p.b.block == 32) return multiply_packed<4, true, 32>(p);
   if (p.b_sums) return p.b.bits == 4 ? multiply_packed<4, true>(p) : multiply_packed<8, true>(p);
   return p.b.bits == 4 ? multiply_packed<4, false>(p) : multiply_packed<8, false>(p);
 }
