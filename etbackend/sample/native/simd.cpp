@@ -40,9 +40,9 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 #endif
 #include "simd_loops.h"
 
-inline Shorts multiply_bytes(Words unsigned_bytes, Words signed_bytes) {
+inline Shorts multiply_bytes(Words unsigned_bytes, Words signed_bytes, Shorts sums) {
   const Shorts x = (Shorts)unsigned_bytes, y = (Shorts)signed_bytes;
-  return (x & 0xFF) * ((Shorts)(signed_bytes << 8) >> 8) + (x >> 8) * (y >> 8);
+  return sums + (x & 0xFF) * ((Shorts)(signed_bytes << 8) >> 8) + (x >> 8) * (y >> 8);
 }
 inline Integers add_pairs(Shorts x) {
   return ((Integers)((Words)x << 16) >> 16) + ((Integers)x >> 16);
@@ -56,8 +56,8 @@ constexpr const char* kName = "avx2";
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #include "simd_loops.h"
 
-inline Shorts multiply_bytes(Words x, Words y) {
-  return (Shorts)_mm256_maddubs_epi16((__m256i)x, (__m256i)y);
+inline Shorts multiply_bytes(Words x, Words y, Shorts sums) {
+  return sums + (Shorts)_mm256_maddubs_epi16((__m256i)x, (__m256i)y);
 }
 inline Integers add_pairs(Shorts x) {
   return (Integers)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
@@ -71,13 +71,26 @@ constexpr const char* kName = "avx512";
 constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 2;
 #include "simd_loops.h"
 
-inline Shorts multiply_bytes(Words x, Words y) {
-  return (Shorts)_mm512_maddubs_epi16((__m512i)x, (__m512i)y);
+inline Shorts multiply_bytes(Words x, Words y, Shorts sums) {
+  return sums + (Shorts)_mm512_maddubs_epi16((__m512i)x, (__m512i)y);
 }
 inline Integers add_pairs(Shorts x) {
   return (Integers)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 }
 }  // namespace avx512
+END_TARGET
+
+BEGIN_TARGET("avx512vnni,avx512f,avx512bw,avx2,fma")
+namespace vnni {
+constexpr const char* kName = "avx512vnni";
+constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 2;
+#include "simd_loops.h"
+
+inline Shorts multiply_bytes(Words x, Words y, Shorts sums) {
+  return (Shorts)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)y);
+}
+inline Integers add_pairs(Shorts x) { return (Integers)x; }
+}  // namespace vnni
 END_TARGET
 #endif
 
@@ -86,6 +99,7 @@ END_TARGET
 const Simd& choose_simd() {
   const std::pair<const Simd&, bool> choices[] = {
 #ifdef __x86_64__
+      {vnni::kSimd, __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")},
       {avx512::kSimd, __builtin_cpu_supports("avx512bw")},
       {avx2::kSimd, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
 #endif

@@ -7,8 +7,9 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 // These two are all that simd.cpp writes for each instruction set. The first multiplies unsigned
-// bytes below 16 by signed ones, and both add each pair of neighbours.
-inline Shorts multiply_bytes(Words unsigned_bytes, Words signed_bytes);
+// bytes below 16 by signed ones, and adds each lane's four products to its two halves in `sums`.
+// The second adds those halves. With VNNI a lane is one whole sum throughout.
+inline Shorts multiply_bytes(Words unsigned_bytes, Words signed_bytes, Shorts sums);
 inline Integers add_pairs(Shorts x);
 
 constexpr int kPanel = PackedMatrix::kPanel, kAcross = kPanel / kLanes;
@@ -94,8 +95,8 @@ void add_run(const Run& run, const float* a, int64_t stride, int64_t integers_at
         std::memcpy(&four, x + row * stride + (kBits == 4 ? half : 0), sizeof four);
         for (int v = 0; v < kAcross; ++v) {
           const Words word = (Words)load_integers<int32_t>(words + v * kLanes);
-          (kBits == 8 && half ? highs : lows)[row][v] +=
-              multiply_bytes(word >> 4 * half & 0x0F0F0F0F, four + Words{});
+          Shorts& sums = (kBits == 8 && half ? highs : lows)[row][v];
+          sums = multiply_bytes(word >> 4 * half & 0x0F0F0F0F, four + Words{}, sums);
         }
       }
     }
