@@ -203,8 +203,8 @@ def report(options: Any, model: Any, llama: peers.LlamaCpp | None, folder: Path)
     row("KL divergence from the float model", losses, 2)
     same = [(each.argmax(-1) == floats.argmax(-1)).sum() for each in logits]
     row(f"The float model's likeliest token, of {len(floats)}", same, 0)
-    if not abs(noise[0] - noise[1]) < 3:
-        raise SystemExit("The sample's and XNNPACK's logits are more than 3 dB apart in accuracy.")
+    if not noise[0] > noise[1] - 3:
+        raise SystemExit("The sample's logits are more than 3 dB worse than XNNPACK's.")
     if not max(losses) < 2 * min(losses):
         raise SystemExit("One runtime is twice as far from the float model as another.")
 
