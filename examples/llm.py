@@ -46,13 +46,12 @@ class Decoder(nn.Module):
         return {"args": args, "dynamic_shapes": ({1: length}, {0: length})}
 
 
-def quantized(name: str, context: int, *, embedding: bool = True) -> Decoder:
+def quantized(name: str, context: int) -> Decoder:
     """Return the model with 4-bit weights in groups of 32, and 8-bit tokens for its layers."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     four_bits = torch.int4, ao.PerGroup(32)
-    if embedding:  # In the same form as the head, so that a tied table is stored once.
-        table = model.get_input_embeddings()
-        ao.quantize_(model, ao.IntxWeightOnlyConfig(*four_bits), lambda each, _: each is table)
+    table = model.get_input_embeddings()  # In the head's form, so that a tied one is stored once.
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(*four_bits), lambda each, _: each is table)
     ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(*four_bits))
     return Decoder(model, context)
 

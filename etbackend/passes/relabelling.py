@@ -4,12 +4,14 @@
 has several times the model's operators.
 """
 
+import builtins
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from etbackend import _compat
 from etbackend._compat import OpOverload, exir
@@ -30,7 +32,12 @@ def relabelled(program: ExportedProgram, whole: Collection[OpOverload]) -> Expor
         return None
     if not all(_is_a_last_write(node, program) or _is_finished(node, whole) for node in nodes):
         return None
-    program = programs.copy_program(program)
+    given, program = program, programs.copy_program(program)
+    for original, node in zip(given.graph.nodes, program.graph.nodes, strict=True):
+        node.meta["from_node"] = [NodeSource(original, "relabelled", NodeSourceAction.CREATE)]
+    for node, given_as in programs.inputs(program).items():
+        if hasattr(builtins, node.name):  # Any copy of the graph would rename it.
+            node.name = node.target = given_as.arg.name = f"{node.name}_"
     names, updates = {node: x.target for node, x in programs.inputs(program).items()}, []
     for write in program.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         state, new = write.all_input_nodes

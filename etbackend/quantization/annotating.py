@@ -46,7 +46,7 @@ def with_observers(module: fx.GraphModule, places: Places, kind: Any, qat: bool)
 def with_scales(
     module: fx.GraphModule,
     scales: Scales,
-    constants: Mapping[Place, Group],
+    constants: Mapping[Operand, Group],
     dynamic: Mapping[Operand, Integers],
 ) -> None:
     """Annotate the weights, and these other operands, of a module whose scales are known."""

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 CPU = Path("/proc/cpuinfo")
 FLAGS = CPU.read_text().split() if CPU.exists() else []
-WIDER = {"avx2": "avx2", "avx512": "avx512bw"}
+WIDER = {"avx2": "avx2", "avx512": "avx512bw", "avx512vnni": "avx512_vnni"}
 BASELINE = "neon" if platform.machine() in ("aarch64", "arm64") else "baseline"
 INSTRUCTION_SETS = [BASELINE, *(name for name, flag in WIDER.items() if flag in FLAGS)]
 

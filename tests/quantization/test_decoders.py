@@ -37,7 +37,7 @@ def tables(run):
 def test_with_layer_norms_and_learned_positions_and_an_outlier():
     run = OnChip(Decoder(outlier=60))
     kept = {each.method: each.gain for each in run.accuracy.methods if each.is_kept}
-    assert ROTATION in kept and run.accuracy.plain < 15 and len(kept) > 1
+    assert kept[ROTATION] > 3 and len(kept) > 1
     assert_is_whole(run)
     assert len(tables(run)) == 1 and run.closeness() > 19
 
@@ -77,13 +77,16 @@ def test_four_bit_weights_gain_by_error_feedback_and_stay_tied(scheme):
     def layer(self, node): ...
 
     prefer = {"": INT16, "linear": scheme, "embedding": scheme}
-    run = OnChip(Decoder(), npus.with_tables(layer=layer), prefer=prefer, goal=10)
+    model = Decoder()
+    for table in (model.words, model.places):  # As in a trained model, its channels are alike.
+        table.weight.data = table.weight.data[:, :4] @ torch.randn(4, WIDTH)
+    run = OnChip(model, npus.with_tables(layer=layer), prefer=prefer, goal=10)
     assert_is_whole(run)
     (table,) = tables(run)
     assert table.quantization.bits == 4
     assert bool(table.quantization.block_size) == (scheme is INT16_INT4_BLOCKS)
     (feedback,) = (each for each in run.accuracy.methods if "feedback" in each.method)
-    assert feedback.is_kept and feedback.gain > 0.2 and run.closeness() > 15
+    assert feedback.is_kept and feedback.gain > 1 and run.closeness() > 15
 
 
 @pytest.mark.parametrize("scheme", [INT8, INT16], ids=["int8", "int16"])
