@@ -52,7 +52,8 @@ def save(
         artifacts: A folder for what the compilers wrote beside their blobs, each file as
             `method/delegate/name`, with the delegates numbered as in `explain`.
         shared_arenas: State that the application gives all the methods the same memory, and loads
-            them all before it runs one. Without that, methods that share state are refused.
+            them all before it runs one. Without that, methods that share state on the host
+            are refused.
     """
     is_path = isinstance(path, str | os.PathLike)
     is_stream = hasattr(path, "write") and not isinstance(path, io.TextIOBase)

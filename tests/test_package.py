@@ -119,6 +119,13 @@ def test_the_guide_to_language_models_runs(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.once
+def test_the_guide_to_a_language_model_on_an_npu_runs(tmp_path):
+    shutil.copy(ROOT / "examples/integer_npu.py", tmp_path)
+    assert "dB against float on 40 samples" in run_page("npu-language-models", tmp_path)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.once
 def test_the_guide_to_transformers_runs(tmp_path):
     shutil.copy(ROOT / "examples/integer_npu.py", tmp_path)
     text, printed = run_page("transformers", tmp_path)

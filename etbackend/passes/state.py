@@ -92,6 +92,8 @@ def _update_with_integers(
         held = update.all_input_nodes[0]
     else:
         held = graphs.add_call(program.graph.output_node(), QUANTIZE, update, *form)
+    if held in graphs.results(program.graph):  # The signature cannot name one node twice.
+        held = graphs.add_copy(program.graph.output_node(), held, exir.dim_order(held.meta["val"]))
     outputs = programs.outputs(program)
     programs.set_outputs(program, [(s, held if s.target == name else x) for s, x in outputs])
     editing.sweep(program.graph_module)

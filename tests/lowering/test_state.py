@@ -218,7 +218,7 @@ def test_methods_that_are_quantized_one_by_one_share_their_state(kind):
         name: etbackend.quantize(getattr(model, name), (x,), npu(), calibration=[(3 * x,), (x,)])
         for name in ("write", "add", "read")
     }
-    with pytest.raises(EtBackendError, match="'read' only reads it.*a dict of both"):
+    with pytest.raises(EtBackendError, match=r"'read' only reads it.*a dict of both"):
         etbackend.lower(programs)
     del programs["read"]
     program = load(shared(etbackend.lower(programs)))

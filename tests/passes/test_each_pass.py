@@ -177,6 +177,33 @@ def test_mark_shared_state(apply):
     assert marked(writer, meta.SHARED_STATE) == marked(reader, meta.SHARED_STATE) == {"total": True}
 
 
+def test_forget_scratch_buffers(apply):
+    def forward(m, x):
+        return m.scratch.copy_(x * 2) * m.for_another.copy_(x * 3) * m.total.add_(x)
+
+    buffers = {name: nn.Buffer(X * 1) for name in ("scratch", "for_another", "total")}
+    reader = on_edge(lambda m, x: x * m.for_another, for_another=nn.Buffer(X * 1))
+    program = apply(on_edge(forward, **buffers), reader)
+    assert programs.updates(program).keys() == {"for_another", "total"}
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(GRID[0], torch.int8), (0.1, torch.float32)])
+def test_hold_state_in_integers(apply, scale, dtype):
+    def rounded(x, scale=GRID[0]):
+        return Q.dequantize_per_tensor(Q.quantize_per_tensor(x, scale, *GRID[1:]), scale, *GRID[1:])
+
+    def forward(m, x):
+        m.total.copy_(rounded(m.total) + x)
+        return x * 2
+
+    writer = on_edge(forward, total=nn.Buffer(X * 1))
+    reader = on_edge(lambda m, x: x * rounded(m.total, scale), total=nn.Buffer(X * 1))
+    apply(writer, reader, partitioners=[AutoTagPartitioner(npu())])
+    assert {each.state_dict["total"].dtype for each in (writer, reader)} == {dtype}
+    assert programs.updates(writer)["total"].meta["val"].dtype == dtype
+    torch.testing.assert_close(reader.module()(X), X * rounded(X, scale))
+
+
 def test_fold_constants(apply):
     w = weight(4)
     program = apply(on_edge(lambda m, x: x * m.w.exp() + m.v.repeat(2, 1), w=w, v=weight(4)))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import numpy as np
 from torch import Tensor, fx
 
-from etbackend._ir import graphs, meta
+from etbackend._ir import costs, graphs, meta
 from etbackend.quantization import calibration
 from etbackend.quantization.accuracy.running import Net, Run, Sample
 from etbackend.quantization.places import Places, results_of
@@ -18,6 +18,7 @@ from etbackend.quantization.sequences import Call, evenly_by_method
 
 _FAR = 5  # Times as large.
 _HELD = 32  # Samples of each method to fit to.
+_STATES, _FEW_HELD = 2**26, 6  # Bytes of their state, beyond which small calls are held fewer.
 _FEW_KEPT = (1, 2, 4) * 4  # The scores that a mask keeps of a row, in each further call.
 
 
@@ -105,7 +106,7 @@ def observe(
     extents, state = Extents(net, places, stored), net.state
     first: dict[str, list[tuple[int, Sample]]] = defaultdict(list)
     fitted = sorted(set(range(len(calls))) - set(held_out))
-    held = set(evenly_by_method(calls, fitted, _HELD))
+    held = _to_hold(net, calls, fitted)
 
     def make(number: int, call: Call) -> None:
         nonlocal state
@@ -124,3 +125,13 @@ def observe(
                 extents.hiding.append((number, sample._replace(kept=count)))
                 list(extents.watch(Run(net, stored, extents.hiding[-1][1])))
     return extents
+
+
+def _to_hold(net: Net, calls: Sequence[Call], numbers: Sequence[int]) -> set[int]:
+    """A decode shows a layer one token, and holds as large a cache as a prefill does."""
+    held = set(evenly_by_method(calls, numbers, _HELD))
+    if len(held) * sum(x.nbytes for x in net.state.values()) <= _STATES:
+        return held
+    largest = max(net.methods, key=lambda name: sum(map(costs.multiplications, net.methods[name])))
+    few = evenly_by_method(calls, numbers, _FEW_HELD)
+    return {*few, *(number for number in held if calls[number].method == largest)}

@@ -73,6 +73,7 @@ class Judge:
         self.net, self.points, self.metric, self._calls = net, points, metric, calls
         self.judged = sequences.thinned(calls, net.steps)
         """The calls that it makes."""
+        self.is_sparing = len(self.judged) < len(calls)
         self.held_out = sequences.held_out(calls)
         """The samples to which nothing is fitted."""
         self.loud: Collection[int] = ()

@@ -51,7 +51,7 @@ class Search:
     ) -> None:
         self.trials, self.goal, self._methods = trials, goal, methods
         self._declared, self._planner, self._tied = declared, planner, tied
-        self.finest = _COARSE if len(trials.judge.judged) < len(trials.calls) else 0
+        self.finest = _COARSE if trials.judge.is_sparing else 0
         """The share of the cost that it cares to tell apart."""
         self.effects: dict[Method, Effect] = {}
         self.plain = trials(frozenset(), trials.places.plan)

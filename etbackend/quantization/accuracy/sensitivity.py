@@ -51,9 +51,11 @@ class ElementWeights(Mapping[fx.Node, Tensor]):
     def __init__(self, is_factored: bool) -> None:
         self._is_factored, self._sums = is_factored, dict[fx.Node, list[Tensor]]()
 
-    def add(self, node: fx.Node, weights: Tensor) -> None:
-        is_split = self._is_factored and weights.dim() == 2
-        parts = [weights.sum(1), weights.sum(0)] if is_split else [weights]
+    def add(self, node: fx.Node, gradient: Tensor) -> None:
+        roots = [gradient]
+        if self._is_factored and gradient.dim() == 2:
+            roots = [torch.linalg.vector_norm(gradient, dim=dim) for dim in (1, 0)]
+        parts = [each.square().nan_to_num_(0, 0) for each in roots]
         for part, earlier in zip(parts, self._sums.get(node, ()), strict=False):
             part += earlier
         self._sums[node] = parts
@@ -158,10 +160,10 @@ class Sensitivity:
     def _note_gradient(self, place: Operand, x: Tensor, gradient: Tensor | None) -> None:
         if gradient is None or not x.numel() or x.dtype != torch.float32:
             return
-        value, weights = place[0], gradient.square().nan_to_num_(0, 0)
-        if value in self._stored:
-            self.constants.add(value, weights)
+        if (value := place[0]) in self._stored:
+            self.constants.add(value, gradient)
             return
+        weights = gradient.square().nan_to_num_(0, 0)
         if value in self._axes:
             self.channels[value].weight += _by_channel(weights, self._axes[value]).sum(1)
         bins = (x.flatten().view(torch.int32) >> _SHIFT).bitwise_and_(_BINS - 1)

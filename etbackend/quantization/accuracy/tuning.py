@@ -107,6 +107,8 @@ def tune(
     left_out = set(_OF_RANGES) if aim.observer == "minmax" else set()
     if aim.integer_io and widening.wider_schemes(declared, plan):
         left_out.add(Method.JOINS)  # The output would be in float.
+    if turned and turned.is_kept and trials.judge.is_sparing:
+        left_out.add(Method.EQUALIZATION)  # It would be a third version of a large model's weights.
     methods = [method for method in Method if method not in left_out]
     # An integer input has one scale for all its readers.
     readers = [x.users for x in trials.net.inputs if aim.integer_io and graphs.is_float(x)]
