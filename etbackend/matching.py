@@ -1,7 +1,6 @@
 """Matches a backend's declarations against the operators of a graph."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from torch import fx
 
@@ -10,7 +9,7 @@ from etbackend.backend.base import Backend, rules
 from etbackend.backend.declarations import Declaration
 from etbackend.backend.graph import Node, members
 from etbackend.backend.rules import most_integers_first
-from etbackend.backend.schemes import Scheme, is_narrower
+from etbackend.backend.schemes import Scheme, is_narrower, plain
 from etbackend.forms.form import Misfit, require
 from etbackend.forms.units import Units
 
@@ -115,7 +114,7 @@ def _preferred_first(declared: Sequence[Declaration], node: fx.Node) -> Sequence
     if preferred := meta.TO_QUANTIZE.of(node):
 
         def is_another(scheme: Scheme | None) -> bool:
-            return not scheme or replace(scheme, shares_scale=False, fixed_output=None) != preferred
+            return not scheme or plain(scheme) != preferred
 
         return sorted(declared, key=lambda rule: is_another(rule.scheme))
     if not declared[1:] or not (widths := _widths_read(node)):

@@ -43,7 +43,7 @@ class Quantization:
     def dequantize(self, integers: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return the real numbers."""
         scale, zero_point = self.spread(integers.dim())
-        return ((integers.double() - zero_point) * scale).to(dtype)
+        return integers.double().sub(zero_point).mul_(scale).to(dtype)
 
     def rounded(self, real: Tensor) -> Tensor:
         """Return the real numbers that the nearest integers stand for, in the dtype of `real`."""

@@ -47,14 +47,15 @@ def forget_scratch_buffers(methods: Sequence[Method]) -> None:
         is_all_it_does = any(len(graphs.results(use.program.graph)) == 1 for use in uses)
         if is_all_it_does or any(use.readers for use in uses):
             continue
-        for program, entry, _ in uses:
+        for program, entry, update in uses:
             kept = [(spec, x) for spec, x in programs.outputs(program) if spec.target != entry.name]
             entry.node.meta.pop(meta.SHARED_STATE, None)
             programs.set_outputs(program, kept)
             for copy in filter(_is_a_plain_copy, list(entry.node.users)):
                 copy.replace_all_uses_with(copy.all_input_nodes[1])
-            editing.sweep(program.graph_module)
-            programs.restore_invariants(program)
+                editing.erase_unread(copy)
+            if update:
+                editing.erase_unread(update)
 
 
 def hold_state_in_integers(methods: Sequence[Method]) -> None:
@@ -86,6 +87,7 @@ def hold_state_in_integers(methods: Sequence[Method]) -> None:
 def _update_with_integers(
     program: ExportedProgram, name: str, update: fx.Node, form: tuple[object, ...]
 ) -> None:
+    given = update
     while traits.is_idle(update) or _is_a_plain_copy(update):
         update = update.all_input_nodes[-1]
     if quantization.is_dequantize(update) and update.args[1:] == form:
@@ -96,7 +98,7 @@ def _update_with_integers(
         held = graphs.add_copy(program.graph.output_node(), held, exir.dim_order(held.meta["val"]))
     outputs = programs.outputs(program)
     programs.set_outputs(program, [(s, held if s.target == name else x) for s, x in outputs])
-    editing.sweep(program.graph_module)
+    editing.erase_unread(given)
 
 
 def _takes_only_the_shape(user: fx.Node, node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend import _progress
+from etbackend import _memory, _progress
 from etbackend._ir import meta, programs
 from etbackend.backend.schemes import Scheme
 from etbackend.lowering import capture, exporting
@@ -20,6 +20,7 @@ from etbackend.quantization.places import Chosen, Plan, plan_in
 from etbackend.quantization.preparing import Preparation
 from etbackend.quantization.sequences import Call
 
+_MANY_NODES = 2000  # Each version of such graphs takes much memory.
 Programs = dict[str, ExportedProgram]
 
 
@@ -59,6 +60,7 @@ class Attempts:
         chosen = {method: self._chosen(method, vetoes) for method in self._edges}
         modules, widened, findings = self._converted(chosen, vetoes)
         _progress.report("exporting")
+        self._tidy()
         quantized, refused = {}, {}
         for method, module in modules.items():
             vals, example = programs.input_vals(self._atens[method]), self._examples[method]
@@ -66,7 +68,12 @@ class Attempts:
             result = quantized[method] = capture.capture_one(module, *example, shapes)
             for name, why in choosing.not_taken(result, self._edges[method], self._request).items():
                 refused[Veto(method, name, (method, name) in widened)] = why
+            self._tidy()
         return Result(chosen, quantized, findings), refused
+
+    def _tidy(self) -> None:
+        if sum(len(edge.graph.nodes) for edge in self._edges.values()) > _MANY_NODES:
+            _memory.release()
 
     def _chosen(self, method: str, vetoes: Mapping[Veto, str]) -> ExportedProgram:
         chosen = choosing.choose(self._edges[method], self._request.target, _in(method, vetoes))

@@ -9,7 +9,7 @@ from executorch.extension.pybindings.portable_lib import (
     _load_for_executorch,
     _load_for_executorch_from_buffer,
 )
-from support import Model, host_tensors, load
+from support import ROOT, Model, host_tensors, load
 from torch import nn
 
 import etbackend
@@ -89,6 +89,12 @@ def test_the_host_keeps_it_for_all_methods_or_for_none(partitioner):
     with pytest.raises(EtBackendError, match="share state on the host"):
         manager.to_executorch()
     program = load(manager.to_executorch(shared_arenas=True).buffer)
+    for name in [*METHODS, *METHODS]:
+        torch.testing.assert_close(program[name](X), getattr(model, name)(X))
+
+
+def test_a_golden_file_still_shares_it():
+    program, model = load((ROOT / "tests/golden/shared_state.pte").read_bytes()), Memory()
     for name in [*METHODS, *METHODS]:
         torch.testing.assert_close(program[name](X), getattr(model, name)(X))
 

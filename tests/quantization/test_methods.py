@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from quantization.any_chip import npu
+from quantization import npus
+from quantization.any_chip import Deployed, npu
 from support import Model, graphs_of, host_tensors, load
 from torch import nn
 
@@ -56,6 +57,26 @@ def test_a_method_that_only_reads_sees_what_another_wrote(owns_state):
     first, second = (graphs_of(lowered, name)[0].nodes[0] for name in methods)
     for name in ("weight", "bias"):
         assert torch.equal(first.args[name].data, second.args[name].data)
+
+
+def test_what_was_quantized_is_not_traced_to_the_edge_dialect_again(monkeypatch):
+    methods = quantized([sequence()], goal=None)
+    monkeypatch.delattr("etbackend.passes.decomposing.to_edge")
+    lowered = etbackend.lower(methods, partitioner=AutoTagPartitioner(npu(owns_state=True)))
+    assert [len(graphs_of(lowered, name)) for name in methods] == [1, 1]
+
+
+def test_logits_that_have_much_in_common_keep_their_probabilities():
+    layers = nn.Embedding(200, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 200)
+    model, calls = nn.Sequential(*layers).eval(), list(torch.randint(200, (16, 1, 1, 24)))
+    model[3].weight.data *= 10
+    model[3].bias.data -= 300  # Eight bits then give 50 dB, in steps of more than 1.
+    chip = npus.with_tables()
+    program = etbackend.quantize(model, tuple(calls[0]), chip, calibration=map(tuple, calls))
+    run, tokens = Deployed(chip, program, tuple(calls[0])), torch.randint(200, (8, 1, 24))
+    got, want = (torch.cat([f(x).log_softmax(-1) for x in tokens]) for f in (run.loaded, model))
+    assert (want.exp() * (want - got)).sum(-1).mean() < 0.02
+    assert etbackend.diagnostics.accuracy_of(program).plain < 15
 
 
 def test_each_sequence_starts_from_the_initial_state():

@@ -32,13 +32,8 @@ def roundable(net: Net, places: Places) -> dict[Weight, list[Layer]]:
     for weight in dict.fromkeys(places.weights.values()):
         readers = list(weight.node.users)
         layers = list(filter(None, map(layer_at, readers)))
-        is_tied_table = all(layer_at(x) or graphs.family(x) == "embedding" for x in readers)
-        # Its lookups lose a little by it, which with few bits is far less than the layer gains.
-        may_change = net.is_own(weight.node) or (
-            is_tied_table
-            and weight.encoding.integers.bits <= _FEW_BITS
-            and len(twins.sets_of(layer.node for layer in layers)) == 1
-        )
+        # A tied table's lookups lose a little by it, which is far less than its layer gains.
+        may_change = len(twins.sets_of(x for x in readers if graphs.family(x) != "embedding")) == 1
         is_alike = all(places.weights.get((weight.node, x)) == weight for x in readers)
         if layers and may_change and is_alike and all(map(_is_plain, layers)):
             found[weight] = layers

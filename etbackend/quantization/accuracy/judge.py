@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from etbackend import numerics
 from etbackend.quantization import sequences
+from etbackend.quantization.accuracy import tokens
 from etbackend.quantization.accuracy.points import Points
 from etbackend.quantization.accuracy.running import Net, RoundedRun, Rounding, Run, Sample
 from etbackend.quantization.scales import Tensors
@@ -87,6 +88,7 @@ class Judge:
             for node, name in points.names.items()
             for index in range(points.count(node))
         ]
+        self._names += (f"the probabilities of {points.names[node]}" for node in points.logits)
 
     def answer(self, run: Run, steps: Iterable[fx.Node]) -> Answer:
         """Follow a run in float."""
@@ -111,8 +113,14 @@ class Judge:
             x = answer.values[node]
             return x - x[x.isfinite()].mean() if node in self.points.ranked and x.numel() > 1 else x
 
-        self._signals.append(self._energies(answer, signal))
-        self._sizes.append(self._energies(answer, lambda n: torch.ones_like(answer.values[n])))
+        def ones(node: fx.Node) -> Tensor:
+            return torch.ones_like(answer.values[node])
+
+        def of_rows(node: fx.Node) -> Tensor:
+            return torch.full_like(answer.values[node][..., 0], math.sqrt(tokens.SIGNAL))
+
+        self._signals.append(self._energies(answer, signal, of_rows))
+        self._sizes.append(self._energies(answer, ones, ones))
 
     @functools.cached_property
     def signals(self) -> Tensor:
@@ -139,7 +147,7 @@ class Judge:
                     errors[node] = run.values[node] - answer.values[node]
                 if node in self.points.choices:
                     run.values[node] = answer.values[node]
-            noises.append(self._energies(answer, errors.__getitem__))
+            noises.append(self._noises(answer, errors))
             state = run.state
             if self.metric:
                 if self.points.choices:  # A metric sees the model's own.
@@ -170,7 +178,18 @@ class Judge:
             yield self.answer(run, run.steps())
             state = run.state
 
-    def _energies(self, answer: Answer, tensor_at: Callable[[fx.Node], Tensor]) -> Tensor:
+    def _noises(self, answer: Answer, errors: Tensors) -> Tensor:
+        def in_probabilities(node: fx.Node) -> Tensor:
+            return tokens.as_it_counts(errors[node], answer.values[node])
+
+        return self._energies(answer, errors.__getitem__, in_probabilities)
+
+    def _energies(
+        self,
+        answer: Answer,
+        tensor_at: Callable[[fx.Node], Tensor],
+        for_logits: Callable[[fx.Node], Tensor],
+    ) -> Tensor:
         """Return the sum of the squares in each part, where the float model is finite."""
         sums = [torch.zeros(0, dtype=torch.float64)]
         for node in self.points.names:
@@ -183,6 +202,9 @@ class Judge:
                 sums.append(answer.parts[node].flatten().bincount(squares, self.points.count(node)))
             else:
                 sums.append(squares.sum()[None])
+        for node in self.points.logits:
+            x = for_logits(node) if node in answer.values else torch.zeros(1)
+            sums.append(x.nan_to_num(math.inf).norm().double().square()[None])
         return torch.cat(sums)
 
     def _summed(self, ratios: Tensor, metrics: list[float]) -> Score:

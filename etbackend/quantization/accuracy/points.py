@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from etbackend._compat import pytree
 from etbackend._ir import costs, graphs, meta, traits
 from etbackend._ir.traits import Trait
+from etbackend.quantization.accuracy import tokens
 from etbackend.quantization.accuracy.running import Net
 from etbackend.quantization.places import Plan, results_of
 
@@ -39,6 +40,8 @@ class Points:
         for index, node in (each for ends in net.ends.values() for each in enumerate(ends.results)):
             if node in rounded and node not in stepped and graphs.is_float(node):
                 name(node, f"output {index}")
+        self.logits = tokens.logits_among(self.names, net)
+        """The outputs whose probabilities are judged too, as parts that follow all the others."""
         before_a_layer = _before(
             net, {n for n in tail if n not in plan and costs.multiplications(n)}
         )

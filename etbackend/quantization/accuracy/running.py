@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from etbackend._ir import costs, graphs, meta, tensors, traits
+from etbackend._ir import costs, graphs, meta, traits
 from etbackend.quantization import observers, twins, weight_scales
 from etbackend.quantization.groups import Operand
 from etbackend.quantization.joint import Joint
@@ -15,7 +15,7 @@ from etbackend.quantization.masks import hiding
 from etbackend.quantization.places import Weight
 from etbackend.quantization.scales import Scales, Tensors
 
-_IN_FLOAT = 2**27  # Bytes of rounded weights.
+_LARGE = 2**27  # Bytes of weights, beyond which no version of them is held whole in float.
 
 
 class Sample(NamedTuple):
@@ -47,18 +47,16 @@ class Net:
         stored = {node: x.detach() for node, x in graphs.tensor_attributes(module).items()}
         self.state = {node: x for node, x in stored.items() if node in written}
         self.tensors = {node: x for node, x in stored.items() if node not in written}
+        self.is_large = sum(x.nbytes for x in self.tensors.values()) > _LARGE
         self.last_read: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in self.steps:
             self.last_read[max(node.users, default=node)].append(node)
-        self._readers: dict[object, int] = defaultdict(int)
-        for node, tensor in stored.items():
-            self._readers[tensors.identity(tensor)] += len(twins.sets_of(node.users))
 
     def is_own(self, node: object) -> bool:
         """Whether it is a constant with one reader and its twins, so it can change for them."""
         if not isinstance(node, fx.Node) or node not in self.tensors:
             return False
-        return self._readers[tensors.identity(self.tensors[node])] == 1
+        return len(twins.sets_of(node.users)) == 1
 
 
 class _Values(dict[fx.Node, Any]):
@@ -166,7 +164,7 @@ class Rounding:
 
 def _rounded_weights(scales: Scales) -> Iterator[tuple[Weight, Callable[[], Tensor]]]:
     """The largest are held as floats, as far as there is room, and the others as integers."""
-    room = _IN_FLOAT
+    room = max(_LARGE, *(costs.nbytes(key.node) for key in scales.weights), 0)
     for key in sorted(scales.weights, key=lambda key: -costs.nbytes(key.node)):
         form = scales.weights[key]
         integers = weight_scales.integers(scales.tensors[key.node], form)

@@ -17,8 +17,9 @@ from torch import Tensor, fx
 
 from etbackend import _progress
 from etbackend._compat import pytree
-from etbackend._ir import costs, graphs, meta
+from etbackend._ir import graphs, meta
 from etbackend.quantization import twins, weight_scales
+from etbackend.quantization.accuracy import tokens
 from etbackend.quantization.accuracy.judge import Judge
 from etbackend.quantization.accuracy.running import Run, Sample
 from etbackend.quantization.groups import Operand
@@ -29,7 +30,6 @@ _SHIFT, _BINS = 20, 4096  # A bin is a float's sign, its exponent and three more
 MIDDLES = (torch.arange(_BINS) << _SHIFT | 1 << _SHIFT - 1).int().view(torch.float32).double()
 """Of the bins. That of the zeros counts as 0, and so do the infinities."""
 MIDDLES = MIDDLES.where(MIDDLES.isfinite() & (MIDDLES.abs() > 1e-37), 0)
-_MOST_BYTES = 2**27  # Of a model whose every weight is weighed by itself.
 _EVERYWHERE = 0.1  # Of the mean weight, which every element has besides its own.
 
 
@@ -94,7 +94,7 @@ class Sensitivity:
     ) -> None:
         self.histograms: dict[Operand, Tensor] = {}
         """For each reading of an activation, its elements' weights by their value, sparsely."""
-        self.constants = ElementWeights(sum(map(costs.nbytes, stored)) > _MOST_BYTES)
+        self.constants = ElementWeights(judge.net.is_large)
         self.channels: dict[fx.Node, Channels] = {}
         self._judge, self._axes, self._stored = judge, axes, stored
         self._watched = _readings(places) | {(x, judge.net.output) for x in judge.points.names}
@@ -140,13 +140,17 @@ class Sensitivity:
 
         answer, total = judge.answer(run, steps()), torch.zeros(())
         counts = list(map(judge.points.count, judge.points.names))
-        for node, own in zip(judge.points.names, factors.float().split(counts), strict=True):
+        *by_point, of_logits = factors.float().split([*counts, len(judge.points.logits)])
+        for node, own in zip(judge.points.names, by_point, strict=True):
             if node not in answer.values:
                 continue
             x = self._watch((node, judge.net.output), answer.values[node])
             signs = torch.randint(2, x.shape, generator=generator) * 2 - 1
             factor = own[answer.parts[node]] if node in answer.parts else own[0]
             total = total + (x * signs * factor).where(x.isfinite(), 0).sum()
+            if node in judge.points.logits:
+                counted = tokens.as_it_counts(x, x) * signs.flip(-1)
+                total = total + counted.sum() * of_logits[judge.points.logits.index(node)]
         total.backward()
 
     def _watch(self, place: Operand, x: Any) -> Any:

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from torch import fx
 
-from etbackend import _progress
+from etbackend import _memory, _progress
 from etbackend._ir import costs, meta
 from etbackend.quantization.accuracy import channels, error_feedback, joins, ranges
 from etbackend.quantization.accuracy.biases import BiasCorrection, correctable
@@ -28,6 +28,7 @@ from etbackend.quantization.sequences import Call, evenly, evenly_by_method
 _WEIGHED, _ODD_WEIGHED = 12, 2  # Samples for the sensitivity. Each costs as much as four others.
 _IN_STEP = 2**29  # Bytes that the samples may hold together, when they run in step.
 _LIVE = 4  # Tensors that a run holds at a time, roughly.
+_TRIALS_TO_A_COLLECTION = 6
 _PROMISING = 0.05  # The share of the noise that an equalization must be predicted to remove.
 
 
@@ -118,6 +119,8 @@ class Trials:
             return known
         scales = self.scales(recipe, plan)
         _progress.report(f"judging trial {len(self._tried) + 1}")
+        if self.net.is_large:
+            _memory.release(collects=len(self._tried) % _TRIALS_TO_A_COLLECTION == 0)
         self._tried.append(Trial(recipe, plan, self.judge.score(Rounding(scales, self.tied))))
         return self._tried[-1]
 
