@@ -82,8 +82,10 @@ def on_the_npu(name: str, layers: int, weights: str, goal: float | None) -> tupl
     if weights in FOUR_BITS:
         layers_in = dict.fromkeys(["linear", "embedding"], FOUR_BITS[weights])
         chip, prefer = FourBitNpu(), {"": etbackend.quantization.INT16, **layers_in}
-    before = start_peak()
     model, examples = pretrained(name, layers), dict(sequences[0])
+    for parameter in model.parameters():
+        parameter.sum()  # The weights may be mapped, and count only once they have been read.
+    before = start_peak()
     decoder, start = npu_llm.Decoder(model, CONTEXT).eval(), time.process_time()
     options = {"calibration": sequences[:SEEN], "goal": goal, "prefer": prefer}
     programs = etbackend.quantize(dict.fromkeys(examples, decoder), examples, chip, **options)

@@ -3,6 +3,11 @@
 import contextlib
 import ctypes
 import gc
+from collections.abc import Iterable
+
+from torch import fx
+
+_MANY_NODES = 6000
 
 
 def release(collects: bool = True) -> None:
@@ -15,3 +20,9 @@ def release(collects: bool = True) -> None:
         gc.collect()
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Other C libraries have none.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_after(graphs: Iterable[fx.Graph]) -> None:
+    """Do so if the graphs that were worked on are so large that their copies count."""
+    if sum(len(graph.nodes) for graph in graphs) > _MANY_NODES:
+        release()

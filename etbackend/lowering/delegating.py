@@ -9,7 +9,7 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 
-from etbackend import _compat, _progress
+from etbackend import _compat, _memory, _progress
 from etbackend._compat import exir
 from etbackend._ir import feedback, meta, programs
 from etbackend.compiling import Compiler, Refused
@@ -26,6 +26,7 @@ def delegate(
 ) -> EdgeProgramManager:
     """Apply each method's partitioners in turn. The methods end with the manager's programs."""
     while any(method.partitioners for method in methods):
+        worked_on = [method.program.graph for method in methods]
         try:
             manager = _until_accepted(manager, methods, compiler)
         finally:
@@ -33,6 +34,7 @@ def delegate(
         for method in methods:
             method.program = manager.exported_program(method.name)
             method.partitioners = method.partitioners[1:]
+        _memory.release_after(worked_on)
     return manager
 
 
@@ -59,6 +61,7 @@ def _attempt(
     manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler
 ) -> EdgeProgramManager:
     run(stages.FOR_A_PARTITIONER, methods)
+    _memory.release_after(method.program.graph for method in methods)
     _progress.report("partitioning")
     manager = exir.with_methods(manager, {method.name: method.program for method in methods})
     with contextlib.ExitStack() as stack:

@@ -20,7 +20,6 @@ from etbackend.quantization.places import Chosen, Plan, plan_in
 from etbackend.quantization.preparing import Preparation
 from etbackend.quantization.sequences import Call
 
-_MANY_NODES = 2000  # Each version of such graphs takes much memory.
 Programs = dict[str, ExportedProgram]
 
 
@@ -72,8 +71,7 @@ class Attempts:
         return Result(chosen, quantized, findings), refused
 
     def _tidy(self) -> None:
-        if sum(len(edge.graph.nodes) for edge in self._edges.values()) > _MANY_NODES:
-            _memory.release()
+        _memory.release_after(edge.graph for edge in self._edges.values())
 
     def _chosen(self, method: str, vetoes: Mapping[Veto, str]) -> ExportedProgram:
         chosen = choosing.choose(self._edges[method], self._request.target, _in(method, vetoes))
@@ -110,6 +108,9 @@ class Attempts:
             for node, each in scales.places.plan.items()
             if each != node.meta[meta.CHOSEN]
         }
+        self._tidy()
+        scales = converting.installed(scales)
+        self._tidy()
         joint.module = converting.converted(joint.module, scales, divisors)
         return joint.split(), widened, findings
 

@@ -1,6 +1,7 @@
 """Writes scales into a module, as quantizes and dequantizes. torchao folds the constants."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,6 +21,14 @@ from etbackend.quantization.scales import Scales, Tensors
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training
 
 
+def installed(scales: Scales) -> Scales:
+    """Give the module its mended tensors. What is returned no longer holds the old ones."""
+    for node, tensor in scales.tensors.items():
+        if graphs.attribute(node).data_ptr() != tensor.data_ptr():
+            attributes.replace(node, tensor)
+    return replace(scales, tensors={node: graphs.attribute(node) for node in scales.tensors})
+
+
 def converted(module: fx.GraphModule, scales: Scales, divisors: Tensors) -> fx.GraphModule:
     """This is `prepare_pt2e` without its folding of batch norms, which spoils a shared weight."""
     plan = scales.places.plan
@@ -30,9 +39,6 @@ def converted(module: fx.GraphModule, scales: Scales, divisors: Tensors) -> fx.G
             meta.QUANTIZED.remove(node)
             meta.SCHEME.remove(node)
             meta.leave_in_float(node, joins.REASON)
-    for node, tensor in scales.tensors.items():
-        if graphs.attribute(node).data_ptr() != tensor.data_ptr():
-            attributes.replace(node, tensor)
     for node, sizes in divisors.items():
         meta.DIVISORS.put(graphs.producer(node), sizes.tolist())
     has_table = bool(tied_lookups(module, plan))
