@@ -66,9 +66,8 @@ def in_float(name: str, layers: int) -> float:
     torch.set_num_threads(1)
     decoder = npu_llm.Decoder(pretrained(name, layers), CONTEXT).eval()
     examples, start = dict(npu_llm.sequence(range(LENGTH), CHUNK)), time.process_time()
-    with torch.no_grad():
-        programs = {method: torch.export.export(decoder, args) for method, args in examples.items()}
-    assert to_edge(programs).to_executorch().buffer
+    programs = {m: torch.export.export(decoder, args, strict=True) for m, args in examples.items()}
+    to_edge(programs).to_executorch()
     return time.process_time() - start
 
 

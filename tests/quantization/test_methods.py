@@ -70,7 +70,7 @@ def test_logits_that_have_much_in_common_keep_their_probabilities():
     layers = nn.Embedding(200, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 200)
     model, calls = nn.Sequential(*layers).eval(), list(torch.randint(200, (16, 1, 1, 24)))
     model[3].weight.data *= 10
-    model[3].bias.data -= 300  # Eight bits then give 50 dB, in steps of more than 1.
+    model[3].bias.data -= 600  # Eight bits then give many decibels, in steps of more than 2.
     chip = npus.with_tables()
     program = etbackend.quantize(model, tuple(calls[0]), chip, calibration=map(tuple, calls))
     run, tokens = Deployed(chip, program, tuple(calls[0])), torch.randint(200, (8, 1, 24))
