@@ -107,7 +107,6 @@ def generate(program: Any, prompt: Sequence[int], most: int) -> Iterator[int]:
             return
         yield token
         if position == context:
-            note(f"The cache of {context} tokens is full")
             return
         method, args = decode(token, position)
         logits = program[method](*args)[0, 0]
@@ -136,9 +135,15 @@ def main() -> None:
         etbackend.runtime.register(Npu())
         program = etbackend.runtime.load(options.output)
         streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True)
-        for token in generate(program, encode(tokenizer, options.prompt), options.tokens):
+        text = encode(tokenizer, options.prompt)
+        for token in generate(program, tuple(text), options.tokens):
             streamer.put(torch.tensor([token]))
+            text.append(token)
         streamer.end()
+        if len(text) > (context := program["get_max_context_len"]()):
+            note(
+                f"The cache of {context} tokens is full. For more, quantize with a longer --context"
+            )
     except (etbackend.EtBackendError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
