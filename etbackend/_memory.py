@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch import fx
 
-_MANY_NODES = 6000
+_MANY_NODES, _MANY_BYTES = 6000, 2**28
 
 
 def release(collects: bool = True) -> None:
@@ -22,7 +22,7 @@ def release(collects: bool = True) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def release_after(graphs: Iterable[fx.Graph]) -> None:
-    """Do so if the graphs that were worked on are so large that their copies count."""
-    if sum(len(graph.nodes) for graph in graphs) > _MANY_NODES:
+def release_after(graphs: Iterable[fx.Graph], weights: int = 0) -> None:
+    """Do so if the graphs, or the bytes of `weights`, are so large that their copies count."""
+    if sum(len(graph.nodes) for graph in graphs) > _MANY_NODES or weights > _MANY_BYTES:
         release()

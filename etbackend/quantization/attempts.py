@@ -71,7 +71,9 @@ class Attempts:
         return Result(chosen, quantized, findings), refused
 
     def _tidy(self) -> None:
-        _memory.release_after(edge.graph for edge in self._edges.values())
+        edges = self._edges.values()
+        weights = max(sum(x.tensor.nbytes for x in programs.stored(e).values()) for e in edges)
+        _memory.release_after((edge.graph for edge in edges), weights)
 
     def _chosen(self, method: str, vetoes: Mapping[Veto, str]) -> ExportedProgram:
         chosen = choosing.choose(self._edges[method], self._request.target, _in(method, vetoes))
