@@ -60,13 +60,16 @@ def methods_of(lowered: object) -> dict[str, ExportedProgram]:
 
 
 def method_of(lowered: object, name: str) -> ExportedProgram:
-    """Return one method of a manager. A lone program answers to any name."""
+    """Return one method of a manager or of a dict. A lone program answers to any name."""
     if isinstance(lowered, ExportedProgram):
         return lowered
-    methods = methods_of(lowered)
+    methods = lowered if isinstance(lowered, dict) else methods_of(lowered)
     if name not in methods:
-        raise EtBackendError(f"The program has no method {name!r}.{nearest(name, methods)}")
-    return methods[name]
+        raise EtBackendError(
+            f"The program has no method {name!r}.{nearest(name, methods)} "
+            f"Give one of {sorted(methods)} as `method`."
+        )
+    return methods_of(methods[name])["forward"]
 
 
 def _taken_by(delegate: Any) -> str | None:

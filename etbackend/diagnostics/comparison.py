@@ -23,7 +23,7 @@ from etbackend.diagnostics.report import Report
 from etbackend.diagnostics.steps import Judged
 from etbackend.errors import EtBackendError
 from etbackend.lowering import tracing
-from etbackend.validation import Lowered, methods_of
+from etbackend.validation import Lowered, method_of, methods_of
 
 _LEANING = 0.3  # Steps, on average. Such errors add up from layer to layer.
 
@@ -161,6 +161,7 @@ def compare(
     if not isinstance(steps, int) or steps < 0:
         raise EtBackendError(f"`steps` must be a whole number from 0 up, not {steps!r}.")
     methods_of(lowered)  # Refuses anything else.
+    method_of(lowered, method)
     sequence = as_calls(calls)
     if isinstance(lowered, ExportedProgram):
         lowered = EdgeProgramManager({method: lowered}, compile_config=exir.unchecked())

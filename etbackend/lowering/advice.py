@@ -29,6 +29,7 @@ _BY_TEXT = {
         "A tensor on the meta device has no values. Load the weights first, as with "
         "load_state_dict(weights, assign=True), and give real example inputs."
     ),
+    r"input type <class 'numpy": "Make each example input a tensor, with torch.from_numpy.",
     r"two devices": "Put the model and its example inputs on the CPU.",
 }
 _RECURRENT = (

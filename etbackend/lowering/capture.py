@@ -73,8 +73,11 @@ def capture(
                 f"Cannot lower a {type(model).__name__}. Give an nn.Module or an ExportedProgram."
             )
         if not isinstance(args, tuple | list) and not (args is None and kwargs):
-            hint = "(x,) rather than x" if isinstance(args, Tensor) else "lower(model, (x,), ...)"
-            raise EtBackendError(f"{name!r} needs a tuple of example inputs: write {hint}.")
+            hint = "(x,) rather than x" if isinstance(args, Tensor) else "(x,) as `args`"
+            raise EtBackendError(
+                f"{name!r} needs a tuple of example inputs: write {hint}. "
+                "Keyword inputs go in `kwargs`."
+            )
         args = tuple(args or ())
         requests[name] = Request(repaired(module), method, args, kwargs, shapes)
     is_traced = any(isinstance(each, ExportedProgram | fx.GraphModule) for each in models.values())

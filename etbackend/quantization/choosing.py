@@ -226,7 +226,7 @@ def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[
     preferred = dict(prefer) if isinstance(prefer, Mapping) else {"": prefer}
     declared = list(map(plain, schemes))
     selecting.checked("prefer", preferred)
-    for scheme in preferred.values():
+    for selector, scheme in preferred.items():
         if not isinstance(scheme, Scheme):
             raise EtBackendError(
                 "`prefer` takes a Scheme, such as etbackend.quantization.INT16, or a dict from the "
@@ -234,7 +234,8 @@ def _preferred(prefer: Preference, who: str, schemes: Sequence[Scheme]) -> dict[
             )
         if scheme not in declared:
             raise EtBackendError(
-                f"{who} declares no operator in the scheme that `prefer` gives. "
+                f"{who} declares no operator in the scheme that `prefer` gives"
+                f"{f' to {selecting.name_of(selector)!r}' if selector else ''}. "
                 "Give one that its @op declarations have as `quantized`."
             )
     return preferred

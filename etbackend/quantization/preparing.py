@@ -11,7 +11,7 @@ from etbackend.backend.schemes import is_narrower
 from etbackend.forms import propagation
 from etbackend.passes import stages
 from etbackend.passes.runner import Entry, Pass, each_method, each_program, run, stage
-from etbackend.quantization import selecting, tabulating, unfit
+from etbackend.quantization import blocks, selecting, tabulating, unfit
 from etbackend.quantization.choosing import Request, on_edge
 from etbackend.quantization.masks import Masks
 from etbackend.rewrites import integer_idioms
@@ -47,6 +47,10 @@ class Preparation:
         def join_tables(program: ExportedProgram) -> None:
             tabulating.tabulate(program, target)
 
+        def add_biases_apart(program: ExportedProgram) -> None:
+            if target.rewriting.is_enabled:
+                blocks.add_biases_apart(program, self._request.declared)
+
         has_tables = target.declares(tables.NAME)
         if self._request.needs_data:
             self._with_masks(Masks.apply_masks)
@@ -63,7 +67,7 @@ class Preparation:
             self._run(rewriting)
             for node in self._nodes():
                 node.meta.pop(meta.INSISTS, None)
-        self._run(rewriting)
+        self._run(rewriting + stage("EDGE", each_program(add_biases_apart)))
         for program in self.programs.values():
             unfit.leave_in_float(program)  # A rewrite may bring huge constants of its own.
         self._run(stage("EDGE", _asking(join_tables)) if has_tables else [])

@@ -181,9 +181,10 @@ class Method:
         is_tensor, bound = isinstance(value, Tensor), "at most " if expected.is_dynamic else ""
         got = _text.signature(value.dtype, value.shape) if is_tensor else repr(value)
         wanted = _text.signature(expected.dtype, expected.sizes)
+        remedy = "For other sizes, lower the model with dynamic_shapes that cover them"
         raise EtBackendError(
-            f"Input {index} of {self.name!r} must be {bound}{wanted}, "
-            f"not {got}. For other sizes, lower the model with dynamic_shapes that cover them."
+            f"Input {index} of {self.name!r} must be {bound}{wanted}, not {got}. "
+            f"{remedy if fits else f'Give a tensor of {expected.dtype}'}."
         )
 
 

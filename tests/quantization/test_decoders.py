@@ -76,14 +76,17 @@ def test_four_bit_weights_gain_by_error_feedback_and_stay_tied(scheme):
     @op("linear", "embedding", check=npus.example.fits, quantized=scheme)
     def layer(self, node): ...
 
+    chip = npus.with_tables(layer=layer)  # It has eight bits too, for a layer that does not fit.
     prefer = {"": INT16, "linear": scheme, "embedding": scheme}
     model = Decoder()
     for table in (model.words, model.places):  # As in a trained model, its channels are alike.
         table.weight.data = table.weight.data[:, :4] @ torch.randn(4, WIDTH)
-    run = OnChip(model, npus.with_tables(layer=layer), prefer=prefer, goal=10)
+    run = OnChip(model, chip, prefer=prefer, goal=10)
     assert_is_whole(run)
     (table,) = tables(run)
-    assert table.quantization.bits == 4
+    (graph,) = graphs_of(run.lowered, "decode")
+    weights = [node.args["weight"] for node in graph.nodes if "linear" in node.op]
+    assert len(weights) >= 7 and {x.quantization.bits for x in (table, *weights)} == {4}
     assert bool(table.quantization.block_size) == (scheme is INT16_INT4_BLOCKS)
     (feedback,) = (each for each in run.accuracy.methods if "feedback" in each.method)
     assert feedback.is_kept and feedback.gain > 0.5 and run.closeness() > 15
@@ -109,3 +112,13 @@ def test_a_chip_with_no_lookup_writes_its_cache_and_leaves_the_rest_of_it_alone(
     for x, _ in calls:
         last = run.loaded(x, torch.tensor([2, 5]))
     assert first.any() and torch.equal(last[..., :2], first)
+
+
+def test_sixteen_bits_leave_room_for_other_texts_though_the_goal_is_met_without():
+    layers = nn.Embedding(500, 16), nn.Linear(16, 64), nn.Linear(64, 64)
+    model, calls = nn.Sequential(*layers), [(x,) for x in torch.randint(499, (32, 1, 32))]
+    model[0].weight.data[499] = (
+        1.5 * model[0].weight[model(torch.arange(499)).abs().amax(1).argmax()]
+    )
+    run = npus.deployed(npus.with_tables(), model, calls)
+    assert npus.closeness(run, model, [(torch.full((1, 32), 499),)]) > 35

@@ -79,6 +79,13 @@ def test_logits_that_have_much_in_common_keep_their_probabilities():
     assert etbackend.diagnostics.accuracy_of(program).plain < 15
 
 
+def test_the_reports_take_the_dict_and_name_its_methods():
+    methods, accuracy_of = quantized([sequence()] * 2, goal=0), etbackend.diagnostics.accuracy_of
+    assert accuracy_of(methods, "read") == accuracy_of(methods["read"])
+    with pytest.raises(EtBackendError, match=r"one of \['add', 'read'\] as `method`"):
+        accuracy_of(methods)
+
+
 def test_each_sequence_starts_from_the_initial_state():
     def scale(calibration):
         methods = quantized(calibration, copy.deepcopy(model), goal=None, integer_io=True)

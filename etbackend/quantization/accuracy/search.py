@@ -139,6 +139,8 @@ class Search:
     def _is_needless(self, method: Method, score: Score) -> bool:
         if method is Method.FEW_VALUES or not self.meets(score):
             return False
+        if method is Method.HEADROOM and self.trials.has_steps_to_spare:
+            return False
         goal = self.goal if score.metric is None else GOAL
         return method is Method.JOINS or score.decibels >= max(goal, GOAL) + _AMPLE
 

@@ -114,6 +114,12 @@ class Trials:
             case Method.BIASES:
                 return can_fit and bool(correctable(self.net, plan))
 
+    @property
+    def has_steps_to_spare(self) -> bool:
+        """Whether some ranges have so many that saturation is their only loss."""
+        free = filter(ranges.is_free, self.places.groups.of_place.values())
+        return not all(map(ranges.may_be_cut, free))
+
     def __call__(self, recipe: Recipe, plan: Plan) -> Trial:
         if known := next((t for t in self._tried if (t.recipe, t.plan) == (recipe, plan)), None):
             return known
