@@ -67,15 +67,15 @@ def _round_activations(
     of_place, made = scales.places.groups.of_place, dict[tuple[fx.Node, Group], fx.Node]()
     ops, first = torch.ops.quantized_decomposed, graphs.first_step(module.graph)
 
-    def rounded(value: fx.Node, group: Group) -> fx.Node:
+    def rounded(value: fx.Node, group: Group, reader: fx.Node) -> fx.Node:
         if (value, group) not in made:
             scale, zero_point, form = scales.activations[group]
             args = float(np.float32(scale)), zero_point, form.min, form.max, form.dtype
             with module.graph.inserting_before(first if value.op == "placeholder" else value.next):
                 there = module.graph.call_function(ops.quantize_per_tensor.default, (value, *args))
                 back = module.graph.call_function(ops.dequantize_per_tensor.default, (there, *args))
-            for node in (there, back):
-                graphs.inherit_place(node, value)
+            graphs.inherit_place(there, value)
+            graphs.inherit_place(back, reader)  # At a cut, both then point at the host's operator.
             made[value, group] = back
         return made[value, group]
 
@@ -84,10 +84,10 @@ def _round_activations(
         for operand in node.all_input_nodes:
             value, group = held.get(operand, operand), of_place.get((operand, node))
             if group and group is not of_place.get(operand) and (operand, node) not in but_for:
-                value = rounded(value, group)
+                value = rounded(value, group, node)
             node.replace_input_with(operand, value)
         if node in of_place:
-            held[node] = rounded(node, of_place[node])
+            held[node] = rounded(node, of_place[node], next(iter(node.users), node))
     return held
 
 
