@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, fx
 
-from etbackend._compat import exir, pytree
+from etbackend._compat import fakes, pytree
 from etbackend._ir import binding, graphs, programs, traits
 from etbackend._ir.prelude import SMALL
 from etbackend._ir.traits import Trait
@@ -70,4 +70,4 @@ def _count(val: Tensor) -> int:
 
 
 def _size(size: int) -> int:
-    return size if isinstance(size, int) else min(exir.upper_bound(size), _LONGEST)
+    return size if isinstance(size, int) else min(fakes.upper_bound(size), _LONGEST)

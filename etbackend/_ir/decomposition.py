@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.node import map_arg
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, exir, fakes
 from etbackend._ir import graphs, programs
 from etbackend._ir.tensors import example
 from etbackend.errors import EtBackendError, summary
@@ -116,7 +116,7 @@ def call_key(node: fx.Node) -> str:
 
 
 def _needs_offset(arg: fx.Node) -> bool:
-    return isinstance(arg.meta["val"], torch.SymInt) and exir.may_be_negative(arg.meta["val"])
+    return isinstance(arg.meta["val"], torch.SymInt) and fakes.may_be_negative(arg.meta["val"])
 
 
 def _dynamic(val: Any) -> Any:

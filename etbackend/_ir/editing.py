@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, exir, fakes
 from etbackend._ir import graphs, quantization, traits
 
 
@@ -93,7 +93,7 @@ def _takes_any_layout(node: fx.Node) -> bool:
 
 def _layout(node: fx.Node) -> tuple[int, ...]:
     val = node.meta["val"]
-    return exir.dim_order(val) if isinstance(val, Tensor) else ()
+    return fakes.dim_order(val) if isinstance(val, Tensor) else ()
 
 
 def _layout_to_keep(node: fx.Node) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, fx
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, exir, fakes
 from etbackend._ir import meta
 
 CLONE = exir.edge_ops.dim_order_ops._clone_dim_order.default
@@ -159,7 +159,7 @@ def add_attribute(before: fx.Node, name: str, tensor: Tensor) -> fx.Node:
     module.register_buffer(target, tensor if whole else tensor.clone())
     with before.graph.inserting_before(before):
         node = before.graph.get_attr(target)
-    node.meta.update({"val": exir.fake(tensor, before.graph), meta.NAME: name})
+    node.meta.update({"val": fakes.fake(tensor, before.graph), meta.NAME: name})
     return node
 
 
@@ -208,7 +208,7 @@ def inherit_place(node: fx.Node, origin: fx.Node) -> None:
 def retrace(node: fx.Node) -> None:
     """Describe the results of `node` anew, after a change to its arguments."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-    with exir.faking(node.graph):
+    with fakes.faking(node.graph):
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     for item in filter(is_getitem, node.users):
         item.meta["val"] = node.meta["val"][item.args[1]]

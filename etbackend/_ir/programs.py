@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 
 from etbackend import _compat
-from etbackend._compat import exir
+from etbackend._compat import exir, fakes
 from etbackend._ir import graphs, meta, tensors
 
 _ENDS = 32
@@ -263,7 +263,7 @@ def _lift_attributes(program: ExportedProgram) -> None:
                 name += "_"
             spec = InputSpec(InputKind.BUFFER, TensorArgument(""), name, persistent=False)
             lifted[node.target] = new = add_input(program, name, spec, first_input)
-            new.meta.update(node.meta, val=exir.fake(tensor, program.graph))
+            new.meta.update(node.meta, val=fakes.fake(tensor, program.graph))
             program.constants[name] = tensor.detach()
         node.replace_all_uses_with(lifted[node.target])
     for node in attributes:

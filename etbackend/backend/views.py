@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, exir, fakes
 from etbackend._ir import binding, graphs, quantization
 from etbackend._ir.integers import Quantization
 from etbackend._ir.programs import Stored
@@ -161,7 +161,7 @@ def describe(name: str, val: Any, **fields: Any) -> Value:
 def _size(size: int | torch.SymInt) -> int | Dim:
     if isinstance(size, int) or str(size).isdigit():
         return int(size)
-    return Dim(str(size), exir.upper_bound(size))
+    return Dim(str(size), fakes.upper_bound(size))
 
 
 def dim_order(val: Tensor) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
 from etbackend import _text, numerics
-from etbackend._compat import exir
+from etbackend._compat import exir, fakes
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend._ir.reference import Reference
 from etbackend.backend.device import OWN_SPECS
@@ -270,7 +270,7 @@ def _take_sizes_as_tensors(program: ExportedProgram) -> None:
     """A delegate can be given a dynamic size, but a method only a tensor of that length."""
     for node, spec in programs.inputs(program).items():
         if isinstance(size := node.meta.get("val"), torch.SymInt):
-            with exir.faking(program.graph):
+            with fakes.faking(program.graph):
                 node.meta["val"] = torch.empty(size, dtype=torch.uint8)
             spec.arg, readers = TensorArgument(node.name), list(node.users)
             length = graphs.add_call(graphs.place_after(node), torch.ops.aten.sym_size.int, node, 0)

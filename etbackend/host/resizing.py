@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etbackend._compat import exir, pytree
+from etbackend._compat import fakes, pytree
 from etbackend.host.correction import Case, correction
 from etbackend.host.sums import sum_exactly
 
@@ -33,8 +33,8 @@ def _settings(case: Case, antialias: bool) -> dict[str, Any]:
     """Work out, for each axis, how many pixels one result can be read from at any size."""
     sizes, taps = zip(case.args[0].shape[2:], case.result.shape[2:], strict=True), []
     for (given, made), factor in zip(sizes, _factors(case.args[3:]), strict=True):
-        fewest = made if isinstance(made, int) else exir.bounds(made)[0]
-        scale = max(exir.upper_bound(given) / max(fewest - 1, 1), 1 / (factor or 1), 1)
+        fewest = made if isinstance(made, int) else fakes.bounds(made)[0]
+        scale = max(fakes.upper_bound(given) / max(fewest - 1, 1), 1 / (factor or 1), 1)
         taps.append(2 * math.ceil(scale if antialias else 1) + 1)
     return {"antialias": antialias, "most_taps": taps}
 

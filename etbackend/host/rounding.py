@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
+from etbackend._compat import exir, fakes
 from etbackend._ir import graphs, programs, quantization
 from etbackend.host.correction import Case, correction
 
@@ -25,7 +25,7 @@ def _truncates(case: Case, *dtypes: torch.dtype) -> bool:
 
 def _truncates_halves(case: Case) -> bool:
     divisor = case.named["other"]
-    is_whole_tensor = isinstance(divisor, Tensor) and math.prod(exir.largest_shape(divisor)) > 1
+    is_whole_tensor = isinstance(divisor, Tensor) and math.prod(fakes.largest_shape(divisor)) > 1
     return is_whole_tensor and _truncates(case, torch.float16, torch.bfloat16)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, exir, fakes
 from etbackend._ir import decomposition, graphs, traits
 from etbackend.host.correction import Case, correction
 
@@ -16,14 +16,14 @@ _CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 
 def _is_refused(case: Case) -> bool:
-    return not exir.PADDING_CROPS and any(map(exir.may_be_negative, case.named["pad"]))
+    return not exir.PADDING_CROPS and any(map(fakes.may_be_negative, case.named["pad"]))
 
 
 @correction("constant_pad_nd", when=_is_refused)
 def crop_and_pad(x: Tensor, pad: list[int], value: float = 0) -> Tensor:
     """A dynamic amount may have either sign, so nothing here branches on it."""
     for side, amount in enumerate(pad):
-        if exir.may_be_negative(amount):
+        if fakes.may_be_negative(amount):
             dim, is_end, cut = -1 - side // 2, side % 2, torch.sym_max(-amount, 0)
             x = x.narrow(dim, 0 if is_end else cut, x.shape[dim] - cut)
     return torch.constant_pad_nd(x, [torch.sym_max(amount, 0) for amount in pad], value)
@@ -38,7 +38,7 @@ def flatten_nonzero(program: ExportedProgram) -> None:
         if node.target is aten.nonzero.default and node.meta["val"].shape[1] > 1:
             (source,), indices = node.all_input_nodes, node.meta["val"]
             node.args = (graphs.add_call(node, aten.view_copy.default, source, [-1]),)
-            with exir.faking(node.graph):
+            with fakes.faking(node.graph):
                 node.meta["val"] = indices[:, :1]
             decomposition.decompose([graphs.pass_through(node, _unravel, source)])
 
@@ -104,7 +104,7 @@ def _operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:
-    return exir.dim_order(node.meta["val"])
+    return fakes.dim_order(node.meta["val"])
 
 
 def _is_row_major(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend.host.correction import Case, correction
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ def _divides_by_one_element(case: Case) -> bool:
     dtypes = {getattr(arg, "dtype", None) for arg in case.args[:2]}
     if dtypes not in ({torch.float32}, {torch.float64}) or case.named.get("rounding_mode"):
         return False
-    return math.prod(exir.largest_shape(case.named["other"])) == 1
+    return math.prod(fakes.largest_shape(case.named["other"])) == 1
 
 
 @correction("floor_divide.default", "div.Tensor_mode", when=_floors_floats)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir, pytree
+from etbackend._compat import fakes, pytree
 from etbackend._ir import graphs
 from etbackend.host.correction import Case, correction
 from etbackend.rewrites import norms
@@ -21,11 +21,11 @@ _WITH_A_DTYPE_ARGUMENT = {"cumsum", "sum"}  # So has `mean`, whose kernel then l
 
 def _adds_many(case: Case) -> bool:
     most = MOST_TERMS_IN_16_BITS if case.result.dtype.itemsize == 2 else MOST_TERMS_IN_FLOAT32
-    return case.in_floats and exir.largest_shape(case.named["mat1"])[-1] > most
+    return case.in_floats and fakes.largest_shape(case.named["mat1"])[-1] > most
 
 
 def _has_large_windows(case: Case) -> bool:
-    given, made = (math.prod(exir.largest_shape(x)) for x in (case.args[0], case.result))
+    given, made = (math.prod(fakes.largest_shape(x)) for x in (case.args[0], case.result))
     return case.in_floats and given > made * MOST_TERMS_IN_FLOAT32
 
 
@@ -76,7 +76,7 @@ exact_sum = correction("sum.dim_IntList", when=_is_wider_than_float32)(sum_exact
 
 
 @correction(
-    "mm.default", "bmm.default", when=lambda case: 0 in exir.largest_shape(case.args[0])[-1:]
+    "mm.default", "bmm.default", when=lambda case: 0 in fakes.largest_shape(case.args[0])[-1:]
 )
 def empty_product(x: Tensor, other: Tensor) -> Tensor:
     """With nothing to add up, the kernel writes nothing."""
@@ -109,15 +109,15 @@ def widen_long_sums(program: ExportedProgram) -> None:
 def _terms(node: fx.Node, name: str, result: Tensor) -> int:
     """Return the most terms that one element of the result adds up."""
     args: Any = fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
-    shape = exir.largest_shape(args[0])
+    shape = fakes.largest_shape(args[0])
     if name == "cumsum":
         return shape[args[1]] if shape else 1
     if name == "avg_pool2d":
-        return exir.upper_bound(args[1][0] * args[1][-1])
+        return fakes.upper_bound(args[1][0] * args[1][-1])
     if name == "convolution":
-        kernel, groups = exir.largest_shape(args[1])[2:], args[-1]
+        kernel, groups = fakes.largest_shape(args[1])[2:], args[-1]
         return math.prod(kernel) * shape[1] // groups
-    return math.prod(shape) // max(math.prod(exir.largest_shape(result)), 1)
+    return math.prod(shape) // max(math.prod(fakes.largest_shape(result)), 1)
 
 
 def _compute_in(node: fx.Node, name: str, wide: torch.dtype, dtype: torch.dtype) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, meta
 from etbackend._ir.programs import Stored
 from etbackend.backend.views import Views
@@ -49,7 +49,7 @@ class Asker:
             view = graph.call_function(graphs.VIEW, (x, [1] * rank))
             graph.output(view)
             like = torch.empty([1] * rank, dtype=dtype)
-            x.meta["val"] = view.meta["val"] = exir.fake_empty(self._mode, like)
+            x.meta["val"] = view.meta["val"] = fakes.fake_empty(self._mode, like)
             self._ranks[dtype, rank] = not self._ask(Body(graph, (x,), (view,), {}, {}))
         return self._ranks[dtype, rank]
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, meta
 from etbackend.legalization import ranges, simplifying
 from etbackend.legalization.answers import Solution
@@ -79,7 +79,7 @@ def has_authors_rule(program: ExportedProgram, target: Target) -> Callable[[fx.N
     def tools() -> tuple[Search, dict[fx.Node, Fact]]:
         budget = Budget([program])
         facts = facts_of(program, budget.replaceable(), budget.allowance)
-        return Search(target, exir.fake_mode(program.graph), budget.allowance), facts
+        return Search(target, fakes.fake_mode(program.graph), budget.allowance), facts
 
     def test(node: fx.Node) -> bool:
         if graphs.op_name(node) not in names:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import OpOverload, exir, pytree
+from etbackend._compat import OpOverload, exir, fakes, pytree
 from etbackend._ir import binding, graphs, meta, programs, traits
 from etbackend._ir.traits import Trait
 from etbackend.forms.width import changes_width
@@ -81,7 +81,7 @@ def _as_indices(nodes: list[fx.Node]) -> dict[fx.Node, int]:
         family = graphs.family(node)
         if family in _LOOKUPS:
             table, index = node.args[0], binding.arguments(node)[_LOOKUPS[family]]
-            bounds[index] = max(exir.largest_shape(table.meta["val"]), default=1)  # type: ignore[union-attr]
+            bounds[index] = max(fakes.largest_shape(table.meta["val"]), default=1)  # type: ignore[union-attr]
         elif node in bounds and traits.has(node, _KEEPING_ALL):
             bounds |= dict.fromkeys(node.all_input_nodes, bounds[node])
     return {node: bound for node, bound in bounds.items() if _is_long(node)}
@@ -136,7 +136,7 @@ def _of_arithmetic(family: str, args: Mapping[str, Any], of: Any) -> Range:
 
 def _by_type(val: Any) -> Range:
     if isinstance(val, torch.SymInt):
-        return exir.bounds(val)
+        return fakes.bounds(val)
     if not isinstance(val, Tensor) or val.is_floating_point() or val.is_complex():
         return _ANY
     if val.dtype == torch.bool:
@@ -154,7 +154,7 @@ def _fits(ends: Range) -> bool:
 
 
 def _count(node: fx.Node) -> int:
-    return max(1, math.prod(exir.largest_shape(node.meta["val"])))
+    return max(1, math.prod(fakes.largest_shape(node.meta["val"])))
 
 
 def _is_long(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, fakes
 from etbackend.rewrites import tools
 
 
@@ -17,7 +17,7 @@ def respelled(op: OpOverload, args: Any) -> list[Any]:
         if isinstance(given, int | float) and str(parameters[index].type) == "Tensor":
             args[index] = tools.number(given, next(arg for arg in args if isinstance(arg, Tensor)))
     if op is torch.ops.aten.view_copy.default:
-        args[1] = _sizes_for_a_view(args[0], list(map(exir.simplified, args[1])))
+        args[1] = _sizes_for_a_view(args[0], list(map(fakes.simplified, args[1])))
     if op is torch.ops.aten.expand_copy.default:
         old = [None] * (len(args[1]) - args[0].dim()) + list(args[0].shape)
         pairs = zip(old, args[1], strict=True)
@@ -30,7 +30,7 @@ def _sizes_for_a_view(x: Tensor, sizes: list[Any]) -> list[Any]:
     unknown = [n for n, size in enumerate(sizes) if not isinstance(size, int) or size == -1]
     for index in unknown:
         if len(unknown) == 1 or str(sizes[index]) == "-1":
-            size = exir.simplified(x.numel() // math.prod(tools.resized(sizes, index)))
+            size = fakes.simplified(x.numel() // math.prod(tools.resized(sizes, index)))
             sizes[index] = size if isinstance(size, int) else -1
     dynamic = [n for n in unknown if not isinstance(sizes[n], int) or sizes[n] == -1]
     return tools.resized(sizes, dynamic[0], -1) if len(dynamic) == 1 else sizes

@@ -5,7 +5,7 @@ import functools
 from torch import SymInt, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.forms import propagation
 from etbackend.legalization.calls import Fact, Role
@@ -19,7 +19,7 @@ _OF_A_FLOAT = 24  # Bits, for a scheme that rounds only weights.
 class Searches:
     def __init__(self, program: ExportedProgram, target: Target, allowance: int) -> None:
         self.program, self.target, self._integers = program, target, integer_rules(target)
-        mode = exir.fake_mode(program.graph)
+        mode = fakes.fake_mode(program.graph)
         self._at_width = functools.cache(functools.partial(Search, target, mode, allowance))
         self._quantized: set[fx.Node] = set()
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from etbackend import _compat
-from etbackend._compat import OpOverload, exir, pytree
+from etbackend._compat import OpOverload, exir, fakes, pytree
 from etbackend._ir import binding, constants, graphs, tensors, traits
 from etbackend._ir.prelude import SMALL
 from etbackend.backend.declarations import Unsupported
@@ -63,12 +63,12 @@ def trace(rewriting: Rewriting, mode: Any, allowance: int, rule: Rule, call: Cal
     inputs = tuple(recorder.graph.nodes)
     arguments = {k: _as_lists(map_arg(v, given.__getitem__)) for k, v in call.arguments.items()}
     try:
-        with exir.forbidding_guards(mode), _compat.below_autograd(), recorder:
+        with fakes.forbidding_guards(mode), _compat.below_autograd(), recorder:
             found = rule.apply(call.op, arguments)
             if isinstance(found[0], Unsupported):
                 raise Declined(f"{rule.name} declined it: {found[0].reason}")
             results = _checked(found, call)
-    except exir.GUARD_ERRORS:
+    except fakes.GUARD_ERRORS:
         raise Declined(tools.DYNAMIC) from None
     return recorder.finish(inputs, results)
 
@@ -106,8 +106,8 @@ class _Recorder(_compat.TorchDispatchMode):
     def add_input(self, val: Any, fact: Fact) -> Any:
         if not isinstance(val, Tensor):
             self._add(self.graph.placeholder("size"), val, Fact(Role.PRELUDE))
-            return exir.simplified(val)
-        fake = exir.fake_empty(self._mode, val)
+            return fakes.simplified(val)
+        fake = fakes.fake_empty(self._mode, val)
         node = self._add(self.graph.placeholder("operand"), fake, fact)
         if fact.value is None:
             self._weight_bytes += fake.nbytes if fact.is_constant else 0
@@ -185,11 +185,11 @@ class _Recorder(_compat.TorchDispatchMode):
             with self._mode:  # The operator would write them in a way that looks like other sizes.
                 val = torch.empty(given[1], dtype=given[0].dtype)
         else:
-            val = exir.fake_call(self._mode, op, *map_arg((args, kwargs), graphs.val))
+            val = fakes.fake_call(self._mode, op, *map_arg((args, kwargs), graphs.val))
         if _changes_nothing(op, args, kwargs, val):
             return self._value(pytree.tree_leaves(args)[0])
         if "dim_order" in binding.bind(op, (), {}):
-            kwargs = kwargs | {"dim_order": list(exir.dim_order(val))}
+            kwargs = kwargs | {"dim_order": list(fakes.dim_order(val))}
         self._add_call(op, tuple(args), kwargs, val)
         return val
 
@@ -207,8 +207,8 @@ class _Recorder(_compat.TorchDispatchMode):
 
     def _with_ranges_counted(self, args: list[Any]) -> list[Any]:
         """Have the host count out a long range that only it reads, rather than store it."""
-        fakes = [arg for arg in args if _compat.is_fake(arg)]
-        if not fakes or any(self._facts[self._node(x)].role is not Role.PRELUDE for x in fakes):
+        traced = [arg for arg in args if _compat.is_fake(arg)]
+        if not traced or any(self._facts[self._node(x)].role is not Role.PRELUDE for x in traced):
             return args
 
         def counted(_: Tensor, op: OpOverload, ends: Any, options: Any) -> Tensor:
@@ -251,11 +251,11 @@ class _Recorder(_compat.TorchDispatchMode):
         if not isinstance(value, Tensor | torch.SymInt):
             return value
         if isinstance(value, torch.SymInt):
-            if isinstance(size := exir.simplified(value), int):
+            if isinstance(size := fakes.simplified(value), int):
                 return size
             return self._add(self.graph.placeholder("size"), value, Fact(Role.PRELUDE))
         real = value.detach().contiguous()
-        fake = exir.fake_empty(self._mode, real)
+        fake = fakes.fake_empty(self._mode, real)
         node = self._add(self.graph.placeholder("constant"), fake, Fact(Role.OWN, real))
         self._nodes[id(value)] = node, value
         return node

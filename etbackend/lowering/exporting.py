@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from etbackend import _compat
-from etbackend._compat import exir, pytree
+from etbackend._compat import fakes, pytree
 from etbackend._ir import programs, sources, tensors
 from etbackend._ir.attributes import attributes, restoring, restoring_arrays
 from etbackend.errors import EtBackendError, summary
@@ -64,9 +64,9 @@ def dynamic_shapes_like(vals: Sequence[Any], args: Any, kwargs: Any) -> ShapesCo
     shapes = ShapesCollection()
     for val, example in zip(vals, pytree.tree_leaves((args, kwargs)), strict=True):
         if isinstance(example, Tensor):
-            sizes = enumerate(map(exir.simplified, val.shape))
+            sizes = enumerate(map(fakes.simplified, val.shape))
             shapes[example] = {
-                d: Dim.DYNAMIC(max=exir.stated_maximum(s))
+                d: Dim.DYNAMIC(max=fakes.stated_maximum(s))
                 for d, s in sizes
                 if not isinstance(s, int)
             }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
+from etbackend._compat import exir, fakes
 from etbackend._ir import editing, graphs, meta, programs, quantization, traits
 from etbackend.forms.propagation import DEQUANTIZE, QUANTIZE
 from etbackend.passes.runner import Method
@@ -74,7 +74,7 @@ def hold_state_in_integers(methods: Sequence[Method]) -> None:
         integers = exir.unwrap(QUANTIZE)(uses[0].entry.tensor.detach(), *form)
         for program, entry, update in uses:
             programs.replace_tensor(program, entry, integers)
-            entry.node.meta["val"] = exir.fake(integers, program.graph)
+            entry.node.meta["val"] = fakes.fake(integers, program.graph)
             entry.node.meta.pop("tensor_meta", None)
             readers = list(entry.node.users)
             real = graphs.add_call(graphs.place_after(entry.node), DEQUANTIZE, entry.node, *form)
@@ -95,7 +95,7 @@ def _update_with_integers(
     else:
         held = graphs.add_call(program.graph.output_node(), QUANTIZE, update, *form)
     if held in graphs.results(program.graph):  # The signature cannot name one node twice.
-        held = graphs.add_copy(program.graph.output_node(), held, exir.dim_order(held.meta["val"]))
+        held = graphs.add_copy(program.graph.output_node(), held, fakes.dim_order(held.meta["val"]))
     outputs = programs.outputs(program)
     programs.set_outputs(program, [(s, held if s.target == name else x) for s, x in outputs])
     editing.erase_unread(given)

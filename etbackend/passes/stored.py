@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, meta, programs, tensors
 from etbackend._ir.constants import Constant, Store, stored_in
 from etbackend.passes.runner import Method
@@ -51,7 +51,7 @@ def fix_attribute_shapes(program: ExportedProgram) -> None:
     """Give each attribute a static fake. Without one, ExecuTorch 1.5 makes its sizes symbolic."""
     for body in graphs.bodies(program.graph_module):
         for node, tensor in graphs.tensor_attributes(body).items():
-            node.meta["val"] = exir.fake(tensor, program.graph)
+            node.meta["val"] = fakes.fake(tensor, program.graph)
 
 
 def store_views(program: ExportedProgram) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, mutation, programs, tensors
 from etbackend._ir.sources import source_of, standing_for
 from etbackend.backend.views import dim_order
@@ -90,7 +90,7 @@ def make_dense(program: ExportedProgram) -> None:
     for entry in strided:
         dense = standing_for(source_of(entry.tensor), tensors.row_major(entry.tensor.detach()))
         programs.replace_tensor(program, entry, dense)
-        entry.node.meta["val"] = exir.fake(dense, program.graph)
+        entry.node.meta["val"] = fakes.fake(dense, program.graph)
     for node in graphs.operators(program.graph_module):
         if strided and node.target is torch.ops.aten.view.default:
             node.target = torch.ops.aten.reshape.default  # It may have relied on the old strides.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir, pytree
+from etbackend._compat import fakes, pytree
 from etbackend._ir import graphs, programs, quantization, traits
 from etbackend._ir.integers import Quantization
 from etbackend.backend.views import Views
@@ -82,7 +82,7 @@ def _take_integers(node: fx.Node) -> None:
     readers = [user for user in node.users if graphs.op_name(user) != "aten.sym_size.int"]
     are_quantizes = all(_is_plain(user) and quantization.is_quantize(user) for user in readers)
     if are_quantizes and len({user.args[1:] for user in readers}) == 1:
-        node.meta["val"] = exir.fake_empty(exir.fake_mode(node.graph), readers[0].meta["val"])
+        node.meta["val"] = fakes.fake_empty(fakes.fake_mode(node.graph), readers[0].meta["val"])
         node.meta.pop("tensor_meta", None)
         for quantize in readers:
             quantize.replace_all_uses_with(node)

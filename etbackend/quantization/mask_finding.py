@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from etbackend._compat import exir
+from etbackend._compat import exir, fakes
 from etbackend._ir import binding, graphs, meta, traits
 from etbackend._ir.spans import NO_WEIGHT
 from etbackend._ir.traits import Trait
@@ -109,7 +109,7 @@ class Finder:
         return Terms(None, None, self._sources.first(node))
 
     def _rank(self, node: fx.Node) -> tuple[Source, int]:
-        return self._sources[node], torch.Size(exir.largest_shape(node.meta["val"])).numel()
+        return self._sources[node], torch.Size(fakes.largest_shape(node.meta["val"])).numel()
 
     def _summed(self, node: fx.Node, first: fx.Node, second: fx.Node) -> Terms | None:
         if not graphs.is_float(second) or second.meta["val"].dtype != first.meta["val"].dtype:

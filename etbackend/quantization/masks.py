@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import binding, decomposition, editing, graphs, meta
 from etbackend._ir.spans import NO_WEIGHT, Span
 from etbackend.backend.operators import resolve
@@ -130,7 +130,7 @@ class Masks:
         return is_wanted and is_float32 and any(map(self._declared.takes_integers, powers))
 
     def _apply(self, softmax: fx.Node, terms: Terms) -> None:
-        build, shape = self._build, exir.largest_shape(softmax.meta["val"])
+        build, shape = self._build, fakes.largest_shape(softmax.meta["val"])
         dim = binding.arguments(softmax)["dim"] % max(len(shape), 1)
         counts, masked, weighs = self._prepare(softmax, terms, dim)
         span = Span(masked_terms=math.prod(shape[dim : dim + 1]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etbackend import _compat
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir.spans import Span
 from etbackend._ir.tensors import inverse
 from etbackend.rewrites.rule import ANY, require, rule
@@ -227,7 +227,7 @@ def where_as_lookup(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
 def nearest_as_expand(x: Tensor, size: Sizes, scales: Sizes) -> Tensor:
     """`expand`, for whole factors at which PyTorch repeats each pixel equally often."""
     static(*(size or ()), *(x.shape[2:] if size else ()))
-    largest = exir.largest_shape(x)[2:]
+    largest = fakes.largest_shape(x)[2:]
     for dim, sources in enumerate(_nearest_sources(largest, x.dtype, size, scales), start=2):
         factor = len(sources) // largest[dim - 2]
         require(factor and (size or scales[dim - 2] == factor))  # type: ignore[index]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etbackend._compat import OpOverload, exir
+from etbackend._compat import OpOverload, fakes
 from etbackend._ir.spans import NO_WEIGHT, Span
 from etbackend.rewrites.rule import WIDE, Arguments, general, require, rule
 from etbackend.rewrites.tools import (
@@ -148,14 +148,14 @@ def variance_by_definition(op: OpOverload, args: Arguments) -> Any:
 def softmax_by_definition(x: Tensor, dim: int, _: bool) -> Tensor:
     """`exp` of the difference from the maximum, over its sum."""
     powers, total = powers_and_sum(x, dim)
-    if (count := exir.largest_shape(x)[dim]) >= _LONG_ROW:  # The sum runs from 1 to that.
+    if (count := fakes.largest_shape(x)[dim]) >= _LONG_ROW:  # The sum runs from 1 to that.
         losing(total, math.log2(count))
     return powers * spanning(total.reciprocal(), OF_ONE_KEPT)
 
 
 def powers_and_sum(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     powers = spanning(_from_the_top(x, dim), Span(low=-NO_WEIGHT)).exp()
-    of_all_kept = Span(reach=exir.largest_shape(x)[dim], is_for_masks=True)
+    of_all_kept = Span(reach=fakes.largest_shape(x)[dim], is_for_masks=True)
     return powers, spanning(powers.sum(dim, keepdim=True), of_all_kept)
 
 

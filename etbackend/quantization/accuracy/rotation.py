@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from etbackend import _progress, numerics
-from etbackend._compat import exir
+from etbackend._compat import fakes
 from etbackend._ir import graphs, meta
 from etbackend.fx import attributes
 from etbackend.quantization import twins
@@ -189,7 +189,7 @@ def _add_products(
         with source.graph.inserting_before(min(readers)):
             product = source.graph.call_function(_LINEAR, (source, *made[key]))
         product.meta = model.node.meta | {meta.LIKE: meta.QUANTIZED.of(model.node)}
-        product.meta["val"] = exir.fake_empty(source.meta["val"].fake_mode, source.meta["val"])
+        product.meta["val"] = fakes.fake_empty(source.meta["val"].fake_mode, source.meta["val"])
         graphs.inherit_place(product, source)
         meta.QUANTIZED.put(product, NAME)
         meta.ROTATED.put(product)
