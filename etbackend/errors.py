@@ -4,7 +4,7 @@ import difflib
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 __all__ = [
@@ -79,6 +79,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the known names closest to `name`, or nothing."""
     matches = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
+
+
+def require_method(name: str, methods: Collection[str]) -> None:
+    if name not in methods:
+        raise EtBackendError(
+            f"The program has no method {name!r}.{nearest(name, methods)} "
+            f"Give one of {sorted(methods)}."
+        )
 
 
 def summary(error: BaseException) -> str:

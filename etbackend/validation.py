@@ -13,7 +13,7 @@ from etbackend import _compat, _text
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, mutation, programs, tensors
 from etbackend._ir.programs import Stored
-from etbackend.errors import EtBackendError, Fault, OwnershipError, nearest
+from etbackend.errors import EtBackendError, Fault, OwnershipError, require_method
 
 Lowered: TypeAlias = EdgeProgramManager | ExportedProgram
 _USE_OURS = "Use AutoTagPartitioner, or wrap the partitioner in OwningPartitioner."
@@ -64,11 +64,7 @@ def method_of(lowered: object, name: str) -> ExportedProgram:
     if isinstance(lowered, ExportedProgram):
         return lowered
     methods = lowered if isinstance(lowered, dict) else methods_of(lowered)
-    if name not in methods:
-        raise EtBackendError(
-            f"The program has no method {name!r}.{nearest(name, methods)} "
-            f"Give one of {sorted(methods)} as `method`."
-        )
+    require_method(name, methods)
     return methods_of(methods[name])["forward"]
 
 

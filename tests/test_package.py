@@ -13,10 +13,11 @@ import rules
 from speed import script
 from support import ROOT, python
 
-LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "validation"]
+LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "edges"]
+LAYERS += ["validation"]
 LAYERS += ["rewrites", "forms", "matching", "target", "legalization", "host"]
 LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
-LAYERS += ["quantization", "runtime", "named_backend", "simulation", "sample", "diagnostics"]
+LAYERS += ["runtime", "quantization", "named_backend", "simulation", "sample", "diagnostics"]
 LAYERS += ["testing", "cli", "__main__", "partitioners"]
 
 

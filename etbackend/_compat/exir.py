@@ -167,6 +167,12 @@ def with_methods(
     return result
 
 
+def add_constant_methods(manager: EdgeProgramManager, values: Mapping[str, Any]) -> None:
+    """Those that it has keep their values. One that the manager is a copy of is not changed."""
+    own = manager._config_methods or {}
+    manager._config_methods = own | {name: x for name, x in values.items() if name not in own}
+
+
 def set_etrecord(manager: EdgeProgramManager, record: Any) -> None:
     manager._etrecord = record
 

@@ -15,7 +15,7 @@ from typing import Any
 import etbackend
 from etbackend import _files, _progress, _text, testing
 from etbackend.cli import models, project, quantizing
-from etbackend.errors import EtBackendError, nearest
+from etbackend.errors import EtBackendError, require_method
 
 
 @dataclass(frozen=True)
@@ -123,11 +123,7 @@ def compare(options: Namespace) -> Answer:
         raise EtBackendError(f"--tolerance must be a number from 0 up, not {options.tolerance}.")
     request, lowered, _ = _lower(options, native=options.native)
     method = options.method
-    if method not in lowered.methods:
-        raise EtBackendError(
-            f"The model has no method {method!r}.{nearest(method, lowered.methods)} "
-            f"Give one of {sorted(lowered.methods)} as --method."
-        )
+    require_method(method, lowered.methods)
     model, args, kwargs = models.example(request, method)
     settings = _among(options, "method", "tolerance", "native", "steps") | {"kwargs": kwargs}
     comparison = etbackend.compare(model, lowered, [args] * options.calls, **settings)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from etbackend.backend import Backend
 from etbackend.backend.device import PROGRAM_KEY
 from etbackend.diagnostics.lookups import Lookups
 from etbackend.diagnostics.report import Report
+from etbackend.edges import Edges
 from etbackend.errors import EtBackendError
 from etbackend.runtime import integrity, pte
 
@@ -41,6 +42,25 @@ class FileDelegate:
 
 
 @dataclass(frozen=True)
+class FileEdge:
+    """What the integers of an input or an output stand for."""
+
+    name: str
+    """Such as `input 0`."""
+    dtype: str
+    scale: float
+    zero_point: int
+    min: int
+    max: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: {self.dtype} from {self.min} to {self.max}, scale {self.scale!r}, "
+            f"zero point {self.zero_point}"
+        )
+
+
+@dataclass(frozen=True)
 class FileMethod:
     name: str
     inputs: tuple[str, ...]
@@ -49,9 +69,11 @@ class FileMethod:
     delegates: tuple[FileDelegate, ...]
     host_operators: dict[str, int]
     host_tensors: tuple[FileTensor, ...]
+    edges: tuple[FileEdge, ...] = ()
 
     def lines(self) -> Iterator[str]:
         yield f"{self.name}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
+        yield from (f"  {edge}" for edge in self.edges)
         yield f"  working memory: {_text.size(self.arena_bytes)}"
         yield from _section("host", self.host_operators, self.host_tensors)
         for number, delegate in enumerate(self.delegates):
@@ -119,8 +141,9 @@ def inspect(
         sizes = [segment.Size() for segment in pte.items(program, "Segments")]
         named = {e.Key().decode(): sizes[e.SegmentIndex()] for e in pte.items(program, "NamedData")}
         named = {key: n for key, n in named.items() if key not in (constraints.KEY, PROGRAM_KEY)}
-        plans = pte.items(program, "ExecutionPlan")
-        nbytes, methods = len(data), tuple(_method(plan, program, data, lookups) for plan in plans)
+        numbers, nbytes = pte.edge_constants(program), len(data)
+        plans = [p for p in pte.items(program, "ExecutionPlan") if p.Name().decode() not in numbers]
+        methods = tuple(_method(plan, program, data, lookups, numbers) for plan in plans)
         kernels = {name for plan in plans for name in pte.operators(plan)}
     delegates = [delegate for method in methods for delegate in method.delegates]
     kernels.update(name for delegate in delegates for name in delegate.kernels or ())
@@ -128,7 +151,9 @@ def inspect(
     return Contents(nbytes, named, methods, tuple(sorted(kernels)), tuple(sorted(unknown)))
 
 
-def _method(plan: Any, program: Any, data: Any, lookups: Lookups) -> FileMethod:
+def _method(
+    plan: Any, program: Any, data: Any, lookups: Lookups, constants: Mapping[str, float]
+) -> FileMethod:
     def types(field: str) -> tuple[str, ...]:
         return tuple(_type(pte.tensor_type(plan.Values(i))) for i in pte.items(plan, field))
 
@@ -146,7 +171,16 @@ def _method(plan: Any, program: Any, data: Any, lookups: Lookups) -> FileMethod:
         delegates=tuple(_delegate(d, program, data, lookups) for d in pte.items(plan, "Delegates")),
         host_operators=dict(calls.most_common()),
         host_tensors=tuple(_host_tensors(plan)),
+        edges=tuple(_edges(pte.edges_of(plan, constants))),
     )
+
+
+def _edges(edges: Edges) -> Iterator[FileEdge]:
+    for side, held in (("input", edges.inputs), ("output", edges.outputs)):
+        for index, q in enumerate(held):
+            if q:
+                numbers = float(q.scale), int(q.zero_point), q.min, q.max
+                yield FileEdge(f"{side} {index}", str(q.dtype).removeprefix("torch."), *numbers)
 
 
 def _type(tensor: pte.TensorType | None) -> str:

@@ -20,7 +20,7 @@ from etbackend.diagnostics.accuracy import Accuracy, recorded
 from etbackend.diagnostics.placements import OUTPUT, Layer, noise_lines
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, tracing
-from etbackend.quantization.edges import Edges, edges_of
+from etbackend.quantization import Edges, edges_of
 
 Sums = dict[fx.Node | int, Tensor]
 """For each layer and each output, the energies of its signal and of its noise."""

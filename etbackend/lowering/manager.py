@@ -11,7 +11,7 @@ from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, Executo
 from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 
-from etbackend import _progress, constraints
+from etbackend import _progress, constraints, edges
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.device import PROGRAM_KEY
@@ -73,6 +73,8 @@ def finished_copy(
     if stated := {name: each for name, each in assumed_by(manager, methods).items() if each}:
         _refuse_unbounded(stated)
         exir.add_named_data(manager, constraints.KEY, json.dumps(stated).encode())
+    for method in methods:
+        exir.add_constant_methods(manager, edges.as_constants(method.name, method.program))
     held = programs.with_delegated(*(method.program for method in methods))
     if any(meta.IN_THE_RUNTIME in entry.node.meta for entry in held):
         exir.add_named_data(manager, PROGRAM_KEY, b"\0")

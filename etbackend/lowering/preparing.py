@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from etbackend._compat import OpOverload, exir
 from etbackend._ir import graphs, programs
 from etbackend.backend.operators import can_stay_whole
-from etbackend.errors import EtBackendError, nearest
+from etbackend.errors import EtBackendError, require_method
 from etbackend.lowering import tracing
 from etbackend.lowering.manager import LoweredProgram, assumed_by
 from etbackend.passes import stages
@@ -50,8 +50,7 @@ def prepare(edge: Edge, partitioner: Partitioner | Mapping[str, Partitioner]) ->
 def _by_method(given: object, methods: Mapping[str, object]) -> Mapping[str, Partitioner]:
     chosen = given if isinstance(given, Mapping) else dict.fromkeys(methods, given)
     for name, partitioner in chosen.items():
-        if name not in methods:
-            raise EtBackendError(f"The program has no method {name!r}.{nearest(name, methods)}")
+        require_method(name, methods)
         if not isinstance(partitioner, Partitioner):
             raise EtBackendError(
                 f"{partitioner!r} is not a partitioner. Pass the one that to_backend() will get, "

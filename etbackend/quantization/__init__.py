@@ -21,6 +21,7 @@ from etbackend.backend.schemes import (
     Integers,
     Scheme,
 )
+from etbackend.edges import Edges
 from etbackend.quantization.arithmetic import (
     activation_bounds,
     fixed_point,
@@ -29,7 +30,7 @@ from etbackend.quantization.arithmetic import (
     lookup_table,
     rescale,
 )
-from etbackend.quantization.edges import Edges, edges_of, with_integer_io
+from etbackend.quantization.edges import edges_of, with_integer_io
 from etbackend.quantization.packing import pack, unpack
 from etbackend.quantization.pipeline import quantize
 from etbackend.quantization.quantizer import Quantizer

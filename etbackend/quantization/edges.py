@@ -1,53 +1,33 @@
 """Integers as a model's own inputs and outputs."""
 
-from dataclasses import dataclass
-from typing import Any
+import os
 
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
+from etbackend import edges
 from etbackend._compat import fakes, pytree
-from etbackend._ir import graphs, programs, quantization, traits
-from etbackend._ir.integers import Quantization
-from etbackend.backend.views import Views
-from etbackend.errors import EtBackendError, warn
+from etbackend._files import StrPath
+from etbackend._ir import graphs, programs, quantization
+from etbackend.edges import Edges
+from etbackend.errors import EtBackendError, require_method, warn
+from etbackend.runtime import Program, pte
 from etbackend.validation import Lowered, method_of
 
 
-@dataclass(frozen=True)
-class Edges:
-    """What the integers of each flattened input and output stand for. None for any other."""
+def edges_of(program: Lowered | Program | StrPath | bytes, method: str = "forward") -> Edges:
+    """Return the scales that a caller needs.
 
-    inputs: tuple[Quantization | None, ...]
-    outputs: tuple[Quantization | None, ...]
-
-
-def edges_of(program: Lowered, method: str = "forward") -> Edges:
-    """Return the scales that a caller needs, for a program before or after it is lowered."""
-    program = method_of(program, method)
-    ends = programs.user_inputs(program), programs.user_outputs(program)
-    return Edges(*(tuple(_meaning(program, node) for node in nodes) for nodes in ends))
-
-
-def _meaning(program: ExportedProgram, node: Any) -> Quantization | None:
-    """Follow integers through the host's transposes, and into a delegate."""
-    val = node.meta.get("val") if isinstance(node, fx.Node) else None
-    if not isinstance(val, Tensor) or val.is_floating_point():
-        return None
-    is_input = bool(node.op == "placeholder")
-    views, waiting = Views(programs.stored(program)), [node]
-    for each in waiting:
-        if found := views.value(each).quantization:
-            return found
-        for other in each.users if is_input else [graphs.producer(each)]:
-            if traits.has(other, traits.Trait.RESHAPE | traits.Trait.TRANSPOSE):
-                waiting.append(other if is_input else other.all_input_nodes[0])
-            elif graphs.is_delegate_call(other):
-                inner = graphs.attribute(other.all_input_nodes[0]).original_module
-                if is_input:
-                    return _meaning(inner, programs.user_inputs(inner)[other.args.index(each) - 1])
-                return _meaning(inner, programs.user_outputs(inner)[each.args[1]])
-    return None
+    Args:
+        program: A quantized or a lowered program, a loaded one, or a `.pte` as a path or bytes.
+    """
+    if isinstance(program, Program):
+        return program[method].edges
+    if isinstance(program, str | os.PathLike | bytes):
+        signatures = pte.signatures(program)
+        require_method(method, signatures)
+        return signatures[method].edges
+    return edges.in_graph(method_of(program, method))
 
 
 def with_integer_io(program: ExportedProgram) -> ExportedProgram:

@@ -16,7 +16,7 @@ from etbackend._compat import exir, pytree
 from etbackend._files import StrPath, expanded
 from etbackend._ir import tensors
 from etbackend.backend.device import check_options
-from etbackend.errors import EtBackendError, IncompatibleBlobError, nearest, summary
+from etbackend.errors import EtBackendError, IncompatibleBlobError, nearest, require_method, summary
 from etbackend.runtime import bridge, build, integrity, pte, registry, threads
 from etbackend.runtime.options import Options, loading_with
 
@@ -87,11 +87,7 @@ class Program:
             }
 
     def __getitem__(self, name: str) -> "Method":
-        if name not in self.methods:
-            raise EtBackendError(
-                f"The program has no method {name!r}.{nearest(name, self.methods)} "
-                f"Call one of {sorted(self.methods)}, as program[name](...)."
-            )
+        require_method(name, self.methods)
         return self.methods[name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +106,7 @@ class Method:
         files: Mapping[str, os.stat_result] | None = None,
     ) -> None:
         self.name, self._signature, self._files = name, signature, files or {}
+        self.edges = signature.edges
         self._program = program  # It owns the bytes that the method reads.
         self._method = program.load_method(name)
         self._lock = lock or threading.RLock()
@@ -120,9 +117,7 @@ class Method:
         outputs = self.execute(given)
         if signature.output_tree is None:
             return tuple(outputs)
-        extra = len(outputs) - _leaves(signature.output_tree)  # Mutated inputs come first.
-        if signature.is_training:
-            extra = next(n for n, index in enumerate(signature.mutated) if index is None)
+        extra = signature.changed_inputs
         for index, output in zip(signature.mutated[:extra], outputs, strict=False):
             if index is not None:
                 with torch.no_grad():
@@ -253,10 +248,6 @@ def _keys(tree: Any) -> list[Any] | None:
         return tree["context"]["dict_context"]
     is_dict = tree["type"] in ("builtins.dict", "collections.OrderedDict")
     return json.loads(tree["context"]) if is_dict else None
-
-
-def _leaves(tree: Any) -> int:
-    return 1 if tree["type"] is None else sum(map(_leaves, tree["children_spec"]))
 
 
 def _flatten(tree: Any, value: Any) -> list[Any]:

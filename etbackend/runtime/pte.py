@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
+from etbackend import edges
 from etbackend._compat import exir
 from etbackend._files import StrPath, expanded
 from etbackend.constraints import KEY, Constraints
+from etbackend.edges import Edges
 from etbackend.errors import EtBackendError
 from etbackend.serialization.format import DTYPES
 
-_DOUBLE, _TENSOR = 4, 5  # In the union of value types.
+_INT, _DOUBLE, _TENSOR = 2, 4, 5  # In the union of value types.
 _GRADIENTS = "__et_training_gradients_index_"  # A method that ExecuTorch adds for training.
 
 
@@ -47,6 +49,10 @@ class Signature:
     constraints: Constraints | None
     is_training: bool
     """Whether gradients and weights follow the model's own outputs."""
+    changed_inputs: int
+    """How many outputs are the new values of inputs. They come ahead of the model's own."""
+    edges: Edges
+    """For the model's own outputs."""
 
 
 def name_of(source: StrPath | bytes) -> str:
@@ -121,21 +127,53 @@ def signatures(source: StrPath | bytes) -> dict[str, Signature]:
         named = {entry.Key(): entry.SegmentIndex() for entry in items(program, "NamedData")}
         index = named.get(KEY.encode())
         stated = {} if index is None else json.loads(segment(program, data, index))
+        numbers = edge_constants(program)
         return {
-            name: _signature(plan, stated.get(name), f"{_GRADIENTS}{name}" in plans)
+            name: _signature(plan, stated.get(name), f"{_GRADIENTS}{name}" in plans, numbers)
             for name, plan in plans.items()
         }
 
 
-def _signature(plan: Any, constraints: Constraints | None, is_training: bool) -> Signature:
+def edge_constants(program: Any) -> dict[str, float]:
+    """Return the constant methods that say what integer inputs and outputs stand for."""
+    found = {}
+    for plan in items(program, "ExecutionPlan"):
+        name = plan.Name().decode()
+        if edges.NAME.fullmatch(name) and not plan.InputsLength() and plan.OutputsLength() == 1:
+            value = plan.Values(plan.Outputs(0))
+            if value.ValType() == _INT:
+                found[name] = member(value.Val(), "Int").IntVal()
+            elif value.ValType() == _DOUBLE:
+                found[name] = member(value.Val(), "Double").DoubleVal()
+    return found
+
+
+def edges_of(plan: Any, constants: Mapping[str, float]) -> Edges:
+    """Return them for all that a method takes and returns in the runtime."""
+    counts = plan.InputsLength(), plan.OutputsLength()
+    return edges.from_constants(constants, plan.Name().decode(), *counts)
+
+
+def _leaves(tree: Any) -> int:
+    return 1 if tree["type"] is None else sum(map(_leaves, tree["children_spec"]))
+
+
+def _signature(
+    plan: Any, constraints: Constraints | None, is_training: bool, constants: Mapping[str, float]
+) -> Signature:
     inputs, trees = items(plan, "Inputs"), plan.ContainerMetaType()
     encoded = (trees.EncodedInpStr(), trees.EncodedOutStr()) if trees else (None, None)
     input_tree, output_tree = (json.loads(text)[1] if text else None for text in encoded)
     values = [plan.Values(index) for index in inputs]
     doubles = {index: value for index, value in enumerate(values) if value.ValType() == _DOUBLE}
+    mutated = tuple(inputs.index(i) if i in inputs else None for i in items(plan, "Outputs"))
+    changed = len(mutated) - _leaves(output_tree) if output_tree else 0
+    if is_training:
+        changed = mutated.index(None)
+    ends = edges_of(plan, constants)
     return Signature(
         inputs=tuple(map(tensor_type, values)),
-        mutated=tuple(inputs.index(i) if i in inputs else None for i in items(plan, "Outputs")),
+        mutated=mutated,
         input_tree=input_tree,
         output_tree=output_tree,
         backends=tuple(delegate.Id().decode() for delegate in items(plan, "Delegates")),
@@ -143,4 +181,6 @@ def _signature(plan: Any, constraints: Constraints | None, is_training: bool) ->
         floats={i: member(value.Val(), "Double").DoubleVal() for i, value in doubles.items()},
         constraints=constraints,
         is_training=is_training,
+        changed_inputs=changed,
+        edges=Edges(ends.inputs, ends.outputs[changed:]),
     )

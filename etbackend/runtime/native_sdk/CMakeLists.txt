@@ -7,8 +7,9 @@
 #   etbackend::sdk                        etbackend/backend.h and device.h, and ExecuTorch's runtime
 #   etbackend::loader                     etbackend/plan.h, for blobs of etbackend.serialization
 #   etbackend_add_schema(target x.fbs)    lets the target include "x_generated.h"
+#   etbackend_add_runner(name backend)    a program that runs a .pte, from runner/main.cpp
 #
-# The last two need FlatBuffers.
+# The loader and a schema need FlatBuffers.
 
 cmake_minimum_required(VERSION 3.28)
 project(etbackend_sdk CXX)
@@ -67,6 +68,24 @@ function(etbackend_add_schema target schema)
   # names and may differ. The linker would keep one of each for both.
   if(NOT TARGET executorch::runtime)
     target_compile_definitions(${target} PRIVATE flatbuffers=etbackend_flatbuffers)
+  endif()
+endfunction()
+
+# The kernels run what stayed on the host, and any operators that the backend passes on.
+function(etbackend_add_runner name backend)
+  add_executable(${name} "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/runner/main.cpp")
+  target_link_libraries(${name} PRIVATE ${backend})
+  if(TARGET executorch::runtime)  # A wheel.
+    target_link_libraries(${name} PRIVATE executorch::kernels_optimized
+                                          executorch::kernels_quantized)
+  elseif(TARGET extension_module AND TARGET extension_tensor)
+    # executorch_kernels has those that the source build was configured with, or has selected.
+    target_link_libraries(${name} PRIVATE executorch executorch_kernels extension_module
+                                          extension_tensor)
+  else()
+    message(FATAL_ERROR "${name} needs ExecuTorch's Module. Configure ExecuTorch with "
+                        "EXECUTORCH_BUILD_EXTENSION_<name>=ON for each of MODULE, TENSOR, "
+                        "DATA_LOADER, FLAT_TENSOR and NAMED_DATA_MAP.")
   endif()
 endfunction()
 
