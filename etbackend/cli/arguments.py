@@ -47,7 +47,7 @@ def parser() -> argparse.ArgumentParser:
     new.add_argument("path", help="the folder to write to")
     new.add_argument("--name", help="what to call the backend (default: the folder's name)")
     new.add_argument("--native", action="store_true", help="add a C++ runtime")
-    new.add_argument("--int8", action="store_true", help="for a chip of int8 and NHWC")
+    new.add_argument("--int8", action="store_true", help="for a chip that has only integers")
 
     check = command(commands.check)
     check.add_argument("backend", help=_BACKEND)

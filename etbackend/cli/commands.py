@@ -29,13 +29,8 @@ class Answer:
 
 def new(options: Namespace) -> Answer:
     """Write a backend project that installs and passes its tests."""
-    if options.int8 and options.native:
-        raise EtBackendError(
-            "--int8 comes with a simulator in Python, and --native with C++ for floats. Choose one."
-        )
-    layers = ["common", "int8" if options.int8 else "float"]
-    if options.native:
-        layers.append("native")
+    kind = "int8" if options.int8 else "float"
+    layers = ["common", kind, *(["native", f"{kind}_native"] if options.native else [])]
     names, files = project.create(Path(options.path), options.name, layers)
     folder = os.path.abspath(options.path)
     steps = [f"cd {shlex.quote(folder)}", "pip install -e '.[test]'", "pytest"]

@@ -13,9 +13,10 @@ from etbackend.backend import Node
 from etbackend.backend.base import Backend
 from etbackend.errors import EtBackendError, warn
 from etbackend.runtime import bridge, build, options
+from etbackend.runtime.build import flatbuffers
 from etbackend.serialization import schema_path
 
-__all__ = ["LOADER", "SDK", "fallback_kernels"]
+__all__ = ["LOADER", "SDK", "fallback_kernels", "flatbuffers"]
 
 SDK = Path(__file__).with_name("native_sdk")
 """The folder of `etbackend/backend.h` and the other headers, and of their CMake project."""
