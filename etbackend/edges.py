@@ -39,7 +39,7 @@ def in_graph(program: ExportedProgram) -> Edges:
 
 def as_constants(method: str, program: ExportedProgram) -> dict[str, float | int]:
     """Return the constant methods that describe a method's edges, with their values."""
-    edges, constants = in_graph(program), {}
+    edges, constants = in_graph(program), dict[str, float | int]()
     # The runtime returns the inputs that a method changes ahead of the method's own outputs.
     kinds = [spec.kind for spec in program.graph_signature.output_specs]
     changed = [None] * kinds.count(OutputKind.USER_INPUT_MUTATION)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from etbackend._loading import find_backend
 from etbackend.backend.base import Backend, rules
+from etbackend.backend.rules import Rules
 from etbackend.errors import EtBackendError, summary
 from etbackend.partitioning import AutoTagPartitioner
 from etbackend.partitioning.partitioner import backend_of
@@ -72,10 +73,10 @@ class NamedBackend:
             )
         return None
 
-    def declared_operators(self) -> frozenset[str] | None:
-        """Return the operators that its `Backend` declares, or None if it does not say."""
+    def rules(self) -> Rules | None:
+        """Return the declarations of its `Backend`, if it has one."""
         backend = self.backend(native=False)
-        return (backend and rules(backend).operators) or None
+        return rules(backend) if backend else None
 
     def _made(self, exclude: tuple[str, ...] = ()) -> Any:
         try:

@@ -58,6 +58,10 @@ def dispatcher_names() -> list[str]:
     return torch._C._dispatch_get_all_op_names()
 
 
+def runs_on_cpu(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+
+
 def is_dispatched(op: OpOverload) -> bool:
     """Tell tensor operators from TorchScript's overloads for ints, lists and strings."""
     return torch._C._dispatch_has_kernel(op.name())

@@ -36,6 +36,9 @@ class Rules:
         """Those that a model can be quantized to, and that its graph is edited for."""
         self.has_integer_nodes = any(schemes)
         self.has_floats = None in schemes
+        steps = (step for rule in self.patterns if not rule.scheme for step in rule.steps)
+        self.in_float = frozenset(op for op, rule in singles if not rule.scheme).union(*steps)
+        """The operators that have a declaration with no scheme."""
 
     def emitter(self, node: Node) -> str:
         """Return the name of the method that emits `node`: that which took it, if it still fits."""

@@ -52,7 +52,7 @@ def parser() -> argparse.ArgumentParser:
     check = command(commands.check)
     check.add_argument("backend", help=_BACKEND)
     check.add_argument("only", nargs="*", help="groups, cases or patterns (default: all)")
-    check.add_argument("--suite", choices=SUITES, default="ownership", help="(default: ownership)")
+    check.add_argument("--suite", choices=SUITES, default="default", help="the set of cases")
     check.add_argument("--route", choices=ROUTES, default="lower", help="(default: lower)")
     check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for one case")
     check.add_argument("--list", action="store_true", help="name the cases without running them")

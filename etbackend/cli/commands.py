@@ -1,6 +1,7 @@
 """One function for each command. Its docstring is the command's help."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -48,9 +49,11 @@ def check(options: Namespace) -> Answer:
         if options.list:
             names = conformance.names(options.suite, options.only)
             return Answer("\n".join(names), json.dumps(names, indent=2))
-        report = conformance.check(options.suite, options.only)
-    logs = [f"\n{result}\n{result.log}" for result in report.wrong if options.verbose]
-    return Answer("\n".join([str(report), *logs]), report.to_json(), report.passed)
+        stream = sys.stderr if options.json else options.stdout
+        say = None if stream.isatty() else functools.partial(print, file=stream, flush=True)
+        report = conformance.check(options.suite, options.only, say)
+    logs = [f"{result}\n{result.log}\n" for result in report.wrong if options.verbose]
+    return Answer("\n".join([*logs, str(report)]), report.to_json(), report.passed)
 
 
 def quantize(options: Namespace) -> Answer:

@@ -7,12 +7,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from etbackend.cli.arguments import parser
 from etbackend.errors import EtBackendError, EtBackendWarning, summary
 
-FOUND_WRONG, MISTAKE, INTERRUPTED = 1, 2, 130
+FOUND_WRONG, MISTAKE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `python -m` does this by itself, and a script does not.
     try:
-        with _stdout_to_stderr(), contextlib.nullcontext() if options.verbose else _quiet():
+        quiet = contextlib.nullcontext() if options.verbose else _quiet()
+        with _stdout_to_stderr() as stdout, quiet:
+            options.stdout = stdout  # For the part of an answer that cannot wait for the rest.
             answer = options.run(options)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return BROKEN_PIPE
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
@@ -48,15 +52,18 @@ def _message(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def _stdout_to_stderr() -> Iterator[TextIO]:
     """Keep what a model or a backend prints, from Python or C++, out of the answer."""
     original = sys.stdout
     original.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
+        with (
+            open(saved, "w", errors="backslashreplace", closefd=False) as stdout,
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            yield stdout
     finally:
         original.flush()
         os.dup2(saved, 1)

@@ -55,6 +55,8 @@ def arguments_of(node: Node, values: Mapping[Value, Any]) -> dict[str, Any]:
         return held.double() if scheme.is_static and held.is_floating_point() else held
 
     arguments = {name: resolve(argument) for name, argument in node.args.items()}
+    if scheme and node.op == "aten.rms_norm.default" and arguments["eps"] is None:
+        arguments["eps"] = torch.finfo(torch.float32).eps  # It would be that of float64.
     if scheme and scheme.dynamic and scheme.activations:
         name = "mat1" if "mat1" in arguments else next(iter(arguments))
         arguments[name] = _rounded(arguments[name], scheme.activations, node.least_scale or 0)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 SIN = "aten.sin.default"
 COS = "aten.cos.default"
@@ -45,6 +46,8 @@ class Case:
     # For a model of independent submodules: the same case, without those that have these names.
     without: Callable[[Collection[str]], "Case"] | None = None
     in_integers: Callable[[], "Case"] | None = None  # What of it an integer backend is given.
+    # For a case of one scheme: returns the model quantized for a partitioner, in that scheme.
+    quantize: Callable[[Any], ExportedProgram] | None = None
 
 
 Builder = Callable[[], Case]

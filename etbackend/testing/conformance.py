@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import IO, Any, Self
@@ -81,8 +81,8 @@ class Conformance:
         self._settings = Settings(*_describe(backend), route, native, timeout, tolerance, quantize)
         self._stop: Any = None
 
-    def names(self, suite: str = "ownership", only: str | Iterable[str] = ()) -> list[str]:
-        """Return the cases of `ownership`, `operators`, `all` (those two) or `opinfo`.
+    def names(self, suite: str = "default", only: str | Iterable[str] = ()) -> list[str]:
+        """Return the cases of one of the `SUITES`.
 
         Args:
             only: Groups, cases or shell patterns to keep.
@@ -93,8 +93,13 @@ class Conformance:
         """Lower one case, judge who owns its tensors, and run it in ExecuTorch's runtime."""
         return self._ask("run", name)
 
-    def check(self, suite: str = "ownership", only: str | Iterable[str] = ()) -> Report:
-        """Run every case that `names` returns."""
+    def check(
+        self,
+        suite: str = "default",
+        only: str | Iterable[str] = (),
+        on_result: Callable[[Result], object] | None = None,
+    ) -> Report:
+        """Run every case that `names` returns, and give each result to `on_result` as it comes."""
         results: list[Result] = []
         with _progress.showing("etbackend check"):
             names = self.names(suite, only)
@@ -102,7 +107,12 @@ class Conformance:
                 wrong = sum(result.outcome == WRONG for result in results)
                 _progress.report(f"{len(results) + 1} of {len(names)}, {wrong} wrong: {name}")
                 results.append(self.run(name))
-        return Report(self._name, self._settings.route, self._settings.native, tuple(results))
+                if on_result:
+                    on_result(results[-1])
+        reached = {name for result in results for name in result.reached}
+        unreached = tuple(name for name in self._ask("declarations") if name not in reached)
+        settings = self._settings
+        return Report(self._name, settings.route, settings.native, tuple(results), unreached)
 
     def close(self) -> None:
         if self._stop is not None:
@@ -151,7 +161,7 @@ class Conformance:
 
 
 def check(
-    backend: Any, suite: str = "ownership", only: str | Iterable[str] = (), **options: Any
+    backend: Any, suite: str = "default", only: str | Iterable[str] = (), **options: Any
 ) -> Report:
     """Run a suite against a backend. `options` are those of `Conformance`."""
     with Conformance(backend, **options) as conformance:

@@ -9,7 +9,7 @@ import importlib
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,6 +54,11 @@ class Call:
     def map(self, change: Callable[[Tensor], Any]) -> "Call":
         args, kwargs = pytree.tree_map_only(Tensor, change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
+
+    def on(self, tensors: Iterable[Tensor]) -> "Call":
+        """Return it with these in the places of its tensors."""
+        given = iter(tensors)
+        return self.map(lambda _: next(given))
 
     def run(self) -> list[Tensor]:
         return pytree.tree_leaves(self.op(*self.args, **self.kwargs))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
-from collections import Counter
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from etbackend import _text
@@ -11,6 +13,7 @@ MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG = "matched", "not delegated", "cannot 
 OUTCOMES = (MATCHED, NOT_DELEGATED, CANNOT_RUN, WRONG)
 MISMATCH, OWNERSHIP, ERROR, CRASH, HANG = "mismatch", "ownership", "error", "crash", "hang"
 _FEW = 20
+_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Result:
     host_operators: tuple[str, ...] = ()
     log: str = ""
     """For a wrong case: the traceback, and what the process printed."""
+    reached: tuple[str, ...] = ()
+    """The declarations that it put to the test, such as `linear+relu/INT8`."""
 
     def __str__(self) -> str:
         verdict = f"{self.name}: {self.fault or self.outcome}"
@@ -44,6 +49,8 @@ class Report:
     route: str
     native: bool
     results: tuple[Result, ...]
+    unreached: tuple[str, ...] = ()
+    """The declarations that no case put to the test."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -92,4 +99,18 @@ class Report:
             reasons = Counter(each.detail for each in self.results if each.outcome == CANNOT_RUN)
             for reason, count in reasons.most_common(1):
                 lines.append(f"{_text.count(count, 'case')} cannot run: {reason}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._unreached()])
+
+    def _unreached(self) -> Iterator[str]:
+        if self.unreached:
+            yield f"\nNo case reached {_text.count(len(self.unreached), 'declaration')}:"
+        by_scheme = defaultdict(list)
+        for name in self.unreached:
+            operators, _, scheme = name.partition("/")
+            by_scheme[scheme].append(operators)
+        for scheme, names in by_scheme.items():
+            more = (
+                f" and {len(names) - _LISTED} more, which --json lists" if names[_LISTED:] else ""
+            )
+            text = f"in {scheme}: {', '.join(names[:_LISTED])}{more}"
+            yield textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    ")

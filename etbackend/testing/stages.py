@@ -1,8 +1,6 @@
 """The two halves of a case. They run in different processes, so only bytes carry the answer."""
 
 import contextlib
-import copy
-import io
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,24 +8,21 @@ from typing import Any
 
 import torch
 from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_lower
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from etbackend import runtime, saving
-from etbackend._compat import exir, pytree
+from etbackend._compat import exir
 from etbackend._ir import graphs, meta, programs, quantization
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, UnavailableError, summary
 from etbackend.lowering import lower, prepare
 from etbackend.named_backend import NamedBackend
-from etbackend.numerics import difference
+from etbackend.quantization import with_integer_io
 from etbackend.quantization.choosing import ONLY_MOVES
 from etbackend.runtime import bridge
 from etbackend.target import edits_graphs, integer_rules, target_of
-from etbackend.testing import integers, ownership, suites
+from etbackend.testing import answers, declared, integers, ownership, scheme_suite, suites
 from etbackend.testing.case import Builder, Case
-
-_MARGIN = 1.001  # One step in float32 is not always the same size.
 
 
 @dataclass(frozen=True)
@@ -40,27 +35,47 @@ class Built:
     host_operators: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
     cannot_run: str | None = None
+    reached: tuple[str, ...] = ()
 
 
 class Compiler:
     """Lowers cases, and judges who owns their tensors."""
 
     def __init__(self, target: NamedBackend, route: str, quantize: bool = True) -> None:
-        self._target, self._route = target, route
+        self._target, self._route, self._has_schemes = target, route, quantize
         self._quantizes = quantize and bool(integer_rules(target_of(target.partitioner())))
 
     def names(self, suite: str, only: Any) -> list[str]:
-        return suites.names(suite, only, self._target)
+        return suites.names(suite, only, self._target, self._has_schemes)
 
-    def require(self, name: str) -> None:
+    def declarations(self) -> list[str]:
+        return list(map(str, declared.every(self._target.rules())))
+
+    def is_from_declarations(self, name: str) -> bool:
+        """Whether a case was made for this backend, so that no failure is the host's."""
         suites.find(name, self._target)
+        return suites.is_opinfo(name) or name in scheme_suite.cases(self._target)
 
     def build(self, name: str, delegate: bool) -> Built:
         builder = suites.find(name, self._target)
         with warnings.catch_warnings(action="ignore"):
             case = builder()
+            if case.quantize:
+                return self._build_in_a_scheme(case)
             case = case.in_integers() if self._quantizes and case.in_integers else case
             return self._build_calls(case) if case.without else self._build(builder, delegate)
+
+    def _build_in_a_scheme(self, case: Case) -> Built:
+        """It takes and returns integers, so that they can be put at the ends of their ranges."""
+        assert case.quantize
+        if not case.labels:
+            return Built()
+        partitioner = self._target.partitioner()
+        program = with_integer_io(case.quantize(partitioner))
+        edge = self._lower(case, partitioner, program)
+        calls = integers.across_the_ranges(program, case.calls)
+        expected = answers.in_integers(program, calls, case.labels)
+        return _built(edge, expected.packed_with(saving.to_executorch(edge).buffer))
 
     def _build_calls(self, case: Case) -> Built:
         """Lower independent calls, leaving out those that the backend does not take whole."""
@@ -82,19 +97,19 @@ class Compiler:
                 return Built(host_operators=host)
             if rest.labels != case.labels:
                 return self._build_calls(rest)
-        pte = saving.to_executorch(edge).buffer
         if quantized:
-            payload = _pack_quantized(pte, replace(case, calls=case.calls[:1]), quantized)
+            expected = answers.in_integers(quantized, answers.numbered(case.calls[:1]), case.labels)
         else:
-            payload = _pack(pte, case, _expected(case))
-        return Built(payload, len(ownership.delegates(edge.exported_program())), host)
+            expected = answers.in_float(case)
+        built = _built(edge, expected.packed_with(saving.to_executorch(edge).buffer))
+        return replace(built, host_operators=host)
 
     def _build(self, builder: Builder, delegate: bool) -> Built:
         case = builder()
         if case.needs_lower and self._route != "lower":
             return Built(cannot_run="only etbackend.lower() can repair this model")
         try:
-            expected, source = _expected(builder()), _export(builder())
+            expected, source = answers.in_float(builder()), _export(builder())
         except Exception as error:
             return Built(cannot_run=f"PyTorch cannot run or export it ({summary(error)})")
         excluded = case.host_ops if self._target.can_exclude else ()
@@ -109,7 +124,7 @@ class Compiler:
             edge = self._lower(case, partitioner, quantized)
             program = edge.exported_program()
             faults = list(self._faults(program, source, partitioner, excluded))
-            counts = len(ownership.delegates(program)), ownership.host_operators(program)
+            built = _built(edge)
             on_host = ownership.host_tensors(program)
             pte = edge.to_executorch().buffer
         except Exception as error:
@@ -121,8 +136,8 @@ class Compiler:
         if list(case.model.state_dict()) != keys:
             faults.append("the caller's model was changed")
         if quantized:
-            return Built(_pack_quantized(pte, builder(), quantized), *counts, tuple(faults))
-        return Built(_pack(pte, builder(), expected), *counts, tuple(faults))
+            expected = answers.in_integers(quantized, answers.numbered(builder().calls))
+        return replace(built, payload=expected.packed_with(pte), faults=tuple(faults))
 
     def _lower(
         self, case: Case, partitioner: Any, quantized: ExportedProgram | None
@@ -175,60 +190,15 @@ class Runner:
 
     def run(self, payload: bytes) -> str | None:
         """Return the first difference from PyTorch, or None."""
-        pte, calls, expected, labels, slack = torch.load(io.BytesIO(payload), weights_only=False)
-        program = runtime.load(pte)
-        names = {f"output {index}": label for index, label in enumerate(labels)}
-        for number, (call, wanted) in enumerate(zip(calls, expected, strict=True), start=1):
-            found = _observe(program, call)
-            if found.keys() != wanted.keys():
-                return f"call {number} has {', '.join(found)}, and PyTorch has {', '.join(wanted)}"
-            for label, want in wanted.items():
-                got = _snapped(found[label], want, slack.get((number, label)))
-                if problem := difference(got, want, self._tolerance).problem:
-                    return f"call {number}, {names.get(label, label)}: {problem}"
-        return None
+        pte, expected = answers.unpacked(payload)
+        return expected.first_difference(runtime.load(pte), self._tolerance)
+
+
+def _built(edge: EdgeProgramManager, payload: bytes = b"") -> Built:
+    program = edge.exported_program()
+    counts = len(ownership.delegates(program)), ownership.host_operators(program)
+    return Built(payload, *counts, reached=declared.reached(program))
 
 
 def _export(case: Case) -> ExportedProgram:
     return torch.export.export(case.model, case.calls[0], dynamic_shapes=case.dynamic_shapes)
-
-
-def _expected(case: Case) -> list[dict[str, Tensor]]:
-    return [_observe(case.model, call) for call in case.calls]
-
-
-def _observe(run: Any, call: tuple[Any, ...]) -> dict[str, Tensor]:
-    """Make one call. Return its outputs, and its inputs, which it may have changed."""
-    seen = {}
-    for kind, values in (("output", run(*call)), ("input", call)):
-        for index, value in enumerate(pytree.tree_leaves(values)):
-            if isinstance(value, Tensor):
-                seen[f"{kind} {index}"] = value.detach().clone()
-    return seen
-
-
-def _snapped(got: Tensor, want: Tensor, slack: float | None) -> Tensor:
-    """Return what is expected in place of each element that is within `slack` of it."""
-    if slack is None or (got.dtype, got.shape) != (want.dtype, want.shape) or want.is_complex():
-        return got
-    return torch.where((got.double() - want.double()).abs() <= slack * _MARGIN, want, got)
-
-
-def _pack_quantized(pte: bytes, case: Case, program: ExportedProgram) -> bytes:
-    def observed(run: Any) -> list[dict[str, Tensor]]:
-        return [_observe(run, copy.deepcopy(call)) for call in case.calls]
-
-    expected, slack = observed(integers.exactly(program)), dict[tuple[int, str], float]()
-    for run in integers.one_step_off(program):
-        for number, (found, wanted) in enumerate(zip(observed(run), expected, strict=True), 1):
-            for label, want in wanted.items():
-                if found[label].shape == want.shape and want.numel() and not want.is_complex():
-                    errors = (found[label].double() - want.double()).abs().nan_to_num(0.0, 0.0)
-                    slack[number, label] = max(slack.get((number, label), 0), float(errors.max()))
-    return _pack(pte, case, expected, slack)
-
-
-def _pack(pte: bytes, case: Case, expected: list[dict[str, Tensor]], slack: Any = None) -> bytes:
-    buffer = io.BytesIO()
-    torch.save((pte, case.calls, expected, case.labels, slack or {}), buffer)
-    return buffer.getvalue()

@@ -11,22 +11,30 @@ if TYPE_CHECKING:
     from etbackend.named_backend import NamedBackend
     from etbackend.testing.case import Builder
 
-SUITES = ("ownership", "operators", "all", "opinfo")
-"""The sets of cases. `all` is the first two, which are the same for every backend."""
+SUITES = ("default", "ownership", "schemes", "operators", "all", "opinfo")
+"""The sets of cases. `default` is `ownership` and `schemes`, and `all` has `operators` too."""
+_NOT_FLOAT32 = ("layout/dtype_float16", "layout/dtype_float64")  # Nothing in them is quantized.
 
 
-def cases(suite: str, target: "NamedBackend | None") -> dict[str, "Builder"]:
+def cases(suite: str, target: "NamedBackend | None", quantize: bool = True) -> dict[str, "Builder"]:
     """Return a suite's cases, each under a name of the form `group/case`."""
-    from etbackend.testing import operator_suite, opinfo_suite
+    from etbackend.testing import operator_suite, opinfo_suite, scheme_suite
     from etbackend.testing.cases import CASES
 
     if suite not in SUITES:
         raise EtBackendError(f"There is no suite {suite!r}. Choose from {', '.join(SUITES)}.")
+    found: dict[str, Builder] = {}
+    if suite in ("default", "ownership", "all"):
+        found |= CASES
+    if suite not in ("ownership", "operators") and target and quantize:
+        found |= scheme_suite.cases(target)
+    if suite in ("operators", "all"):
+        found |= operator_suite.cases()
     if suite == "opinfo":
-        return opinfo_suite.cases(target and target.declared_operators())
-    ownership = CASES if suite != "operators" else {}
-    operators = operator_suite.cases() if suite != "ownership" else {}
-    return {**ownership, **operators}
+        rules = target.rules() if target else None
+        operators = rules.operators if rules else frozenset()
+        found |= opinfo_suite.cases(operators, operators - rules.in_float if rules else operators)
+    return found
 
 
 def is_opinfo(name: str) -> bool:
@@ -36,7 +44,7 @@ def is_opinfo(name: str) -> bool:
 
 def find(name: str, target: "NamedBackend | None" = None) -> "Builder":
     known: dict[str, Builder] = {}
-    for suite in ("opinfo",) if is_opinfo(name) else ("ownership", "operators"):
+    for suite in ("opinfo",) if is_opinfo(name) else ("default", "operators"):
         if name in (known := known | cases(suite, target)):
             return known[name]
     raise EtBackendError(f"There is no case {name!r}.{nearest(name, known)}")
@@ -58,10 +66,16 @@ def select(names: Sequence[str], only: str | Iterable[str]) -> list[str]:
 
 
 def names(
-    suite: str, only: str | Iterable[str] = (), target: "NamedBackend | None" = None
+    suite: str,
+    only: str | Iterable[str] = (),
+    target: "NamedBackend | None" = None,
+    quantize: bool = True,
 ) -> list[str]:
-    every = list(cases(suite, target))
+    every = list(cases(suite, target, quantize))
     chosen = select(every, only) if only else every
+    rules = target.rules() if target else None
+    if suite == "default" and not only and rules and rules.schemes and not rules.has_floats:
+        chosen = [name for name in chosen if name not in _NOT_FLOAT32]
     return [name for name in chosen if suite != "opinfo" or _has_calls(name, target)]
 
 
@@ -73,4 +87,11 @@ def _has_calls(name: str, target: "NamedBackend | None") -> bool:
 
 def _spellings(name: str) -> list[str]:
     group, _, case = name.partition("/")
-    return [name, group, group.partition(".")[0], case, case.partition("-")[0]]
+    return [
+        name,
+        group,
+        group.removesuffix("_copy"),
+        group.partition(".")[0],
+        case,
+        case.partition("-")[0],
+    ]

@@ -16,7 +16,7 @@ from typing import Any
 
 from etbackend import _loading, named_backend
 from etbackend.errors import EtBackendError, summary
-from etbackend.testing import results, suites
+from etbackend.testing import results
 from etbackend.testing.conformance import Settings
 from etbackend.testing.results import Result
 from etbackend.testing.stages import Built, Compiler, Runner
@@ -38,15 +38,23 @@ class Supervisor:
     def names(self, suite: str, only: Any) -> list[str]:
         return self._compiler.ask("names", suite, only)
 
+    def declarations(self) -> list[str]:
+        return self._compiler.ask("declarations")
+
     def run(self, name: str) -> Result:
-        self._compiler.ask("require", name)
+        is_own = self._compiler.ask("is_from_declarations", name)
         built, failure = self._attempt(name, delegate=True)
+        result = self._verdict(name, built, failure, is_own)
+        has_run = result.outcome in (results.MATCHED, results.WRONG)
+        return replace(result, reached=built.reached) if has_run else result
+
+    def _verdict(self, name: str, built: Built, failure: Failure | None, is_own: bool) -> Result:
         facts = built.delegates, built.host_operators
         if built.cannot_run:
             return Result(name, results.CANNOT_RUN, detail=built.cannot_run)
         if self._is_host:
             return _of_the_host(name, built, failure)
-        if failure and not self._fails_anyway(name, built, failure):
+        if failure and (is_own or not self._fails_anyway(name, built, failure)):
             return Result(name, results.WRONG, failure.fault, failure.detail, *facts, failure.log)
         if built.faults:
             return Result(name, results.WRONG, results.OWNERSHIP, "; ".join(built.faults), *facts)
@@ -77,8 +85,8 @@ class Supervisor:
 
     def _fails_anyway(self, name: str, built: Built, failure: Failure) -> bool:
         """Whether the host alone fails in the same words, as it does when it lacks a kernel."""
-        if (built.payload and not built.host_operators) or suites.is_opinfo(name):
-            return False  # Nothing of an OpInfo case is left to the host.
+        if built.payload and not built.host_operators:
+            return False
         _, alone = self._attempt(name, delegate=False)
         return alone is not None and alone.detail == failure.detail
 

@@ -9,7 +9,7 @@ from etbackend.testing.conformance import Conformance
 
 def conformance_test(
     backend: Any,
-    suite: str = "ownership",
+    suite: str = "default",
     only: str | Iterable[str] = (),
     *,
     must_delegate: str | Iterable[str] = (),
@@ -25,8 +25,13 @@ def conformance_test(
     """
     import pytest
 
+    from etbackend.named_backend import NamedBackend
+
     conformance = Conformance(backend, **options)
-    names = conformance.names(suite, only) if suite == "opinfo" else suites.names(suite, only)
+    if suite == "opinfo":  # Its samples change the process that imports them.
+        names = conformance.names(suite, only)
+    else:
+        names = suites.names(suite, only, NamedBackend(backend), options.get("quantize", True))
     required = suites.select(names, must_delegate)
 
     @pytest.mark.parametrize("case", names)
