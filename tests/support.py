@@ -1,5 +1,6 @@
 """What the tests share: quick models, the three routes, and a run in the real runtime."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -130,3 +131,24 @@ class Emitting(etbackend.Simulator):
         for value in graph.constants:
             assert (value.data.dtype, value.data.shape) == (value.dtype, value.shape)
         return super().compile(graph)
+
+
+OFFLINE = "--no-deps", "--no-index", "--no-build-isolation"
+
+
+def install(project, site):
+    done = python("-m", "pip", "install", *OFFLINE, "--target", site, project)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def installed_wheel(folder):
+    """Build a wheel in a folder from a copy of the sources, and return where it is installed."""
+    source = folder / "source"
+    for name in ("etbackend", "partitioners", "schemas"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    done = python("-m", "pip", "wheel", *OFFLINE, "-w", folder, source)
+    assert done.returncode == 0, done.stdout + done.stderr
+    install(*folder.glob("*.whl"), folder / "site")
+    return folder / "site"

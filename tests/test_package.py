@@ -14,8 +14,7 @@ from speed import script
 from support import ROOT, python
 
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "edges"]
-LAYERS += ["validation"]
-LAYERS += ["rewrites", "forms", "matching", "target", "legalization", "host"]
+LAYERS += ["validation", "rewrites", "forms", "matching", "target", "legalization", "host"]
 LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
 LAYERS += ["runtime", "quantization", "named_backend", "simulation", "sample", "diagnostics"]
 LAYERS += ["testing", "cli", "__main__", "partitioners"]

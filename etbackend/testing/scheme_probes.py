@@ -36,11 +36,10 @@ def taken(declared: Declared, target: Target, most: int) -> list[Probe]:
     assert declared.scheme
     block = declared.scheme.weights.block_size if declared.scheme.weights else None
     first, *later = map(overload, declared.ops)
-    chains = (
-        chain
-        for call in _calls(first, math.lcm(32, block or 1) * 2)
-        for chain in _from([call], later)
-    )
+    calls = _calls(first, math.lcm(32, block or 1) * 2)
+    if later:  # Arithmetic with one number would join the later steps in a table.
+        calls = sorted(calls, key=lambda call: min(map(Tensor.numel, call.tensors), default=0) < 2)
+    chains = (chain for call in calls for chain in _from([call], later))
     asked = enumerate(itertools.islice(chains, _MOST_ASKED))
     found = (_as_taken(chain, declared, target, turn) for turn, chain in asked)
     return list(itertools.islice(filter(None, found), most))

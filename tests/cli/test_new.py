@@ -1,13 +1,12 @@
 import ast
 import json
 import re
-import shutil
 import tomllib
 import zipfile
 
 import pytest
 from speed import script
-from support import ROOT, python
+from support import ROOT, install, installed_wheel, python
 
 from etbackend.cli import main, project
 
@@ -74,17 +73,10 @@ def succeed(*arguments, run=python, **options):
 @pytest.mark.slow
 @pytest.mark.once
 def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
-    source, site, folder = tmp_path / "source", tmp_path / "site", tmp_path / "1 o'clock $chip"
-    for name in ("etbackend", "partitioners", "schemas"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    offline = "--no-deps", "--no-index", "--no-build-isolation"
-    succeed("-m", "pip", "wheel", *offline, "-w", tmp_path, source)
+    site, folder = installed_wheel(tmp_path), tmp_path / "1 o'clock $chip"
     (wheel,) = tmp_path.glob("*.whl")
     templates = (ROOT / "etbackend/cli/templates").rglob("*.tmpl")
     assert {str(t.relative_to(ROOT)) for t in templates} < set(zipfile.ZipFile(wheel).namelist())
-    succeed("-m", "pip", "install", *offline, "--target", site, wheel)
     outside = {"run": script, "cwd": tmp_path, "site": site}
     (tmp_path / "where.py").write_text("import etbackend; print(etbackend.__file__)")
     assert str(site) in succeed("where.py", **outside)
@@ -104,15 +96,14 @@ def test_from_a_wheel_to_a_backend_with_one_more_operator(tmp_path):
     ]:
         (package / file).write_text((package / file).read_text().replace(old, new))
     succeed("generate.py", **inside)
-    succeed("-m", "pip", "install", *offline, "--target", site, folder)
+    install(folder, site)
     check = "check", "my-1-o-clock-chip", "sigmoid", "--suite", "operators", "--json"
     report = json.loads(succeed(site / "bin/etbackend", *check, **outside))
     assert {result["outcome"] for result in report["results"]} == {"matched"}
 
 
-@pytest.mark.slow
-@pytest.mark.once
-def test_an_int8_project_passes_its_own_tests_untouched(tmp_path):
-    assert main(["new", str(tmp_path), "--int8", "--native"]) == 2
-    assert main(["new", str(tmp_path), "--int8", "--name", "npu"]) == 0
-    assert "10 passed" in succeed("-m", "pytest", run=script, cwd=tmp_path)
+@pytest.mark.parametrize("options", [[], ["--native"], ["--int8"], ["--int8", "--native"]])
+def test_each_kind_of_project_is_tidy(tmp_path, options):
+    assert main(["new", str(tmp_path), "--name", "npu", *options]) == 0
+    assert bool(list(tmp_path.glob("src/*/runtime.cpp"))) == ("--native" in options)
+    succeed("-m", "ruff", "check", "--no-cache", "--select", "E,F,B", cwd=tmp_path)

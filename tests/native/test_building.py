@@ -9,14 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from etbackend.partitioners import SamplePartitioner
 from native_support import documented_bare_runtime, merged, need, need_tool, run
 from quantization.intx_models import quantized
+from quantization.npus import chip
 from speed import script
 from support import ROOT, Model, weight
 from torch.nn import functional as F
 
 import etbackend
 from etbackend.cli import main
+from etbackend.quantization import INT16, UINT8, edges_of
 from etbackend.runtime import build, native
 from etbackend.sample import SampleBackend, packed
 
@@ -65,6 +68,25 @@ def test_the_standalone_program_runs_with_no_python(tmp_path, executorch):
     torch.testing.assert_close(got, want)
     with pytest.raises(AssertionError, match="must have 12288 bytes"):
         run(program, "model.pte", "expected.bin", cwd=tmp_path)
+    for scheme in (UINT8, INT16):
+        converts_with_the_scales_in_the_file(program, tmp_path, scheme)
+
+
+def converts_with_the_scales_in_the_file(program, folder, scheme):
+    model, x = torch.nn.Linear(8, 5).eval(), torch.randn(3, 8)
+    options = {"calibration": [(x / 2,)], "integer_io": True, "goal": None}  # Some of x saturates.
+    integers = etbackend.quantize(model, (x,), chip("linear", schemes=scheme), **options)
+    etbackend.save(etbackend.lower(integers, partitioner=SamplePartitioner()), folder / "ints.pte")
+    (given,), (returned,) = vars(edges_of(integers)).values()
+    want = returned.dequantize(integers.module()(given.quantize(x))).flatten()
+    for data in (x, given.quantize(x)):
+        data.numpy().tofile(folder / "x.bin")
+        printed = run(program, "ints.pte", "x.bin", cwd=folder)
+        got = floats((folder / "output_0.float.bin").read_bytes())
+        torch.testing.assert_close(got, want, rtol=0, atol=1.01 * float(returned.scale))
+        assert printed.endswith(f", at {got.argmax()}\n")
+    with pytest.raises(AssertionError, match="or 96 in float32"):
+        run(program, "ints.pte", "expected.bin", cwd=folder)
 
 
 def test_the_sdk_follows_a_source_tree_and_needs_no_flatbuffers(tmp_path):

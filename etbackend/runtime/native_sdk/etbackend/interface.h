@@ -27,6 +27,9 @@ class Interface : public et::BackendInterface {
                      WhyUnavailable why_unavailable = nullptr)
       : options_(options), why_unavailable_(why_unavailable) {}
 
+  // A runtime is never deleted. Without this, its virtual destructor would link a heap in.
+  static void operator delete(void*) {}
+
   Report report = default_report;
 
   et::Span<et::BackendOption> options() const { return options_; }

@@ -82,7 +82,9 @@ void quantize(const std::vector<char>& floats, const Edge& edge, const Tensor& t
 std::vector<float> dequantize(const Tensor& tensor, const Edge& edge) {
   std::vector<float> reals(tensor.numel());
   with_integers(tensor, [&](const auto* integers) {
-    for (size_t i = 0; i < reals.size(); ++i) reals[i] = (integers[i] - edge.zero_point) * edge.scale;
+    for (size_t i = 0; i < reals.size(); ++i) {
+      reals[i] = (integers[i] - edge.zero_point) * edge.scale;
+    }
   });
   return reals;
 }

@@ -1,0 +1,89 @@
+"""The cases that are made from a backend's schemes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from quantization.npus import chip, with_tables
+
+from etbackend.named_backend import NamedBackend
+from etbackend.quantization import INT8, Integers, Scheme
+from etbackend.testing import check, suites
+
+CHIPS = Path(__file__).with_name("faulty_chips.py")
+
+
+def test_each_operator_has_a_case_for_each_scheme():
+    target = NamedBackend(with_tables())
+    names = suites.names("schemes", (), target)
+    assert len(names) == 2 * 19 + 2 + 4 + 2 * 2
+    assert suites.select(names, ["permute", "TABLE/INT16", "RESCALE/*from*"]) == [
+        "permute_copy/INT8-shared",
+        "permute_copy/INT16-shared",
+        "TABLE/INT16",
+        "RESCALE/INT8-from-INT16",
+        "RESCALE/INT16-from-INT8",
+    ]
+    default = suites.names("default", (), target)
+    assert default[-len(names) :] == names and len(default) == 98 + len(names)
+    assert not suites.names("schemes", (), target, quantize=False)
+
+
+def test_schemes_of_ones_own_have_names_of_their_own():
+    twelve = Integers(12, symmetric=True)
+    schemes = [Scheme(twelve), Scheme(twelve, Integers(6, per="channel")), INT8, INT8.fixed(1, 0)]
+    names = suites.names("schemes", "sigmoid", NamedBackend(chip("sigmoid", schemes=schemes)))
+    assert [name.partition("/")[2] for name in names] == ["a12s", "a12sw6c", "INT8", "INT8-fixed"]
+
+
+@pytest.mark.slow
+def test_a_sound_chip_passes_and_is_told_what_was_not_reached():
+    report = check(f"{CHIPS}:Sound", "schemes")
+    assert report.passed and report.counts["not delegated"] == 1, report
+    assert report.unreached == ("minimum/INT8", "sin/float")
+    assert str(report).endswith("2 declarations:\n  in INT8: minimum\n  in float: sin")
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_each_kind_of_case_finds_its_own_fault():
+    report = check(
+        f"{CHIPS}:Faulty", "schemes", ["linear", "TABLE", "RESCALE", "masks", "state", "mul"]
+    )
+    assert {result.name: result.fault for result in report.wrong} == dict.fromkeys(
+        ["TABLE/INT16", "RESCALE/INT8-from-INT16", "linear/WEIGHT_INTX", "linear/DYNAMIC_INTX"]
+        + [f"{group}/{scheme}" for group in ("masks", "state") for scheme in ("INT8", "INT16")],
+        "mismatch",
+    )
+    assert all("4 bits" in each.detail for each in report.wrong if "INTX" in each.name)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_check_that_raises_in_one_scheme_is_the_backends_fault():
+    report = check(f"{CHIPS}:RaisesInItsCheck", only="add.Tensor/INT16")
+    assert [(result.fault, "no such register" in result.detail) for result in report.wrong] == [
+        ("error", True)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_no_case_is_in_a_dtype_that_an_operator_cannot_have():
+    command = [sys.executable, "-m", "etbackend", "check", f"{CHIPS}:Sound", "--suite", "opinfo"]
+    names = subprocess.check_output([*command, "--list"], text=True).split()
+    kinds = {name.partition("/")[2].partition("-")[0] for name in names if name.startswith("add.")}
+    assert kinds == {"float32", "INT8", "INT16"} and "sin/float16" in names
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_pipe_gets_each_result_as_it_comes_and_may_hang_up():
+    command = [sys.executable, "-m", "etbackend", "check", f"{CHIPS}:Sound"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout.readline().endswith(": matched\n") and process.poll() is None
+        process.stdout.close()
+        assert process.wait() == 141 and "Traceback" not in process.stderr.read()
