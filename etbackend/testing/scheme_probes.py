@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from etbackend._compat import OpOverload, exir, pytree
 from etbackend._ir import binding, graphs, meta, traits
 from etbackend._ir.programs import Stored
+from etbackend._ir.traits import Trait
 from etbackend.backend.graph import Node
 from etbackend.backend.operators import overload
 from etbackend.backend.schemes import plain
@@ -38,7 +39,7 @@ def taken(declared: Declared, target: Target, most: int) -> list[Probe]:
     first, *later = map(overload, declared.ops)
     calls = _calls(first, math.lcm(32, block or 1) * 2)
     if later:  # Arithmetic with one number would join the later steps in a table.
-        calls = sorted(calls, key=lambda call: min(map(Tensor.numel, call.tensors), default=0) < 2)
+        calls = sorted(calls, key=lambda call: -sum(x.numel() > 1 for x in call.tensors))
     chains = (chain for call in calls for chain in _from([call], later))
     asked = enumerate(itertools.islice(chains, _MOST_ASKED))
     found = (_as_taken(chain, declared, target, turn) for turn, chain in asked)
@@ -84,7 +85,11 @@ def _calls(op: OpOverload, width: int) -> list[Call]:
         kinds: dict[str, Call] = {}
         for call in opinfo_samples.answerable(op, usable):
             kinds.setdefault(str(call.map(lambda x: [size > 1 for size in x.shape])), call)
-        own = () if traits.has(op, traits.Trait.MOVEMENT) else opinfo_samples.answerable(op, layers)
+        # The moves and the arithmetic that those layers are made of would add nothing.
+        is_a_part = traits.has(op, Trait.MOVEMENT | Trait.POINTWISE) and not traits.has(
+            op, Trait.CLAMP
+        )
+        own = () if is_a_part else opinfo_samples.answerable(op, layers)
         calls = (call.map(_lopsided) for call in (*itertools.islice(own, 4), *kinds.values()))
         return [each for call in calls for each in _in_both_index_widths(call)]
 

@@ -51,5 +51,6 @@ def photograph(name):
 
 
 def calibration():
-    images = map(photograph, ("astronaut", "rocket", "hubble_deep_field", "retina"))
+    """Only of the coffee is the model sure. Without it, a sure answer would be out of range."""
+    images = map(photograph, ("astronaut", "rocket", "hubble_deep_field", "coffee"))
     return [(view,) for x in images for view in (x, x.flip(-1))]

@@ -80,6 +80,12 @@ def test_it_passes_its_own_tests_untouched(project):
 
 
 @pytest.mark.once
+def test_its_runtimes_agree_bit_for_bit_on_every_operator_in_every_scheme(project):
+    done = script(Path(__file__).with_name("both_runtimes.py"), "my-npu", site=project.site)
+    assert done.stdout == "318 calls\n", done.stdout + done.stderr
+
+
+@pytest.mark.once
 def test_the_guides_take_it_to_three_processors(project):
     need_tool("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     need_tool("qemu-aarch64", "qemu-user")
