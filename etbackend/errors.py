@@ -85,7 +85,7 @@ def require_method(name: str, methods: Collection[str]) -> None:
     if name not in methods:
         raise EtBackendError(
             f"The program has no method {name!r}.{nearest(name, methods)} "
-            f"Give one of {sorted(methods)}."
+            f"Give one of {sorted(methods)} as the method."
         )
 
 

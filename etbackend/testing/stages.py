@@ -42,11 +42,11 @@ class Compiler:
     """Lowers cases, and judges who owns their tensors."""
 
     def __init__(self, target: NamedBackend, route: str, quantize: bool = True) -> None:
-        self._target, self._route, self._has_schemes = target, route, quantize
+        self._target, self._route, self._may_quantize = target, route, quantize
         self._quantizes = quantize and bool(integer_rules(target_of(target.partitioner())))
 
     def names(self, suite: str, only: Any) -> list[str]:
-        return suites.names(suite, only, self._target, self._has_schemes)
+        return suites.names(suite, only, self._target, self._may_quantize)
 
     def declarations(self) -> list[str]:
         return list(map(str, declared.every(self._target.rules())))

@@ -87,11 +87,6 @@ def _has_calls(name: str, target: "NamedBackend | None") -> bool:
 
 def _spellings(name: str) -> list[str]:
     group, _, case = name.partition("/")
-    return [
-        name,
-        group,
-        group.removesuffix("_copy"),
-        group.partition(".")[0],
-        case,
-        case.partition("-")[0],
-    ]
+    groups = [group, group.partition(".")[0]]
+    as_declared = [each.replace("_copy", "") for each in groups]  # `to_edge` renames a view.
+    return [name, *groups, *as_declared, case, case.partition("-")[0]]

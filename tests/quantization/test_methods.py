@@ -82,7 +82,7 @@ def test_logits_that_have_much_in_common_keep_their_probabilities():
 def test_the_reports_take_the_dict_and_name_its_methods():
     methods, accuracy_of = quantized([sequence()] * 2, goal=0), etbackend.diagnostics.accuracy_of
     assert accuracy_of(methods, "read") == accuracy_of(methods["read"])
-    with pytest.raises(EtBackendError, match=r"one of \['add', 'read'\] as `method`"):
+    with pytest.raises(EtBackendError, match=r"one of \['add', 'read'\] as the method"):
         accuracy_of(methods)
 
 

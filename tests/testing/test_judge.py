@@ -1,6 +1,5 @@
 """The outside judge finds what it is there to find."""
 
-import io
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from support import Foreign, Model, edge, weight
 
 from etbackend.named_backend import NamedBackend
 from etbackend.testing import ownership, stages
+from etbackend.testing.answers import Answers
 
 
 class OperatorsOnly(Partitioner):
@@ -65,7 +65,7 @@ def test_the_host_may_have_one_more_copy():
 def test_numbers_are_judged_by_their_own_size(got, want, is_right):
     x = torch.full((4,), got)
     pte = edge(Model(lambda m, x: x.clone()), (x,)).to_executorch().buffer
-    expected = {"output 0": torch.full((4,), want), "input 0": x}
-    torch.save((pte, [(x,)], [expected], (), {}), payload := io.BytesIO())
+    tensors = {("call", "output 0"): torch.full((4,), want), ("call", "input 0"): x}
+    payload = Answers({"call": (x,)}, tensors).packed_with(pte)
     runner = stages.Runner(NamedBackend("sample"), native=False, tolerance=None)
-    assert (runner.run(payload.getvalue()) is None) == is_right
+    assert (runner.run(payload) is None) == is_right
