@@ -66,8 +66,8 @@ class SupportChecker:
         for chain, answer in self._matcher.patterns(operators, self._veto):
             if isinstance(answer, Node):
                 verdicts |= dict.fromkeys(members(answer), answer)
-            else:
-                lost_patterns |= dict.fromkeys(chain, answer)
+            else:  # The first is in the scheme that fits best.
+                lost_patterns |= {node: answer for node in chain if node not in lost_patterns}
         for node in self._matcher.absorbers_first(operators):
             if node not in verdicts and (only is None or graphs.op_name(node) in only):
                 verdicts[node] = verdict = self._single(node)

@@ -8,6 +8,7 @@ import torch
 from compiling.compilers import Fusing, Picky, budget, chain, modules, run, weights_of
 from legalization import chips
 from quantization.any_chip import Deployed, npu
+from quantization.npus import with_tables
 from support import (
     ROUTES,
     Model,
@@ -156,6 +157,16 @@ def test_only_integers_cross_between_the_pieces_of_an_integer_chip(room, host):
     edges = [value for graph in deployed.graphs for value in (*graph.inputs, *graph.outputs)]
     assert {value.dtype for value in edges} == {torch.int8}
     assert ("does not fit even alone" in deployed.reasons) == bool(host)
+
+
+def test_a_pattern_that_is_too_large_is_not_blamed_on_its_other_scheme():
+    backend = with_tables(partition_fits=lambda self, graph: budget(300)(graph))
+    layers = [nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2)]
+    calls = [(torch.randn(4, 8),) for _ in range(4)]
+    quantized = etbackend.quantize(nn.Sequential(*layers), calls[0], backend, calibration=calls)
+    found = reasons(etbackend.lower(quantized, partitioner=AutoTagPartitioner(backend)))
+    (reason,) = (reason for reason, ops in found.items() if "aten.linear.default" in ops)
+    assert "over 300 bytes" in reason
 
 
 def test_a_float_backend_is_also_cut_at_a_quantized_models_integers():
