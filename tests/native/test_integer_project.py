@@ -76,7 +76,7 @@ def project(tmp_path_factory):
 def test_it_passes_its_own_tests_untouched(project):
     need_tool("clang++", "clang and libclang-rt-dev")
     done = script("-m", "pytest", cwd=project.folder, site=project.site)
-    assert re.search(r"= 42 passed(, \d+ warnings)? in", done.stdout), done.stdout
+    assert re.search(r"= 43 passed(, \d+ warnings)? in", done.stdout), done.stdout
 
 
 @pytest.mark.once
