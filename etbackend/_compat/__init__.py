@@ -5,12 +5,14 @@ This half does not import ExecuTorch, so that `etbackend.fx` works without it.
 
 import contextlib
 import copy
+import functools
 import linecache
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch._export import utils as export_utils
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
@@ -37,6 +39,12 @@ def real_tensors(mode: FakeTensorMode) -> dict[int, torch.Tensor]:
     numbers = converter.meta_converter.describer.lookup_tensor
     fakes = ((converter.tensor_memo.get(number), real) for real, number in numbers.items())
     return {id(fake): real for fake, real in fakes if fake is not None}
+
+
+def list_composite_operators_once() -> None:
+    """Spare each `to_edge` a dozen scans of the dispatcher, in a process that is ours alone."""
+    scan = export_utils._materialize_cpp_cia_ops
+    export_utils._materialize_cpp_cia_ops = functools.cache(scan)
 
 
 def is_erased(node: torch.fx.Node) -> bool:

@@ -75,7 +75,8 @@ def in_float(case: Case) -> Answers:
 def in_integers(
     program: ExportedProgram, calls: Mapping[str, Call], labels: Sequence[str] = ()
 ) -> Answers:
-    expected = _observed(integers.exactly(program), calls)
+    exact = integers.exactly(program)
+    expected = _observed(next(exact), calls)
 
     def furthest(runs: Iterator[Any]) -> dict[Place, Tensor]:
         errors = {place: torch.zeros(want.shape).double() for place, want in expected.items()}
@@ -86,8 +87,8 @@ def in_integers(
                     errors[place] = errors[place].maximum(error)
         return errors
 
-    steps = furthest(integers.one_step_off(program))
-    others = furthest(integers.other_right_answers(program))
+    steps = furthest(integers.one_step_off(exact))
+    others = furthest(integers.other_right_answers(exact))
     slack = {place: steps[place].max() + x for place, x in others.items() if x.numel()}
     limits = {f"output {n}": (q.min, q.max) for n, q in enumerate(edges_of(program).outputs) if q}
     return Answers(calls, expected, labels, slack, limits)

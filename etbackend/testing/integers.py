@@ -1,5 +1,6 @@
 """Quantizes a case for an integer backend, and works out how far off a right one may be."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ _RANDOM_RUNS = 8
 _OWN_METHOD = 16  # The steps, of 65,536, by which a function such as LiteRT's softmax may be off.
 
 Call = tuple[Any, ...]
+Run = Callable[..., Any]
 Values = Mapping[fx.Node, Any]
 Change = Callable[[fx.Node, Tensor, Values], Tensor]
 """Takes a quantize, its integers and the values so far, and gives other integers."""
@@ -83,12 +85,16 @@ def across_the_ranges(program: ExportedProgram, calls: Sequence[Call]) -> dict[s
     }
 
 
-def exactly(program: ExportedProgram) -> Callable[..., Any]:
-    """Return a function that runs the program in PyTorch, from its initial state."""
-    return programs.with_own_tensors(program).module(check_guards=False)
+def exactly(program: ExportedProgram) -> Iterator[Run]:
+    """Yield, without end, functions that run the program in PyTorch from its initial state."""
+    fresh = (
+        programs.with_own_tensors(program).module(check_guards=False) for _ in itertools.count()
+    )
+    has_state = any(entry.is_state for entry in programs.stored(program).values())
+    return fresh if has_state else itertools.repeat(next(fresh))
 
 
-def one_step_off(program: ExportedProgram) -> Iterator[Callable[..., Any]]:
+def one_step_off(exact: Iterator[Run]) -> Iterator[Run]:
     """Yield the program as chips might run it whose every result is one step off.
 
     How far that takes the outputs is how far a right backend's may be.
@@ -100,10 +106,10 @@ def one_step_off(program: ExportedProgram) -> Iterator[Callable[..., Any]]:
 
     changes: list[Change] = [lambda _, x, __: x + 1, lambda _, x, __: x - 1]
     for change in (*changes, *[at_random] * _RANDOM_RUNS):
-        yield _Changed(exactly(program), change).run
+        yield _Changed(next(exact), change).run
 
 
-def other_right_answers(program: ExportedProgram) -> Iterator[Callable[..., Any]]:
+def other_right_answers(exact: Iterator[Run]) -> Iterator[Run]:
     """Yield it as chips run it that approximate in 16 bits, or give anything for a log of 0."""
 
     def approximated(sign: int) -> Change:
@@ -113,7 +119,7 @@ def other_right_answers(program: ExportedProgram) -> Iterator[Callable[..., Any]
         return lambda node, x, values: x.where(values[node.all_input_nodes[0]].isfinite(), integer)
 
     for change in (*map(approximated, (1, -1)), *map(where_undefined, (2**31, -(2**31)))):
-        yield _Changed(exactly(program), change).run
+        yield _Changed(next(exact), change).run
 
 
 def _approximation_error(quantize: fx.Node, values: Values) -> Tensor | int:

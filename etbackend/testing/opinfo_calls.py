@@ -65,7 +65,9 @@ class Call:
 
     def __str__(self) -> str:
         shown = self.map(kind)
-        parts = [*map(str, shown.args), *(f"{key}={x}" for key, x in shown.kwargs.items())]
+        places = zip(_compat.schema(self.op).arguments, self.args, shown.args, strict=False)
+        parts = [str(x) if isinstance(arg, Tensor) else f"{to.name}={x}" for to, arg, x in places]
+        parts += (f"{key}={x}" for key, x in shown.kwargs.items())
         return f"{self.op}({', '.join(parts)})".replace("'", "")
 
 

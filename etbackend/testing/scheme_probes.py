@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,21 +29,31 @@ from etbackend.testing.opinfo_calls import Call, record
 from etbackend.testing.probes import Probe
 
 _MOST_ASKED = 100  # The calls to put to a check, before concluding that it takes no more.
+_MOST_OWN = 7
 _DEEP = 2048  # So many products of int16 and int8 pass 32 bits.
 
 
 def taken(declared: Declared, target: Target, most: int) -> list[Probe]:
-    """Return up to `most` probes that differ, and that this very declaration takes."""
+    """Return up to `most` probes that this very declaration takes, with the most options."""
     assert declared.scheme
     block = declared.scheme.weights.block_size if declared.scheme.weights else None
     first, *later = map(overload, declared.ops)
     calls = _calls(first, math.lcm(32, block or 1) * 2)
+    order = list(calls)
     if later:  # Arithmetic with one number would join the later steps in a table.
-        calls = sorted(calls, key=lambda call: -sum(x.numel() > 1 for x in call.tensors))
-    chains = (chain for call in calls for chain in _from([call], later))
-    asked = enumerate(itertools.islice(chains, _MOST_ASKED))
-    found = (_as_taken(chain, declared, target, turn) for turn, chain in asked)
-    return list(itertools.islice(filter(None, found), most))
+        order.sort(key=lambda call: -sum(x.numel() > 1 for x in call.tensors))
+    chains = (chain for call in order for chain in _from([call], later))
+    probes, shown, put_off = list[Probe](), set[Hashable](), []
+    for turn, chain in enumerate(itertools.islice(chains, _MOST_ASKED)):
+        if calls[chain[0]] <= shown:
+            put_off.append((turn, chain))
+        elif probe := _as_taken(chain, declared, target, turn):
+            probes.append(probe)
+            shown |= calls[chain[0]]
+        if len(probes) == most:
+            return probes
+    rest = (_as_taken(chain, declared, target, turn) for turn, chain in put_off)
+    return [*probes, *itertools.islice(filter(None, rest), most - len(probes))]
 
 
 def _layers(width: int) -> Iterator[tuple[Callable[..., Any], tuple[Any, ...]]]:
@@ -64,16 +74,26 @@ def _layers(width: int) -> Iterator[tuple[Callable[..., Any], tuple[Any, ...]]]:
     yield F.embedding, (torch.tensor([[10, 0, 3, 3, 7]]), new(11, width))
     yield F.interpolate, (new(1, 3, 4, 5), None, 2)
     yield F.interpolate, (new(1, 3, 4, 5), None, 2, "bilinear")
-    yield F.max_pool2d, (new(1, 3, 6, 8), 2)
-    yield F.avg_pool2d, (new(1, 3, 6, 8), 2)
     yield torch.mean, (new(1, 5, 7, 7), (2, 3), True)
     yield torch.softmax, (new(2, 3, 17), -1)
     yield torch.clamp, (new(3, 50), -0.2, 1.5)
 
+    # One option at a time: a chip may refuse another, and another may hide it.
+    image = new(1, 3, 8, 10)
+    yield F.conv2d, (image, new(4, 3, 2, 3))
+    for option in ("stride", "padding", "dilation"):
+        yield functools.partial(F.conv2d, **{option: (2, 1)}), (image, new(4, 3, 3, 3))
+    for pool in (F.max_pool2d, F.avg_pool2d):
+        for window in ([2], [(3, 2), 1], [2, (1, 2)], [3, 2, (0, 1)]):
+            yield pool, (image, *window)
+        yield functools.partial(pool, ceil_mode=True), (image, 3, 2)
+    yield functools.partial(F.max_pool2d, dilation=(2, 1)), (image, 2)
+    yield functools.partial(F.avg_pool2d, count_include_pad=False), (image, 3, 1, 1)
+
 
 @functools.lru_cache(maxsize=8)  # An operator's schemes follow one another.
-def _calls(op: OpOverload, width: int) -> list[Call]:
-    """Return our own, and then one of PyTorch's for each choice of ranks and options."""
+def _calls(op: OpOverload, width: int) -> dict[Call, set[Hashable]]:
+    """Return our own calls and then PyTorch's, with what each would put to the test."""
     with seeded():
         layers = [
             call for function, args in _layers(width) for call in record(op, function, args, {})
@@ -90,8 +110,28 @@ def _calls(op: OpOverload, width: int) -> list[Call]:
             op, Trait.CLAMP
         )
         own = () if is_a_part else opinfo_samples.answerable(op, layers)
-        calls = (call.map(_lopsided) for call in (*itertools.islice(own, 4), *kinds.values()))
-        return [each for call in calls for each in _in_both_index_widths(call)]
+        tested = {call: {call, *_options(call)} for call in itertools.islice(own, _MOST_OWN)}
+        tested |= {call: _options(call) for call in kinds.values()}
+        return {
+            each: options | _options(each)
+            for call, options in tested.items()
+            for each in _in_both_index_widths(call.map(_lopsided))
+        }
+
+
+def _options(call: Call) -> set[Hashable]:
+    """Return each argument's place, with as much of its value as a kernel may branch on."""
+
+    def kind(value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return value.dtype, value.dim(), 1 in value.shape
+        if isinstance(value, list | tuple):
+            return frozenset(map(kind, value))
+        if isinstance(value, int | float):
+            return value if value in (0, 1) else math.copysign(2, value)
+        return value
+
+    return {(place, kind(value)) for place, value in (*enumerate(call.args), *call.kwargs.items())}
 
 
 def _gives_a_scale(x: Tensor) -> bool:

@@ -21,7 +21,7 @@ from etbackend.testing.case import Builder, Case, Model, build_seeded
 from etbackend.testing.declared import Declared
 from etbackend.testing.probes import Probe, Probes, inputs_of, labels_of
 
-_MOST_CALLS = 10  # Of an operator alone. Each pattern that starts with it adds one.
+_MOST_CALLS = 12  # Of an operator alone. Each pattern that starts with it adds one.
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish(x)": F.mish,
     "tanh(2 * x + 1)": lambda x: (2 * x + 1).tanh(),

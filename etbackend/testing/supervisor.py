@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from etbackend import _loading, named_backend
+from etbackend import _compat, _loading, named_backend
 from etbackend.errors import EtBackendError, summary
 from etbackend.testing import results
 from etbackend.testing.conformance import Settings
@@ -125,6 +125,7 @@ def _target(settings: Settings) -> named_backend.NamedBackend:
 def serve(descriptor: int) -> None:
     """Answer a `Conformance` until it hangs up."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    _compat.list_composite_operators_once()
     gc.freeze()  # A worker's collections then neither walk nor copy what it inherits.
     connection = Connection(descriptor)
     supervisor = Supervisor(connection.recv())

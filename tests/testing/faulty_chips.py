@@ -1,8 +1,10 @@
 """Integer chips on the simulator, each with a fault that only one kind of case can show."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 
 from etbackend import Simulator, Unsupported, op, pattern, serialization
 from etbackend.backend.base import rules
@@ -48,3 +50,41 @@ class Faulty(Sound):
 class RaisesInItsCheck(Sound):
     @op("add.Tensor", check=lambda node: {}["no such register"], quantized=INT16)
     def add(self, node): ...
+
+
+class Windows(Simulator):
+    """Each subclass mistakes one option, and is right wherever that makes no difference."""
+
+    kernels: ClassVar = {}
+
+    @op("convolution", "avg_pool2d", quantized=INT8)
+    def instruction(self, node): ...
+
+    def load(self, blob, weights):
+        return Interpreter(serialization.read(blob, weights), rules(self).operators, self.kernels)
+
+
+def padded_as_its_rows(input, padding, **rest):
+    more = padding[0] - padding[-1] if len(padding) == 2 else 0
+    return torch.convolution(input.roll(more, -1), padding=padding, **rest)
+
+
+def counting_the_padding(self, count_include_pad, **rest):
+    return F.avg_pool2d(self, **rest)
+
+
+def dividing_by_the_whole_window(self, divisor_override, **rest):
+    whole = rest["kernel_size"][0] * rest["kernel_size"][-1] if rest["count_include_pad"] else None
+    return F.avg_pool2d(self, divisor_override=divisor_override or whole, **rest)
+
+
+class PadsColumnsAsRows(Windows):
+    kernels: ClassVar = {"aten.convolution.default": padded_as_its_rows}
+
+
+class CountsThePadding(Windows):
+    kernels: ClassVar = {"aten.avg_pool2d.default": counting_the_padding}
+
+
+class IgnoresTheEdge(Windows):
+    kernels: ClassVar = {"aten.avg_pool2d.default": dividing_by_the_whole_window}

@@ -1,6 +1,5 @@
 """The outside judge finds what it is there to find."""
 
-
 import pytest
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult

@@ -61,6 +61,22 @@ def test_each_kind_of_case_finds_its_own_fault():
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "wrong", "words"),
+    [
+        ("PadsColumnsAsRows", "convolution/INT8", "padding=[2, 1]"),
+        ("CountsThePadding", "avg_pool2d/INT8", "count_include_pad=False"),
+        ("IgnoresTheEdge", "avg_pool2d/INT8", "ceil_mode=True"),
+    ],
+)
+def test_each_option_of_a_window_is_tried(name, wrong, words):
+    report = check(f"{CHIPS}:{name}", "schemes", ["convolution", "avg_pool2d"])
+    assert [(each.name, each.fault) for each in report.wrong] == [(wrong, "mismatch")]
+    assert words in report.wrong[0].detail
+
+
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_check_that_raises_in_one_scheme_is_the_backends_fault():
     report = check(f"{CHIPS}:RaisesInItsCheck", only="add.Tensor/INT16")
     assert [(result.fault, "no such register" in result.detail) for result in report.wrong] == [
