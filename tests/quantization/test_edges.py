@@ -65,6 +65,8 @@ def test_the_file_alone_takes_real_numbers_there_and_back(scheme, tmp_path):
 
 @pytest.mark.parametrize("name", [None, "forward"])
 def test_the_names_and_values_are_those_of_executorchs_pass(name):
+    import executorch.kernels.quantized  # noqa: F401
+
     model = nn.Linear(8, 5).eval()
     stock = to_edge(quantized(model, (X,), integer_io=False))
     stock = stock.transform([QuantizeInputs(stock, [0], name), QuantizeOutputs(stock, [0], name)])
