@@ -18,8 +18,10 @@ FORKS.set_forkserver_preload(["executorch.exir"])
 
 
 def tune_torch():
-    """Only for a quick run: CI proves torch as users have it."""
-    if os.environ.get("CI"):
+    # Tracing makes many short-lived objects, and each collection would walk all of torch's too.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if os.environ.get("CI"):  # It proves torch as users have it.
         return
     from torch._export import utils
     from torch.export import exported_program
@@ -29,9 +31,6 @@ def tune_torch():
     exported_program._override_composite_implicit_decomp = _remembering(
         exported_program._override_composite_implicit_decomp
     )
-    # Tracing makes many short-lived objects, and each collection would walk all of torch's too.
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def _remembering(override):
