@@ -161,16 +161,20 @@ def test_a_loaded_file_may_be_replaced_but_not_written_into(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["m.pte", "m.ptd"])
-def test_a_damaged_weight_is_noticed(tmp_path, name):
+@pytest.mark.parametrize(
+    ("part", "words"), [("data", "is damaged: the weight"), ("size", "corrupt|points past its end")]
+)
+def test_a_damaged_weight_is_noticed(tmp_path, name, part, words):
     model, lowered = lowered_pair()
     path, data_path = tmp_path / "m.pte", tmp_path / name if name == "m.ptd" else None
     etbackend.save(lowered, path, data_path=data_path)
     data = bytearray((tmp_path / name).read_bytes())
-    data[data.index(model.w.detach().numpy().tobytes()) + 61] ^= 1
+    size = model.w.nbytes.to_bytes(8, "little")
+    data[data.index(size if part == "size" else model.w.detach().numpy().tobytes(), 64) + 6] ^= 64
     (tmp_path / name).write_bytes(data)
     for read in (etbackend.runtime.load, etbackend.diagnostics.inspect):
         for source in (path, path.read_bytes()):
-            with pytest.raises(EtBackendError, match="is damaged: the weight"):
+            with pytest.raises(EtBackendError, match=words):
                 read(source, data_path=data_path)
 
 

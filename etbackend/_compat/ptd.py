@@ -46,6 +46,8 @@ def entries(file: BinaryIO) -> dict[str, Entry]:
         found = {each.key: (table.segments[each.segment_index], each) for each in table.named_data}
     except Exception as error:  # It comes from a run of flatc.
         raise ValueError("its table of contents is damaged") from error
+    if any(base + segment.offset + segment.size > size for segment in table.segments):
+        raise ValueError("its table of contents points past its end")
     return {k: Entry(file, base + s.offset, s.size, e.tensor_layout) for k, (s, e) in found.items()}
 
 

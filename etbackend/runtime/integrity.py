@@ -28,7 +28,8 @@ def check(source: StrPath | bytes, data_path: StrPath | None) -> None:
         if INPUT_COUNT.encode() not in specs:
             return  # Other backends make their keys in their own ways.
         base, named = pte.segment_base(data), pte.items(program, "NamedData")
-        segments = {each.Key().decode(): program.Segments(each.SegmentIndex()) for each in named}
+        every = pte.items(program, "Segments")
+        segments = {each.Key().decode(): every[each.SegmentIndex()] for each in named}
         # Pages that were read through the mapping would stay in the process's memory.
         with (
             io.BytesIO(source) if isinstance(source, bytes) else expanded(source).open("rb") as file

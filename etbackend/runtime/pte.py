@@ -71,9 +71,12 @@ def opened(source: StrPath | bytes) -> Iterator[tuple[Any, Any]]:
                 data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             if data[4:6] != b"ET":
                 raise EtBackendError(f"{name} is not a .pte file. Write one with etbackend.save().")
-            if data[8:10] == b"eh" and len(data) < segment_base(data) + _u64(data, 32):
+            program = exir.pte_table("Program").GetRootAs(data)
+            ends = [each.Offset() + each.Size() for each in items(program, "Segments")]
+            stated = _u64(data, 32) if data[8:10] == b"eh" else 0
+            if segment_base(data) + max([stated, *ends]) > len(data):
                 raise ValueError("its segments are cut short")
-            yield exir.pte_table("Program").GetRootAs(data), data
+            yield program, data
         except OSError as error:
             raise EtBackendError(f"Cannot read {name}: {error.strerror}.") from error
         except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
