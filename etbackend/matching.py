@@ -80,7 +80,7 @@ class Matcher:
     def _offer(
         self, chain: Sequence[fx.Node], declared: Sequence[Declaration], veto: Veto
     ) -> Node | Misfit:
-        """What a check says is more telling than that some other declaration does not fit."""
+        """What a check or a limit says tells more than that another declaration does not fit."""
         refusals, misfits = [], []
         for rule in declared:
             try:
@@ -100,7 +100,8 @@ class Matcher:
                 if reason is None:
                     return unit
                 refusals.append(Misfit(reason, meta.Kind.AUTHOR))
-        answers = refusals or misfits
+        too_large = [each for each in misfits if each.kind == meta.Kind.TOO_LARGE]
+        answers = refusals or too_large or misfits
         return Misfit("; ".join(dict.fromkeys(map(str, answers))), answers[0].kind)
 
 

@@ -26,6 +26,7 @@ import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError, Unsupported
 from etbackend.backend import Graph, Node, Value
 from etbackend.partitioning.splitting import split
+from etbackend.quantization import INT16
 
 
 def at_most(count):
@@ -167,6 +168,16 @@ def test_a_pattern_that_is_too_large_is_not_blamed_on_its_other_scheme():
     found = reasons(etbackend.lower(quantized, partitioner=AutoTagPartitioner(backend)))
     (reason,) = (reason for reason, ops in found.items() if "aten.linear.default" in ops)
     assert "over 300 bytes" in reason
+
+
+def test_a_convolution_that_is_too_large_is_not_blamed_on_its_other_scheme():
+    backend = with_tables(partition_fits=lambda self, graph: budget(300)(graph))
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1)).eval()
+    calls = [(torch.randn(1, 8, 5, 5),)]
+    quantized = etbackend.quantize(model, calls[0], backend, calibration=calls, prefer=INT16)
+    found = reasons(etbackend.lower(quantized, partitioner=AutoTagPartitioner(backend)))
+    (reason,) = (reason for reason, ops in found.items() if "aten.convolution.default" in ops)
+    assert reason == "it does not fit even alone: over 300 bytes"
 
 
 def test_a_float_backend_is_also_cut_at_a_quantized_models_integers():
