@@ -74,7 +74,8 @@ class FileMethod:
     def lines(self) -> Iterator[str]:
         yield f"{self.name}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
         yield from (f"  {edge}" for edge in self.edges)
-        yield f"  working memory: {_text.size(self.arena_bytes)}"
+        more = ", and whatever the delegates allocate" if self.delegates else ""
+        yield f"  working memory: {_text.size(self.arena_bytes)}{more}"
         yield from _section("host", self.host_operators, self.host_tensors)
         for number, delegate in enumerate(self.delegates):
             title = f"delegate {number}, {delegate.backend}, {_text.size(delegate.blob_bytes)} blob"
