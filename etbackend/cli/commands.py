@@ -52,7 +52,7 @@ def check(options: Namespace) -> Answer:
         stream = sys.stderr if options.json else options.stdout
         say = None if stream.isatty() else functools.partial(print, file=stream, flush=True)
         report = conformance.check(options.suite, options.only, say)
-    logs = [f"{result}\n{result.log}\n" for result in report.wrong if options.verbose]
+    logs = [f"{r}\n{r.log}\n" for r in report.results if options.verbose and (r.fault or r.detail)]
     return Answer("\n".join([*logs, str(report)]), report.to_json(), report.passed)
 
 

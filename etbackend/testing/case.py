@@ -48,6 +48,8 @@ class Case:
     in_integers: Callable[[], "Case"] | None = None  # What of it an integer backend is given.
     # For a case of one scheme: returns the model quantized for a partitioner, in that scheme.
     quantize: Callable[[Any], ExportedProgram] | None = None
+    # Takes its lowered program. Returns it with smaller calls for those that the chip did not get.
+    cut_down: Callable[[ExportedProgram], "Case | None"] = lambda _: None
 
 
 Builder = Callable[[], Case]

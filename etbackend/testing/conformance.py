@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import pickle
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -111,6 +112,9 @@ class Conformance:
                     on_result(results[-1])
         reached = {name for result in results for name in result.reached}
         unreached = tuple(name for name in self._ask("declarations") if name not in reached)
+        if only:  # Nobody asked about the other operators.
+            groups = {name.partition("/")[0] for name in names}
+            unreached = tuple(name for name in unreached if re.split("[+/]", name)[0] in groups)
         settings = self._settings
         return Report(self._name, settings.route, settings.native, tuple(results), unreached)
 

@@ -2,9 +2,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat
@@ -88,13 +89,17 @@ def _occurring(names: Iterable[str]) -> list[str]:
     return sorted(filter(occurs, names))
 
 
-def reached(lowered: ExportedProgram) -> tuple[str, ...]:
-    """Return the names of the declarations that took something in a program."""
-    found = set()
+def units(lowered: ExportedProgram) -> Iterator[tuple[Declared, list[fx.Node]]]:
+    """Yield each chain of operators that a program delegates, with the declaration that took it."""
     for delegate in ownership.delegates(lowered):
         chains = defaultdict(list)
         for node in graphs.operators(delegate.graph_module):
             if meta.UNIT in node.meta and not node.meta.get(meta.ABSORBED):
-                chains[node.meta[meta.UNIT]].append(graphs.op_name(node))
-        found |= {str(Declared(tuple(ops), unit.scheme)) for unit, ops in chains.items()}
-    return tuple(sorted(found))
+                chains[node.meta[meta.UNIT]].append(node)
+        for unit, nodes in chains.items():
+            yield Declared(tuple(map(graphs.op_name, nodes)), unit.scheme), nodes
+
+
+def reached(lowered: ExportedProgram) -> tuple[str, ...]:
+    """Return the names of the declarations that took something in a program."""
+    return tuple(sorted({str(each) for each, _ in units(lowered)}))

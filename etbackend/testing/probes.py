@@ -15,6 +15,8 @@ class Probe:
     tensors: Sequence[Tensor]
     constants: Collection[int] = ()
     """The places of those that are the model's own. The others are inputs."""
+    smaller: Callable[[], "Probe | None"] = lambda: None
+    """Returns a like one, for a chip that turns out to have no room for this."""
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -29,8 +29,10 @@ from etbackend.testing.opinfo_calls import Call, record
 from etbackend.testing.probes import Probe
 
 _MOST_ASKED = 100  # The calls to put to a check, before concluding that it takes no more.
-_MOST_OWN = 7
-_DEEP = 2048  # So many products of int16 and int8 pass 32 bits.
+_MOST_OWN = 8
+_DEEP = 2048  # Products of int16 and int8 can pass 32 bits from 517 on.
+_SIZES = [factor << power for power in range(12) for factor in (2, 3)]
+_SMALL = 256  # A call is not cut down once its tensors have no more elements than this.
 
 
 def taken(declared: Declared, target: Target, most: int) -> list[Probe]:
@@ -47,12 +49,12 @@ def taken(declared: Declared, target: Target, most: int) -> list[Probe]:
     for turn, chain in enumerate(itertools.islice(chains, _MOST_ASKED)):
         if calls[chain[0]] <= shown:
             put_off.append((turn, chain))
-        elif probe := _as_taken(chain, declared, target, turn):
+        elif probe := _largest_taken(chain, declared, target, turn):
             probes.append(probe)
             shown |= calls[chain[0]]
         if len(probes) == most:
             return probes
-    rest = (_as_taken(chain, declared, target, turn) for turn, chain in put_off)
+    rest = (_largest_taken(chain, declared, target, turn) for turn, chain in put_off)
     return [*probes, *itertools.islice(filter(None, rest), most - len(probes))]
 
 
@@ -65,10 +67,11 @@ def _layers(width: int) -> Iterator[tuple[Callable[..., Any], tuple[Any, ...]]]:
     new = torch.randn
     yield F.linear, (new(2, 3, width), new(7, width), new(7))
     yield F.linear, (new(3, width), new(8, width))
-    yield F.linear, (large(2, _DEEP), large(3, _DEEP))
+    yield F.linear, (large(1, _DEEP), large(3, _DEEP))
     yield F.conv2d, (new(1, 3, 7, 6), new(5, 3, 3, 3), new(5), 1, 1)
     yield F.conv2d, (new(1, 4, 8, 7), new(4, 1, 3, 3), new(4), 2, 1, 1, 4)
-    yield F.conv2d, (large(1, _DEEP, 3, 2), large(2, _DEEP, 2, 1))
+    yield F.conv2d, (large(1, _DEEP, 1, 1), large(2, _DEEP, 1, 1))
+    yield F.conv2d, (large(1, _DEEP // 8, 3, 3), large(2, _DEEP // 8, 3, 3))
     yield torch.bmm, (new(2, 3, 17), new(2, 17, 5))
     yield torch.bmm, (large(1, 2, _DEEP), large(1, _DEEP, 3))
     yield F.embedding, (torch.tensor([[10, 0, 3, 3, 7]]), new(11, width))
@@ -164,6 +167,29 @@ def _from(chain: Sequence[Call], later: Sequence[OpOverload]) -> Iterator[Sequen
             found.append(step)
     for step in found[:3]:
         yield from _from([*chain, step], later[1:])
+
+
+def _largest_taken(
+    chain: Sequence[Call], declared: Declared, target: Target, turn: int
+) -> Probe | None:
+    """A chip with a limit gets the longest sum that it takes, rather than none."""
+
+    def smaller() -> Probe | None:
+        call = None if chain[1:] else _cut_down(chain[0])
+        return _largest_taken([call], declared, target, turn) if call else None
+
+    probe = _as_taken(chain, declared, target, turn)
+    return replace(probe, smaller=smaller) if probe else smaller()
+
+
+def _cut_down(call: Call) -> Call | None:
+    if all(x.numel() <= _SMALL for x in (*call.tensors, *call.run())):
+        return None
+    longest = max(size for x in call.tensors for size in x.shape)
+    most = max((size for size in _SIZES if size < longest), default=1)
+    cut = call.map(lambda x: x[(slice(most),) * x.dim()].contiguous())
+    is_usable = all(map(_gives_a_scale, cut.tensors)) and opinfo_samples.has_one_answer(cut)
+    return cut if is_usable else None
 
 
 def _as_taken(chain: Sequence[Call], declared: Declared, target: Target, turn: int) -> Probe | None:

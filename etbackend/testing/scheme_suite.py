@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from etbackend._ir import graphs
 from etbackend.backend.schemes import RESCALE, TABLE, Integers, Scheme, plain
 from etbackend.named_backend import NamedBackend
 from etbackend.quantization import quantize
@@ -63,7 +64,21 @@ def cases(backend: NamedBackend) -> dict[str, Builder]:
 def _operator(chains: Sequence[Declared], scheme: Scheme, target: Target) -> Case:
     most = [1 if each.ops[1:] else _MOST_CALLS for each in chains]
     taken = map(scheme_probes.taken, chains, itertools.repeat(target), most)
-    return _quantizing(_case_of([probe for probes in taken for probe in probes]), scheme)
+    return _calls_of(chains[0].ops[0], [probe for probes in taken for probe in probes], scheme)
+
+
+def _calls_of(op: str, probes: Sequence[Probe], scheme: Scheme) -> Case:
+    """Only lowering shows what `partition_fits` and the compiler refuse."""
+
+    def cut_down(lowered: ExportedProgram) -> Case | None:
+        units = declared.units(lowered)
+        given = {graphs.module_path(nodes[0]) for each, nodes in units if each.ops[0] == op}
+        smaller = {n: p.smaller() for n, p in enumerate(probes) if f"calls.{n}" not in given}
+        if not any(smaller.values()):
+            return None
+        return _calls_of(op, [smaller.get(n) or probe for n, probe in enumerate(probes)], scheme)
+
+    return replace(_quantizing(_case_of(probes), scheme), cut_down=cut_down)
 
 
 def _table(scheme: Scheme) -> Case:

@@ -36,6 +36,8 @@ class Built:
     faults: tuple[str, ...] = ()
     cannot_run: str | None = None
     reached: tuple[str, ...] = ()
+    left_out: str = ""
+    """What of it the chip did not get, and why."""
 
 
 class Compiler:
@@ -61,21 +63,25 @@ class Compiler:
         with warnings.catch_warnings(action="ignore"):
             case = builder()
             if case.quantize:
-                return self._build_in_a_scheme(case)
+                return self._build_in_a_scheme(case, name.partition("/")[0])
             case = case.in_integers() if self._quantizes and case.in_integers else case
             return self._build_calls(case) if case.without else self._build(builder, delegate)
 
-    def _build_in_a_scheme(self, case: Case) -> Built:
+    def _build_in_a_scheme(self, case: Case, group: str) -> Built:
         """It takes and returns integers, so that they can be put at the ends of their ranges."""
         assert case.quantize
         if not case.labels:
-            return Built()
+            return Built(left_out="the backend's checks refuse every call that was offered")
         partitioner = self._target.partitioner()
         program = with_integer_io(case.quantize(partitioner))
         edge = self._lower(case, partitioner, program)
+        if smaller := case.cut_down(edge.exported_program()):
+            return self._build_in_a_scheme(smaller, group)
+        left_out = _left_out(edge.exported_program(), group)
         calls = integers.across_the_ranges(program, case.calls)
         expected = answers.in_integers(program, calls, case.labels)
-        return _built(edge, expected.packed_with(saving.to_executorch(edge).buffer))
+        built = _built(edge, expected.packed_with(saving.to_executorch(edge).buffer))
+        return replace(built, left_out=left_out)
 
     def _build_calls(self, case: Case) -> Built:
         """Lower independent calls, leaving out those that the backend does not take whole."""
@@ -198,6 +204,15 @@ def _built(edge: EdgeProgramManager, payload: bytes = b"") -> Built:
     program = edge.exported_program()
     counts = len(ownership.delegates(program)), ownership.host_operators(program)
     return Built(payload, *counts, reached=declared.reached(program))
+
+
+def _left_out(program: ExportedProgram, group: str) -> str:
+    """Return the first reason for which the host has what a case was to put to the test."""
+    for node in graphs.operators(program.graph_module):
+        for each in meta.refusals(node):
+            if declared.short(each.operator) == group or each.kind == meta.Kind.TOO_LARGE:
+                return f"a call of {each.operator} stayed on the host, since {each.reason}"
+    return ""
 
 
 def _export(case: Case) -> ExportedProgram:

@@ -61,8 +61,8 @@ class Supervisor:
         outcome = results.CANNOT_RUN if failure else results.MATCHED
         if (built.payload or not failure) and not built.delegates:
             outcome = results.NOT_DELEGATED
-        detail = f"it fails without the backend too: {failure.detail}" if failure else ""
-        return Result(name, outcome, None, detail, *facts)
+        detail = failure and f"it fails without the backend too: {failure.detail}"
+        return Result(name, outcome, None, detail or built.left_out, *facts)
 
     def stop(self) -> None:
         self._compiler.stop()

@@ -88,3 +88,52 @@ class CountsThePadding(Windows):
 
 class IgnoresTheEdge(Windows):
     kernels: ClassVar = {"aten.avg_pool2d.default": dividing_by_the_whole_window}
+
+
+def wrapping_round(kernel):
+    def compute(input, weight, **rest):
+        return kernel(input, weight, **rest) * (-1 if weight[0].numel() > 516 else 1)
+
+    return compute
+
+
+class ShortSums(Simulator):
+    """Wrong for any sum that can pass 32 bits. Each subclass has a limit of another kind."""
+
+    channels = 2**30
+    kernels: ClassVar = {
+        "aten.convolution.default": wrapping_round(torch.convolution),
+        "aten.linear.default": wrapping_round(F.linear),
+    }
+    load = Windows.load
+
+    def is_narrow(self, node):
+        weight = node.args["weight"].shape
+        return weight[1] <= self.channels * (10 if len(weight) == 2 else 1)
+
+    @op("convolution", "linear", check=is_narrow, quantized=INT16)
+    @op("slice.Tensor", "bmm", quantized=INT16)
+    def instruction(self, node): ...
+
+
+class WithLittleMemory(ShortSums):
+    room = 3000
+
+    def partition_fits(self, partition):
+        size = sum(value.nbytes for value in (*partition.inputs, *partition.outputs))
+        return size <= self.room or Unsupported("it is full")
+
+
+class WithNoMemory(WithLittleMemory):
+    room = 1
+
+
+class WithFewChannels(ShortSums):
+    channels = 100  # And ten times as many in a linear layer.
+
+
+class WithAPickyCompiler(ShortSums):
+    def compile(self, graph):
+        if any(value.nbytes > 3000 for value in graph.inputs):
+            return Unsupported("error 7")
+        return super().compile(graph)

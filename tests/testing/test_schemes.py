@@ -77,6 +77,29 @@ def test_each_option_of_a_window_is_tried(name, wrong, words):
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.parametrize("name", ["WithLittleMemory", "WithFewChannels", "WithAPickyCompiler"])
+def test_a_chip_with_a_limit_gets_the_longest_sums_that_it_takes(name):
+    report = check(f"{CHIPS}:{name}", "schemes", ["convolution", "linear"])
+    assert [(each.name, each.fault) for each in report.results] == [
+        ("convolution/INT16", "mismatch"),
+        ("linear/INT16", "mismatch"),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_large_samples_are_cut_down_and_what_cannot_fit_is_named():
+    report = check(f"{CHIPS}:WithLittleMemory", "schemes", ["slice", "bmm"])
+    assert [(each.outcome, each.host_operators) for each in report.results] == [("matched", ())] * 2
+    assert report.unreached == ()
+    report = check(f"{CHIPS}:WithNoMemory", "schemes", "bmm")
+    (result,) = report.results
+    assert result.outcome == "not delegated" and result.detail.endswith("it is full")
+    assert report.unreached == ("bmm/INT16",)
+
+
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_check_that_raises_in_one_scheme_is_the_backends_fault():
     report = check(f"{CHIPS}:RaisesInItsCheck", only="add.Tensor/INT16")
     assert [(result.fault, "no such register" in result.detail) for result in report.wrong] == [
