@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, doing: str, make: Callable[[], object]) -> None:
         self._doing, self._make = doing, make
         self._process: Any = None
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def start(self) -> None:
         if self._process is not None:
@@ -52,7 +52,8 @@ class Worker:
         if self._process is not None and not self._process.is_alive():
             self.stop()
         self.start()
-        self._log.truncate(0)
+        self._log.seek(0)  # The child writes from this position too.
+        self._log.truncate()
         self._connection.send((method, args))
         return self._receive(timeout)
 

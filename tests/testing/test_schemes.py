@@ -9,7 +9,7 @@ from quantization.npus import chip, with_tables
 
 from etbackend.named_backend import NamedBackend
 from etbackend.quantization import INT8, Integers, Scheme
-from etbackend.testing import check, suites
+from etbackend.testing import Conformance, check, suites
 
 CHIPS = Path(__file__).with_name("faulty_chips.py")
 
@@ -101,10 +101,11 @@ def test_large_samples_are_cut_down_and_what_cannot_fit_is_named():
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_check_that_raises_in_one_scheme_is_the_backends_fault():
-    report = check(f"{CHIPS}:RaisesInItsCheck", only="add.Tensor/INT16")
-    assert [(result.fault, "no such register" in result.detail) for result in report.wrong] == [
-        ("error", True)
-    ]
+    with Conformance(f"{CHIPS}:RaisesInItsCheck") as conformance:
+        for _ in range(2):  # The second log has nothing of the first.
+            result = conformance.run("add.Tensor/INT16")
+            assert result.fault == "error" and "no such register" in result.detail
+    assert result.log.count("KeyError") == 1 and "\0" not in result.log
 
 
 @pytest.mark.slow
