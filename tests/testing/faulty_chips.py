@@ -109,7 +109,7 @@ class ShortSums(Simulator):
 
     def is_narrow(self, node):
         weight = node.args["weight"].shape
-        return weight[1] <= self.channels * (10 if len(weight) == 2 else 1)
+        return weight[-1] <= 10 * self.channels if len(weight) < 3 else weight[1] <= self.channels
 
     @op("convolution", "linear", check=is_narrow, quantized=INT16)
     @op("slice.Tensor", "bmm", quantized=INT16)
