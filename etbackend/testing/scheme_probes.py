@@ -183,9 +183,9 @@ def _largest_taken(
 
 
 def _cut_down(call: Call) -> Call | None:
-    if all(x.numel() <= _SMALL for x in (*call.tensors, *call.run())):
+    longest = max((size for x in call.tensors for size in x.shape), default=1)
+    if longest == 1 or all(x.numel() <= _SMALL for x in (*call.tensors, *call.run())):
         return None
-    longest = max(size for x in call.tensors for size in x.shape)
     most = max((size for size in _SIZES if size < longest), default=1)
     cut = call.map(lambda x: x[(slice(most),) * x.dim()].contiguous())
     is_usable = all(map(_gives_a_scale, cut.tensors)) and opinfo_samples.has_one_answer(cut)

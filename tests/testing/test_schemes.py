@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from quantization.npus import chip, with_tables
 
 from etbackend.named_backend import NamedBackend
 from etbackend.quantization import INT8, Integers, Scheme
-from etbackend.testing import Conformance, check, suites
+from etbackend.testing import Conformance, check, scheme_probes, suites
+from etbackend.testing.opinfo_calls import Call
 
 CHIPS = Path(__file__).with_name("faulty_chips.py")
 
@@ -35,6 +37,12 @@ def test_schemes_of_ones_own_have_names_of_their_own():
     schemes = [Scheme(twelve), Scheme(twelve, Integers(6, per="channel")), INT8, INT8.fixed(1, 0)]
     names = suites.names("schemes", "sigmoid", NamedBackend(chip("sigmoid", schemes=schemes)))
     assert [name.partition("/")[2] for name in names] == ["a12s", "a12sw6c", "INT8", "INT8-fixed"]
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_a_call_whose_operands_cannot_shrink_is_not_cut_down(shape):
+    call = Call(torch.ops.aten.expand_copy.default, (torch.ones(shape), [40, 40]), {})
+    assert scheme_probes._cut_down(call) is None
 
 
 @pytest.mark.slow
