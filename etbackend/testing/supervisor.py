@@ -61,8 +61,10 @@ class Supervisor:
         outcome = results.CANNOT_RUN if failure else results.MATCHED
         if (built.payload or not failure) and not built.delegates:
             outcome = results.NOT_DELEGATED
-        detail = failure and f"it fails without the backend too: {failure.detail}"
-        return Result(name, outcome, None, detail or built.left_out, *facts)
+        detail = built.left_out
+        if failure:
+            detail = f"it fails without the backend too: {failure.detail}"
+        return Result(name, outcome, None, detail, *facts)
 
     def stop(self) -> None:
         self._compiler.stop()
