@@ -32,6 +32,8 @@ class Rewriting:
     """The operators that come second in one of its patterns."""
     keeps_transposes: bool = True
     """Whether it counts on finding a weight's transpose in front of a product."""
+    is_weighed: bool = False
+    """Whether the host would do as well as the target, so that each edit has to save time."""
 
 
 class Outline(NamedTuple):
@@ -66,6 +68,10 @@ class Target(Protocol):
     def cost(self, node: fx.Node) -> float:
         """Return what an operator costs, where one launch is 1."""
         return costs.price(node)
+
+    def host_cost(self, node: fx.Node) -> float:
+        """Return what an operator costs if it is refused. Only a weighed target is asked."""
+        return self.cost(node)
 
     def declares(self, op: str) -> bool:
         """Whether it may take some call of this operator."""

@@ -15,7 +15,7 @@ from support import ROOT, python
 
 LAYERS = ["_ir", "numerics", "constraints", "fx", "backend", "serialization", "edges"]
 LAYERS += ["validation", "rewrites", "forms", "matching", "target", "legalization", "host"]
-LAYERS += ["passes", "compiling", "partitioning", "lowering", "saving"]
+LAYERS += ["probing", "passes", "compiling", "partitioning", "lowering", "saving"]
 LAYERS += ["runtime", "quantization", "named_backend", "simulation", "sample", "diagnostics"]
 LAYERS += ["testing", "cli", "__main__", "partitioners"]
 

@@ -175,3 +175,7 @@ def detached_program(
     if graph_module is not None:
         result._graph_module = graph_module
     return result
+
+
+def set_constants(program: ExportedProgram, constants: dict[str, Any]) -> None:
+    program._constants = constants

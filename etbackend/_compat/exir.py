@@ -267,6 +267,12 @@ def release_graphs() -> None:
 _StructureOnly = EXIREdgeDialectVerifier(unchecked(), class_only=True)
 
 
+def edge_program(graph: torch.fx.Graph, signature: Any, weights: dict[str, Any]) -> ExportedProgram:
+    """Make a program of a graph of edge operators, without tracing it."""
+    module = GraphModule(torch.nn.Module(), graph)
+    return ExportedProgram(module, graph, signature, weights, {}, [], verifiers=[_StructureOnly])
+
+
 def check_structure_only(program: ExportedProgram) -> None:
     """Let an edge program have operators and dtypes that the host lacks."""
     program._verifiers = [_StructureOnly]
@@ -291,6 +297,29 @@ def _retarget(program: ExportedProgram, dialect: str) -> None:
             is_edge = isinstance(op := unwrap(node.target), OpOverload) and op not in _NEVER_EDGE
             node.target = edge(op) if is_edge and dialect == "EDGE" else op
         module.recompile()
+
+
+@contextlib.contextmanager
+def as_aten(module: GraphModule) -> Iterator[None]:
+    """Give an edge graph ATen's operators for a block, in which it must not be run or edited."""
+    bodies = (each for each in module.modules() if isinstance(each, GraphModule))
+    targets = {node: node.target for body in bodies for node in body.graph.nodes}
+    try:
+        for node, target in targets.items():
+            node.target = unwrap(target)
+        yield
+    finally:
+        for node, target in targets.items():
+            node.target = target
+
+
+def to_edge_transform_and_lower(partitioner: Any, program: ExportedProgram) -> Any:
+    """Call a partitioner, from a function with this name.
+
+    Some look for the name on the stack, to learn whether their `ops_to_not_decompose` was heeded,
+    as it is by `lower`. Without it XNNPACK and Core ML warn, and MLX and Core AI raise.
+    """
+    return partitioner(program)
 
 
 class _Watched(ExportedProgram):

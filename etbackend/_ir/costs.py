@@ -24,6 +24,11 @@ def price(node: fx.Node) -> float:
     return 1 + (read + written) / _ELEMENTS + multiplications(node) / _MULTIPLICATIONS
 
 
+def copying(node: fx.Node) -> float:
+    """Return what it costs to read a result and write it elsewhere."""
+    return 2 * elements(node) / _ELEMENTS
+
+
 def multiplications(node: fx.Node) -> int:
     """Return how many a product or a convolution makes. Other operators count none."""
     return elements(node) * _terms(node) if traits.has(node, _MULTIPLYING) else 0

@@ -5,7 +5,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from etbackend._ir import graphs, meta, programs
+from etbackend._ir import graphs, meta, programs, traits
+from etbackend._ir.traits import Trait
 
 INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 SMALL = 1024  # Bytes of a constant that is too small to count as a weight.
@@ -27,6 +28,18 @@ def nodes(program: ExportedProgram) -> set[fx.Node]:
             computes = graphs.is_operator(node) or graphs.is_getitem(node)
             is_prelude = computes and all(arg in found for arg in node.all_input_nodes)
         if is_prelude:
+            found.add(node)
+    return found
+
+
+def before_products(program: ExportedProgram) -> set[fx.Node]:
+    """Return the nodes that depend on no product, convolution or delegate, such as any mask."""
+    found: set[fx.Node] = set()
+    for node in graphs.host_nodes(program.graph_module):
+        is_heavy = traits.has(node, Trait.PRODUCT | Trait.CONVOLUTION)
+        if not (is_heavy or graphs.is_delegate_call(node)) and found.issuperset(
+            node.all_input_nodes
+        ):
             found.add(node)
     return found
 

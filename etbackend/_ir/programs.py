@@ -238,6 +238,20 @@ def drop_unread_tensors(program: ExportedProgram) -> None:
         graphs.drop_unread_buffers(body)
 
 
+def persist_delegated_buffers(program: ExportedProgram) -> None:
+    """Move the tagged buffers into the state dict, where compilers such as XNNPACK's put theirs."""
+    specs = inputs(program)
+    tagged = {spec.target for node, spec in specs.items() if meta.TAG in node.meta}
+    for spec in specs.values():
+        if spec.kind == InputKind.BUFFER and not spec.persistent and spec.target in tagged:
+            spec.persistent = True
+            program.state_dict[str(spec.target)] = program.constants[str(spec.target)]
+    # `to_backend` shares this table with the program that it was given.
+    _compat.set_constants(
+        program, {k: v for k, v in program.constants.items() if k not in program.state_dict}
+    )
+
+
 def restore_invariants(program: ExportedProgram) -> None:
     """Make the signature and the generated code agree with graphs that were edited."""
     _lift_attributes(program)

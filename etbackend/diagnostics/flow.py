@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from etbackend._ir import graphs, meta, programs
 from etbackend.backend.views import describe
 from etbackend.diagnostics.reasons import Why, why_on_host
-from etbackend.partitioning.grouping import group
+from etbackend._ir.grouping import group
 
 
 @dataclass(eq=False)

@@ -94,6 +94,8 @@ class Attempt:
         work.disposable.update(part for rewrite in self.rewrites for part in rewrite.parts)
         for node, refusal in self._job.refusals.items():
             (work.disposable if meta.is_rewritable(refusal) else work.fixed).add(self._copies[node])
+        if self._target.rewriting.is_weighed and self.rewrites:
+            work.disposable.update(filter(work.converts, self._copies.values()))
         work.cancel()
 
     def _unfused(self, outline: Outline) -> Vetoes:

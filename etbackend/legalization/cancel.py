@@ -38,6 +38,9 @@ class Canceller(Worklist):
             self.suffix = new.suffix
             self.disposable = set(filter(new.converts, graphs.operators(program.graph_module)))
 
+    def converts(self, node: fx.Node) -> bool:
+        return any(form.converts(node) for form in self._forms)
+
     def cancel(self) -> None:
         """Apply the steps of rank, width, integers and the new form, until none applies.
 

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, prelude, traits
 from etbackend._ir.meta import is_rewritable
-from etbackend.legalization import idiom_matching, ranges
+from etbackend.legalization import idiom_matching, ranges, weighing
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget
 from etbackend.legalization.calls import Call, Fact, Role
@@ -18,6 +18,8 @@ from etbackend.legalization.searches import Searches
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms, integer_idioms
 from etbackend.target import integer_rules
+
+_SLOWER = "a rewrite would take longer than the host's own kernel"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,17 @@ class Job:
         self, facts: Mapping[fx.Node, Fact], given_up: Mapping[fx.Node, str]
     ) -> tuple[dict[fx.Node, Choice], dict[fx.Node, str]]:
         """Return the rewrites, in the order of the graph, and what blocked the others."""
+        spent = dict(self.budget.spent)
+        chosen, blocked = self._possible(facts, given_up)
+        if self.target.rewriting.is_weighed:
+            if slow := weighing.unprofitable(self.program, self.target, self.refusals, chosen):
+                self.budget.spent = spent
+                return self.choose(facts, {**given_up, **dict.fromkeys(slow, _SLOWER)})
+        return chosen, blocked
+
+    def _possible(
+        self, facts: Mapping[fx.Node, Fact], given_up: Mapping[fx.Node, str]
+    ) -> tuple[dict[fx.Node, Choice], dict[fx.Node, str]]:
         chosen: dict[fx.Node, Choice] = {}
         blocked = self._quantized | dict(given_up)
         staying: set[fx.Node] = set()

@@ -8,8 +8,8 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import fakes
-from etbackend._ir import graphs, meta
-from etbackend.legalization import ranges, simplifying
+from etbackend._ir import graphs, meta, programs
+from etbackend.legalization import ranges, simplifying, weighing
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.attempt import Attempt, Vetoes
 from etbackend.legalization.budget import Budget, facts_of, untied
@@ -21,6 +21,7 @@ from etbackend.target import Target
 
 Result = TypeVar("Result")
 _FOLD = "fold"  # The step that replaces a weight by what is computed from it.
+_WORTH_AN_EDIT = 0.999  # The most that a weighed method may cost, of what it did.
 
 
 def until_accepted(attempt: Callable[[Any], tuple[Result, Mapping[Any, Any]]]) -> Result:
@@ -45,6 +46,23 @@ def fit(
         folds_weights: Whether a rewrite may replace a weight by what is computed from it.
         wraps: Whether to give the operators their exact forms, which must follow quantization.
     """
+    weighed = {n: each for n, each in enumerate(targets) if each and each.rewriting.is_weighed}
+    before = {n: weighing.total_cost(methods[n], target) for n, target in weighed.items()}
+    copies = [programs.copy_program(m) if n in weighed else m for n, m in enumerate(methods)]
+    results = _fit(copies, targets, folds_weights, wraps)
+    ratios = [weighing.total_cost(results[n], weighed[n]) / (before[n] or 1) for n in weighed]
+    if ratios and (max(ratios) > 1 or min(ratios) > _WORTH_AN_EDIT):
+        # All or none, since the methods may share the weights that were replaced.
+        return [methods[n] if n in weighed else result for n, result in enumerate(results)]
+    return results
+
+
+def _fit(
+    methods: Sequence[ExportedProgram],
+    targets: Sequence[Target | None],
+    folds_weights: bool,
+    wraps: bool,
+) -> list[ExportedProgram]:
     budget, jobs = Budget(methods), {}
     for number, (program, target) in enumerate(zip(methods, targets, strict=True)):
         if target:

@@ -51,6 +51,8 @@ class Regrets:
     def find(self) -> Reasons:
         """Return the rewrites to give up, each with the reason. The plainest faults come first."""
         refused = parts_left_on_the_host(self._rewrites, self._plan.refusals)
+        if self._target.rewriting.is_weighed:  # `weighing` has seen to the rest.
+            return refused
         return refused or self._losses_at_edges() or self._light_delegates()
 
     def _losses_at_edges(self) -> Reasons:

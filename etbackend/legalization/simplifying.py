@@ -1,6 +1,6 @@
 """The rewrites that cannot hurt, whoever runs the result. They come before the search."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from etbackend._ir import (
 from etbackend._ir.constants import Constant
 from etbackend._ir.meta import Refusals, is_rewritable
 from etbackend._ir.traits import Trait
-from etbackend.legalization import idiom_matching
+from etbackend.legalization import attention, idiom_matching, sharing
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget, Weight, facts_of
 from etbackend.legalization.calls import Call
@@ -38,10 +38,16 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
     """Edit the searches' program in place. Only the weights in `own` may be replaced."""
     program, target = searches.program, searches.target
     refusals = target.refusals(program)
-    records = _drop_idle(program, refusals)
+    records = _drop_idle(program, lambda node: is_rewritable(refusals.get(node)))
     if target.rewriting.is_enabled:
         records += _fold_tables(program, refusals, budget)
     editing.sweep(program.graph_module)
+    if target.rewriting.is_weighed:
+        records += attention.use_plain_softmax(program, refusals)
+        records += attention.keep_heads_in_the_batch(program, refusals)
+        if records:
+            _drop_idle(program, lambda node: True)
+            sharing.share_equal_calls(program)
     records += _absorb_into_layers(refusals, searches, budget, own)
     if records:
         work = Canceller(program, target, budget.store)
@@ -65,11 +71,11 @@ def log(program: ExportedProgram, target: Target, records: list[meta.Rewrite]) -
     meta.set_rewrites(program.graph_module, logs | {target.name: logs.get(target.name, []) + new})
 
 
-def _drop_idle(program: ExportedProgram, refusals: Refusals) -> list[meta.Rewrite]:
-    """Remove the refused copies that do nothing."""
+def _drop_idle(program: ExportedProgram, may_go: Callable[[fx.Node], bool]) -> list[meta.Rewrite]:
+    """Remove copies that do nothing."""
     editor, records = editing.Editor(program.graph_module), []
     for node in graphs.operators(program.graph_module):
-        is_in_the_way = is_rewritable(refusals.get(node)) and traits.is_idle(node)
+        is_in_the_way = may_go(node) and traits.is_idle(node)
         if is_in_the_way and editing.can_bypass(node, node.all_input_nodes[0]):
             records.append(graphs.rewrite_of(node, "removed, since it changes nothing"))
             editor.swap(node, node.all_input_nodes[0])

@@ -13,22 +13,29 @@ from etbackend import _compat, _memory, _progress
 from etbackend._compat import exir
 from etbackend._ir import feedback, meta, programs
 from etbackend.compiling import Compiler, Refused
+from etbackend.errors import summary, warn
 from etbackend.partitioning.adapter import compile_with
 from etbackend.partitioning.logged import logged_reasons
+from etbackend.partitioning.partitioner import backend_of
 from etbackend.partitioning.plan import untagged
 from etbackend.passes import stages
 from etbackend.passes.runner import Method, run
+from etbackend.probing.target import ProbedTarget
 from etbackend.target import edits_graphs
 
 
 def delegate(
-    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler
+    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler, legalize: bool
 ) -> EdgeProgramManager:
-    """Apply each method's partitioners in turn. The methods end with the manager's programs."""
+    """Apply each method's partitioners in turn. The methods end with the manager's programs.
+
+    Args:
+        legalize: Whether to legalize for the partitioners that are not ours.
+    """
     while any(method.partitioners for method in methods):
         worked_on = [method.program.graph for method in methods]
         try:
-            manager = _until_accepted(manager, methods, compiler)
+            manager = (_probing if legalize else _until_accepted)(manager, methods, compiler)
         finally:
             compiler.finish()
         for method in methods:
@@ -36,6 +43,39 @@ def delegate(
             method.partitioners = method.partitioners[1:]
         _memory.release_after(worked_on)
     return manager
+
+
+def _probing(
+    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler
+) -> EdgeProgramManager:
+    """A partitioner may tag what its compiler then fails at, which must not cost the lowering."""
+    if not any(map(_is_foreign, methods)):
+        return _until_accepted(manager, methods, compiler)
+    for compiles in (False, True):
+        probed = [replace(m, probed=_probed(m, compiles)) if _is_foreign(m) else m for m in methods]
+        try:
+            return _until_accepted(manager, probed, compiler)
+        except Exception as error:
+            failure = summary(error)
+            import os
+
+            if os.environ.get("DBG"):
+                import traceback
+
+                traceback.print_exc()
+    manager = _until_accepted(manager, methods, compiler)
+    warn(f"The model is lowered without legalize, since it failed with it ({failure}).")
+    return manager
+
+
+def _is_foreign(method: Method) -> bool:
+    return bool(method.partitioners) and method.next_target is None
+
+
+def _probed(method: Method, compiles: bool = False) -> ProbedTarget:
+    partitioner = method.partitioners[0]
+    whole = method.preserved_ops.intersection(partitioner.ops_to_not_decompose(method.program)[0])
+    return ProbedTarget(partitioner, whole, compiles)
 
 
 def _until_accepted(
@@ -52,7 +92,7 @@ def _until_accepted(
 
 def _to_edit(method: Method) -> Method:
     """Each attempt legalizes a copy, so that an operator that ends on the host is as it was."""
-    if any(map(edits_graphs, method.targets[:1])):
+    if edits_graphs(method.next_target):
         return replace(method, program=programs.copy_program(method.program))
     return method
 
@@ -77,11 +117,13 @@ def _tag_only(
     """Leave the finishing to `lower`: a later partitioner may take what this one kept whole."""
     partitioner = method.partitioners[0]
     with logged_reasons() as reasons:
-        result = partitioner(program)
+        result = exir.to_edge_transform_and_lower(partitioner, program)
     for node, reason in reasons.items():
         is_said = any(refusal.reason.endswith(reason) for refusal in meta.refusals(node))
         if node.meta.get(meta.TAG) not in result.partition_tags and not is_said:
             meta.add_refusal(node, untagged(node, type(partitioner).__name__, reason))
+    if not backend_of(partitioner):
+        programs.persist_delegated_buffers(result.tagged_exported_program)
     exir.cancel_callback(result.tagged_exported_program)
     compile_with(result.tagged_exported_program, compiler)
     # ExecuTorch 1.5 would generate the whole graph's code again for each partition.

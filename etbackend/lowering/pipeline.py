@@ -16,7 +16,7 @@ from etbackend.compiling import Compiler
 from etbackend.errors import EtBackendError
 from etbackend.lowering import capture, delegating, records, runtime_state, tracing
 from etbackend.lowering.manager import LoweredProgram
-from etbackend.partitioning.partitioner import backend_of, state_keeper_of
+from etbackend.partitioning.partitioner import backend_of, state_keeper_of, with_legalize
 from etbackend.passes import stages
 from etbackend.passes.author_passes import author_passes
 from etbackend.passes.runner import Method, run
@@ -35,6 +35,7 @@ def lower(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[..., Any]] | Mapping[str, Sequence[Callable[..., Any]]] = (),
+    legalize: bool | None = None,
     fold_constants: bool = True,
     cache: StrPath | None = None,
     jobs: int = 1,
@@ -53,6 +54,8 @@ def lower(
         kwargs: Example keyword inputs.
         dynamic_shapes: As for `torch.export.export`.
         passes: ExecuTorch passes to run on the edge program, before partitioning.
+        legalize: Rewrite the operators that a partitioner refuses into ones that it takes. This
+            works for any partitioner. By default, it is done for those that ask for it.
         fold_constants: Compute ahead of time what depends on the weights alone.
         cache: A folder in which to keep what each `Backend` compiles, and to look for it first.
             Each needs a `cache_key`.
@@ -65,7 +68,7 @@ def lower(
         _progress.report("exporting")
         models, pick = capture.by_method(model, args)
         constants = records.checked_constants(constant_methods, models)
-        chains = {name: _partitioners(pick(partitioner, name)) for name in models}
+        chains = {name: _partitioners(pick(partitioner, name), legalize) for name in models}
         for each in itertools.chain(*chains.values()):
             if backend := backend_of(each):
                 compiler.check(backend)
@@ -88,7 +91,7 @@ def lower(
         edge = {method.name: method.program for method in methods}
         manager = EdgeProgramManager(edge, constants, exir.unchecked())
         exir.set_etrecord(manager, record)
-        manager = delegating.delegate(manager, methods, compiler)
+        manager = delegating.delegate(manager, methods, compiler, bool(legalize))
         validate(manager)
         keepers = filter(None, map(state_keeper_of, itertools.chain(*chains.values())))
         sharing = [runtime_state.hand_over(list(keepers))]
@@ -97,7 +100,9 @@ def lower(
         return LoweredProgram.of(manager, assumed)
 
 
-def _partitioners(given: Any) -> list[Partitioner]:
+def _partitioners(given: Any, legalize: bool | None) -> list[Partitioner]:
+    if not isinstance(legalize, bool | None):
+        raise EtBackendError(f"legalize must be True, False or None, not {legalize!r}.")
     if given is None:
         return []
     chain = list(given) if isinstance(given, list | tuple) else [given]
@@ -106,4 +111,4 @@ def _partitioners(given: Any) -> list[Partitioner]:
             raise EtBackendError(
                 f"{item!r} is not a partitioner. Pass one such as AutoTagPartitioner(MyBackend())."
             )
-    return chain
+    return chain if legalize is None else [with_legalize(each, legalize) for each in chain]

@@ -1,7 +1,9 @@
 """`AutoTagPartitioner`: support, grouping, ownership and validation behind ExecuTorch's API."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
@@ -79,24 +81,21 @@ class AutoTagPartitioner(Partitioner):
         if legalize is None:  # A backend may have a method of its own by this name.
             legalize = getattr(self.backend, "legalize", False) is True or bool(given)
         own = (*given, *authors.rules_of(self), *authors.rules_of(self.backend))
-        if legalize:
-            preserved = preserved.union(*(rule.operators for rule in own))
-        whole = frozenset(op for op in preserved - excluded if can_stay_whole(overload(op)))
         label = f"({self.backend_id})" if type(self) is AutoTagPartitioner else ""
         name = type(self).__name__ + label
         if lossy_rules is None:
             lossy_rules = self.backend.lossy_rules if self.backend else ()
         patterns = rules(self.backend).patterns if self.backend else []
         rewriting = Rewriting(
-            is_enabled=bool(legalize),
             rules=own,
             lossy=named_lossy_rules(lossy_rules),
-            whole=whole,
             fused=frozenset(op for rule in patterns for op in rule.steps[1]),
             keeps_transposes=self.backend is None,
         )
         forms = forms_of(self.backend)
         self._policy = Policy(name, self.backend, named, excluded, rewriting, forms)
+        self._preserved = preserved
+        self._set_legalize(bool(legalize))
         self.compile_specs = _compile_specs(compile_specs)
         if not isinstance(min_nodes, int) or min_nodes < 1:
             raise EtBackendError(f"min_nodes must be a whole number from 1 up, not {min_nodes!r}.")
@@ -110,6 +109,15 @@ class AutoTagPartitioner(Partitioner):
         default = bool(self.backend and self.backend.owns_state)
         self.own_state = default if own_state is None else own_state
         self._leaves_state = own_state is False
+
+    def _set_legalize(self, is_on: bool) -> None:
+        rewriting, preserved = self._policy.rewriting, self._preserved
+        if is_on:
+            preserved = preserved.union(*(rule.operators for rule in rewriting.rules))
+        wanted = preserved - self._policy.exclude
+        whole = frozenset(op for op in wanted if can_stay_whole(overload(op)))
+        rewriting = replace(rewriting, is_enabled=is_on, whole=whole)
+        self._policy = replace(self._policy, rewriting=rewriting)
 
     def as_target(self) -> Target:
         """Return what etbackend asks when it edits a graph for this partitioner."""
@@ -223,6 +231,17 @@ def _compile_specs(given: Mapping[str, bytes] | Iterable[CompileSpec]) -> tuple[
                 "with bytes for values."
             )
     return specs
+
+
+def with_legalize(partitioner: Any, is_on: bool) -> Partitioner:
+    """Return one of ours, or a wrapper of one, with `legalize` set. Any other is returned as is."""
+    if isinstance(partitioner, AutoTagPartitioner):
+        partitioner = copy.copy(partitioner)
+        partitioner._set_legalize(is_on)
+    elif isinstance(inner := getattr(partitioner, "inner", None), AutoTagPartitioner):
+        partitioner = copy.copy(partitioner)
+        partitioner.inner = with_legalize(inner, is_on)
+    return partitioner
 
 
 def backend_of(partitioner: object) -> Backend | None:

@@ -1,9 +1,11 @@
 """The passes that decompose operators, each as late as a partitioner may want it whole."""
 
+import contextlib
 import contextvars
 from collections.abc import Iterable
 
 from executorch.exir import to_edge
+from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _progress
@@ -51,14 +53,17 @@ def _to_edge(program: ExportedProgram, whole: Iterable[OpOverload]) -> ExportedP
 
 def decompose_refused(method: Method) -> None:
     """Decompose the whole operators that no partitioner takes, so that one can take the parts."""
-    wishes = [each.ops_to_not_decompose(method.program) for each in method.partitioners]
-    refused = []
-    for node in graphs.operators(method.program.graph_module):
-        if (op := exir.unwrap(node.target)) in method.preserved_ops:
-            tests = [is_taken for ops, is_taken in wishes if op in ops]
-            if tests and not any(is_taken is None or is_taken(node) for is_taken in tests):
-                refused.append(node)
-    decomposition.decompose(refused)
+    module = method.program.graph_module
+    whole = [n for n in graphs.operators(module) if exir.unwrap(n.target) in method.preserved_ops]
+    asked, taken = set[fx.Node](), set[fx.Node]()
+    for partitioner, target in zip(method.partitioners, method.targets, strict=True):
+        # ExecuTorch asks before `to_edge`, so the test of another partitioner expects ATen.
+        with contextlib.nullcontext() if target else exir.as_aten(module):
+            ops, is_taken = partitioner.ops_to_not_decompose(method.program)
+            wanted = [node for node in whole if exir.unwrap(node.target) in ops]
+            asked.update(wanted)
+            taken.update(n for n in wanted if n in taken or is_taken is None or is_taken(n))
+    decomposition.decompose(node for node in whole if node in asked and node not in taken)
 
 
 def decompose_left_on_host(method: Method) -> None:

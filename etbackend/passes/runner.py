@@ -34,6 +34,12 @@ class Method:
     is_to_be_quantized: bool = False
     aten: ExportedProgram | None = None
     """What `to_edge` was given."""
+    probed: Target | None = None
+    """Stands for the next partitioner, if that is no target and is to be legalized for."""
+
+    @property
+    def next_target(self) -> Target | None:
+        return self.probed or next(iter(self.targets), None)
 
     @property
     def targets(self) -> list[Target | None]:

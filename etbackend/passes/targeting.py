@@ -19,7 +19,7 @@ def remove_tags(program: ExportedProgram) -> None:
 
 def fit_to_target(methods: Sequence[Method]) -> None:
     """Give each method's next partitioner the operators and the forms that it asks for."""
-    found = [next(iter(method.targets), None) for method in methods]
+    found = [method.next_target for method in methods]
     targets = [target if edits_graphs(target) else None for target in found]
     if any(targets):
         folds_weights = all(method.fold_constants for method in methods)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from etbackend.partitioning.grouping import group
+from etbackend._ir.grouping import group
 
 pytestmark = pytest.mark.unit
 

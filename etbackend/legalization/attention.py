@@ -1,0 +1,204 @@
+"""Takes the host's work out of attention, by doing on the mask what `to_edge` does on the scores.
+
+A mask is much smaller than the scores, all layers share it, and the host has it before the first
+delegate runs. A product is taken to be finite, so a result differs from PyTorch's only where every
+score of a row overflows.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
+from torch.export import ExportedProgram
+
+from etbackend._compat import exir, fakes
+from etbackend._ir import binding, constants, editing, graphs, meta, prelude, traits
+from etbackend._ir.constants import Constant
+from etbackend._ir.traits import Trait
+from etbackend.legalization import idiom_matching
+from etbackend.legalization.writing import Sizes
+from etbackend.rewrites import idioms
+from etbackend.rewrites.rule import WIDE, Declined
+
+_aten = exir.edge_ops.aten
+_MULTIPLYING = Trait.PRODUCT | Trait.CONVOLUTION
+
+
+def use_plain_softmax(program: ExportedProgram, refusals: meta.Refusals) -> list[meta.Rewrite]:
+    """Remove the search for wholly masked rows from each `_safe_softmax` with a refused part."""
+    known, early, records = constants.stored_in(program), prelude.before_products(program), []
+    for node in graphs.host_nodes(program.graph_module):
+        if found := constants.of_node(node, known):
+            known[node] = found
+    bound = _bounds(known)
+    for node in graphs.operators(program.graph_module):
+        match = next(idiom_matching.matches(node, [idioms.safe_softmax]), None)
+        if not match or not any(meta.is_rewritable(refusals.get(each)) for each in match.nodes):
+            continue
+        scores, softmax = match.arguments["x"], node.all_input_nodes[-1]
+        val = scores.meta["val"]
+        is_last = match.arguments["dim"] in (-1, val.dim() - 1)
+        if not is_last or val.dtype not in WIDE or bound(match.arguments.get("zeros", 0)):
+            continue
+        largest = torch.finfo(val.dtype).max
+        mask = _mask_of(scores, lambda arg: bound(arg) < largest / 2)  # noqa: B023
+        if bound(scores) <= largest or (mask in known and not _has_a_dead_row(known[mask])):
+            node.replace_all_uses_with(softmax)
+        elif mask in early and set(match.nodes).issuperset({*scores.users, *softmax.users}):
+            _zero_dead_rows(node, scores, mask)
+            node.replace_all_uses_with(softmax)
+        else:
+            continue
+        records.append(graphs.rewrite_of(node, "replaced by a plain softmax"))
+    editing.sweep(program.graph_module)
+    return records
+
+
+def _bounds(known: Mapping[fx.Node, Constant]) -> Callable[[Any], float]:
+    """Return what gives the largest size of an argument's elements, where a product's is 1."""
+
+    @functools.cache
+    def bound(arg: Any) -> float:
+        if not isinstance(arg, fx.Node):
+            return abs(arg) if isinstance(arg, int | float) else math.inf
+        if not isinstance(val := arg.meta.get("val"), Tensor):
+            return math.inf
+        if arg in known and known[arg].node:
+            tensor = known[arg].evaluate({}).double()
+            return float(tensor.abs().nan_to_num(math.inf, math.inf).max()) if val.numel() else 0
+        if val.dtype == torch.bool or traits.has(arg, _MULTIPLYING):
+            return 1
+        family = graphs.family(arg)
+        if traits.has(arg, Trait.MOVEMENT | Trait.COPY | Trait.LOOKUP) or family == "scalar_tensor":
+            return bound(arg.args[0])
+        if family in ("where", "full", "full_like"):
+            return max(map(bound, arg.args[1:]))
+        if family in ("add", "sub"):
+            return bound(arg.args[0]) + bound(arg.args[1]) * bound(binding.arguments(arg)["alpha"])
+        return bound(arg.args[0]) * bound(arg.args[1]) if family == "mul" else math.inf
+
+    return bound
+
+
+def _mask_of(scores: fx.Node, is_finite: Callable[[fx.Node], bool]) -> fx.Node | None:
+    """Return what was added to finite numbers to make the scores."""
+    if scores.target is not _aten.add.Tensor or scores.kwargs or len(scores.all_input_nodes) != 2:
+        return None
+    finite, mask = scores.all_input_nodes
+    val, wanted = mask.meta["val"], scores.meta["val"]
+    fits = (
+        val.dtype == wanted.dtype
+        and val.dim()
+        and str(finite.meta["val"].shape) == str(wanted.shape)
+    )
+    return mask if fits and is_finite(finite) else None
+
+
+def _has_a_dead_row(mask: Constant) -> bool:
+    return bool(mask.evaluate({}).isneginf().all(-1).any())
+
+
+def _zero_dead_rows(weights: fx.Node, scores: fx.Node, mask: fx.Node) -> None:
+    """Unmask each wholly masked row, and multiply what comes of it by zero."""
+
+    def add(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        graphs.inherit_place(node := graphs.add_call(before, op, *args, **kwargs), weights)
+        return node
+
+    dtype = mask.meta["val"].dtype
+    zero, one = (add(scores, torch.ops.aten.scalar_tensor.default, x, dtype=dtype) for x in (0, 1))
+    top = add(scores, _aten.amax.default, mask, [-1], True)
+    is_dead = add(scores, _aten.eq.Scalar, top, -math.inf)
+    scores.replace_input_with(mask, add(scores, _aten.where.self, is_dead, zero, mask))
+    kept = add(scores, _aten.where.self, is_dead, zero, one)
+    result = _weighted_values(weights) or weights
+    graphs.inherit_place(graphs.pass_through(result, _aten.mul.Tensor, kept), weights)
+
+
+def _weighted_values(weights: fx.Node) -> fx.Node | None:
+    """Return the product of the weights and the values, if it has the rows of the weights."""
+    rows, node = weights.meta["val"].shape[:-1], weights
+    for op in (graphs.VIEW, _aten.bmm.default, graphs.VIEW):
+        while (
+            (reader := graphs.only_reader(node))
+            and traits.is_idle(reader)
+            and reader.target is not op
+        ):
+            node = reader
+        if not reader or reader.target is not op or node in reader.args[1:]:
+            return None
+        node = reader
+        if str(node.meta["val"].shape[-2:-1]) != str(rows[-1:]):
+            return None
+    return node if str(node.meta["val"].shape[:-1]) == str(rows) else None
+
+
+def keep_heads_in_the_batch(
+    program: ExportedProgram, refusals: meta.Refusals
+) -> list[meta.Rewrite]:
+    """Take the softmax in the shape that `bmm` gives, where the views around it are refused.
+
+    Scores have two dynamic sizes, and a view without them as numbers can leave only one open.
+    """
+    records = []
+    for first in graphs.operators(program.graph_module):
+        if first.target is not graphs.VIEW or not meta.is_rewritable(refusals.get(first)):
+            continue
+        if not (chain := _up_to_the_view_back(first)):
+            continue
+        *steps, last = chain
+        source = first.all_input_nodes[0]
+        operands = {arg for step in steps for arg in step.all_input_nodes} - {first, *steps}
+        try:
+            flat = {arg: _flattened(arg, first, steps) for arg in sorted(operands)}
+        except Declined:
+            continue
+        for step in steps:
+            for old, new in (flat | {first: source}).items():
+                step.replace_input_with(old, new)
+            if step.target is _aten._softmax.default:
+                step.update_arg(1, -1)
+            graphs.retrace(step)
+        last.replace_all_uses_with(last.all_input_nodes[0])
+        records += [graphs.rewrite_of(each, "merged with its neighbours") for each in (first, last)]
+    editing.sweep(program.graph_module)
+    return records
+
+
+def _up_to_the_view_back(first: fx.Node) -> list[fx.Node]:
+    """Return the row-wise operators after a view that splits the batch, and the view that undoes it."""
+    before, shape = first.all_input_nodes[0].meta["val"].shape, first.meta["val"].shape
+    dynamic = [size for size in shape if isinstance(fakes.simplified(size), SymInt)]
+    if len(before) != 3 or str(before[1:]) != str(shape[-2:]) or len(dynamic) < 2:
+        return []
+    chain = [first]
+    while node := graphs.only_reader(chain[-1]):
+        chain.append(node)
+        if node.target is graphs.VIEW:
+            return chain[1:] if str(node.meta["val"].shape) == str(before) else []
+        is_softmax = node.target is _aten._softmax.default and node.args[1] in (-1, len(shape) - 1)
+        is_pointwise = traits.has(node, Trait.POINTWISE) and not node.kwargs
+        if not (is_softmax or is_pointwise) or str(node.meta["val"].shape) != str(shape):
+            break
+    return []
+
+
+def _flattened(operand: fx.Node, view: fx.Node, readers: list[fx.Node]) -> fx.Node:
+    """Return an operand that broadcasts to what `view` reads as it did to what `view` gives."""
+    val, before = operand.meta["val"], min(set(operand.users).intersection(readers))
+    if not isinstance(val, Tensor) or val.dim() <= 2:
+        return operand
+    sizes = Sizes(view.graph)
+
+    def written(shape: Any) -> list[Any]:
+        return [n if isinstance(n, int) else sizes.node(n.node.expr, before) for n in shape]
+
+    batch = 1
+    if any(str(size) != "1" for size in val.shape[:-2]):
+        batch = view.all_input_nodes[0].meta["val"].shape[0]
+        full = [*written(view.meta["val"].shape[:-2]), -1, -1]
+        operand = graphs.add_call(before, _aten.expand_copy.default, operand, full)
+    return graphs.add_call(before, graphs.VIEW, operand, written([batch, *val.shape[-2:]]))

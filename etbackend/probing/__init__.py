@@ -1,0 +1,1 @@
+"""Makes a target of anybody's partitioner, by seeing what it tags."""
