@@ -90,12 +90,22 @@ def is_deterministic(op: OpOverload) -> bool:
     return op.namespace in ("aten", "dim_order_ops") and not is_random
 
 
-def of_node(node: fx.Node, known: Mapping[fx.Node, Constant]) -> Constant | None:
-    """Return what a node computes from `known` ones, if a stored tensor could take its place."""
+def of_node(
+    node: fx.Node, known: Mapping[fx.Node, Constant], any_layout: bool = False
+) -> Constant | None:
+    """Return what a node computes from `known` ones, if a stored tensor could take its place.
+
+    Args:
+        any_layout: Whether it may be a step on the way to one, and so need not be contiguous.
+    """
     family = graphs.family(node)
     is_known = all(arg in known for arg in node.all_input_nodes)
     is_filled = family == "full_like" and len(node.all_input_nodes) == 1  # It reads only a shape.
     if node.op != "call_function" or not (is_known or is_filled) or not _can_be_stored(node):
+        return None
+    if not (any_layout or is_contiguous(node)):
+        return None
+    if "as_strided" in family and not is_contiguous(node.all_input_nodes[0]):
         return None
     val = node.meta["val"]
     if "empty" in family:  # So that the file's bytes do not vary.
@@ -117,8 +127,14 @@ def _can_be_stored(node: fx.Node) -> bool:
         return False
     if not is_deterministic(exir.unwrap(node.target)):
         return quantization.is_quantize(node)  # A dequantize would undo the quantization.
-    # Stored tensors are contiguous, so a change of memory format has to stay in the graph.
-    return all(isinstance(x.numel(), int) and x.is_contiguous() for x in graphs.result_vals(node))
+    return all(isinstance(x.numel(), int) for x in graphs.result_vals(node))
+
+
+def is_contiguous(node: fx.Node) -> bool:
+    """Stored tensors are, so a change of memory format has to stay in the graph."""
+    return quantization.is_quantize(node) or all(
+        x.is_contiguous() for x in graphs.result_vals(node)
+    )
 
 
 class Store:

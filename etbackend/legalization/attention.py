@@ -33,7 +33,7 @@ def use_plain_softmax(program: ExportedProgram, refusals: meta.Refusals) -> list
     for node in graphs.host_nodes(program.graph_module):
         if found := constants.of_node(node, known):
             known[node] = found
-    bound = _bounds(known)
+    bound, values = _bounds(known), dict[str, Any]()
     for node in graphs.operators(program.graph_module):
         match = next(idiom_matching.matches(node, [idioms.safe_softmax]), None)
         if not match or not any(meta.is_rewritable(refusals.get(each)) for each in match.nodes):
@@ -45,7 +45,12 @@ def use_plain_softmax(program: ExportedProgram, refusals: meta.Refusals) -> list
             continue
         largest = torch.finfo(val.dtype).max
         mask = _mask_of(scores, lambda arg: bound(arg) < largest / 2)  # noqa: B023
-        if bound(scores) <= largest or (mask in known and not _has_a_dead_row(known[mask])):
+        if mask in known and not known[mask].evaluate(values).any():
+            scores.replace_all_uses_with(scores.all_input_nodes[0])
+            node.replace_all_uses_with(softmax)
+        elif bound(scores) <= largest or (
+            mask in known and not _has_a_dead_row(known[mask].evaluate(values))
+        ):
             node.replace_all_uses_with(softmax)
         elif mask in early and set(match.nodes).issuperset({*scores.users, *softmax.users}):
             _zero_dead_rows(node, scores, mask)
@@ -97,8 +102,8 @@ def _mask_of(scores: fx.Node, is_finite: Callable[[fx.Node], bool]) -> fx.Node |
     return mask if fits and is_finite(finite) else None
 
 
-def _has_a_dead_row(mask: Constant) -> bool:
-    return bool(mask.evaluate({}).isneginf().all(-1).any())
+def _has_a_dead_row(mask: Tensor) -> bool:
+    return bool(mask.isneginf().all(-1).any())
 
 
 def _zero_dead_rows(weights: fx.Node, scores: fx.Node, mask: fx.Node) -> None:

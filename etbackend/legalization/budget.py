@@ -7,7 +7,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import meta, prelude, programs, tensors
+from etbackend._ir import graphs, meta, prelude, programs, tensors
 from etbackend._ir.constants import Constant, Store
 from etbackend.legalization import idiom_matching
 from etbackend.legalization.calls import Fact, Role
@@ -37,6 +37,12 @@ class Budget:
         if fits:
             self.spent |= sizes
         return fits
+
+    def held_outside(self, method: ExportedProgram) -> set[Weight]:
+        """Return the weights that a delegate or another method has."""
+        entries = programs.with_delegated(*self._methods)
+        own = set(graphs.host_nodes(method.graph_module))
+        return {tensors.identity(entry.tensor) for entry in entries if entry.node not in own}
 
     def replaceable(self, by_one_reader: bool = False) -> set[Weight]:
         """Return the weights whose readers are all alike, and so will want the same of them."""

@@ -1,5 +1,6 @@
 """Decides which nodes of a program to rewrite, and how. It changes nothing."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,9 +18,10 @@ from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.searches import Searches
 from etbackend.legalization.tracing import GROWS
 from etbackend.rewrites import idioms, integer_idioms
+from etbackend.rewrites.tools import DYNAMIC
 from etbackend.target import integer_rules
 
-_SLOWER = "a rewrite would take longer than the host's own kernel"
+_SLOWER = "no rewrite that it takes would be quicker than the host's own kernel"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Job:
         self._prelude = prelude.nodes(program)
         if self._prelude.issuperset(graphs.operators(program.graph_module)):
             self._prelude = set()  # There is no other work for them to come before.
+        is_weighed = target.rewriting.is_weighed
+        self._worth = weighing.worth(program, target, self.refusals) if is_weighed else {}
         self._quantized = searches.beyond_help(self.refusals)
 
     def choose(
@@ -88,16 +92,17 @@ class Job:
             is_free = self._quantized.keys().isdisjoint(match.nodes)
             if all(map(is_rewritable, refused)) and is_free:
                 call = Call.of(node, facts, match.arguments)
-                if isinstance(answer := self._solve(call, node, match.idiom), Choice):
+                if isinstance(answer := self._solve(call, match.nodes, match.idiom), Choice):
                     return answer, match.nodes
         if expands := self._needless_expands(node):
             arguments = map_arg(Call.of(node, {}).arguments, lambda arg: expands.get(arg, arg))
             call = replace(Call.of(node, facts, arguments), op=exir.unwrap(node.target))
-            if isinstance(answer := self._solve(call, node), Choice):
+            if isinstance(answer := self._solve(call, [node, *expands]), Choice):
                 return answer, [node, *expands]
         if not is_rewritable(self.refusals.get(node)):
             return None, []
-        return self._solve(replace(Call.of(node, facts), fits_int32=node in self._narrow), node), []
+        call = replace(Call.of(node, facts), fits_int32=node in self._narrow)
+        return self._solve(call, [node]), []
 
     def _idioms(self, node: fx.Node) -> Iterator[idiom_matching.Match]:
         """Yield those that end in `node`, and that would round badly or have a refused part."""
@@ -124,15 +129,18 @@ class Job:
                 found[expand] = expand.all_input_nodes[0]
         return found
 
-    def _solve(self, call: Call, node: fx.Node, idiom: idioms.Idiom | None = None) -> Choice | str:
-        rule = idiom.rule if idiom else None
+    def _solve(
+        self, call: Call, covered: Sequence[fx.Node], idiom: idioms.Idiom | None = None
+    ) -> Choice | str:
+        node, rule = max(covered), idiom.rule if idiom else None
         search = self.searches.at(node)
-        answer = search.solve(call, node, rule)
+        limit = sum(self._worth.get(each, math.inf) for each in set(covered))
+        answer = search.solve(call, node, rule, limit)
         shared = [each for each, fact in call.operands.items() if fact.role is Role.SHARED]
         if isinstance(answer, Blocked) and shared:
             # Named data holds the same bytes once, but a backend may keep them in its blob.
             operands = {**call.operands, **dict.fromkeys(shared, Fact(Role.RESHAPABLE))}
-            answer = search.solve(call := replace(call, operands=operands), node, rule)
+            answer = search.solve(call := replace(call, operands=operands), node, rule, limit)
         if isinstance(answer, Blocked):
-            return str(answer)
+            return _SLOWER if self._worth and DYNAMIC not in answer.reasons else str(answer)
         return Choice(call, answer) if self.budget.afford(answer.constants) else GROWS

@@ -44,31 +44,39 @@ class Search:
         self._price = functools.cache(functools.partial(_price, target, bits))
         self._asker = Asker(target, mode, self._in_integers)
 
-    def solve(self, call: Call, origin: fx.Node, idiom: Rule | None = None) -> Answer:
-        """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's."""
+    def solve(
+        self, call: Call, origin: fx.Node, idiom: Rule | None = None, limit: float = math.inf
+    ) -> Answer:
+        """Solve a call that ends in the node `origin`, by an idiom's rule or by its operator's.
+
+        Args:
+            limit: The cost from which a solution is of no use.
+        """
         self._asker.move_to(origin)
         is_faint = meta.FAINT.is_on(origin)
-        answer = self._roots.get(key := (call.key, call.fits_int32, is_faint, idiom))
+        answer = self._roots.get(key := (call.key, call.fits_int32, is_faint, idiom, limit))
         body = answer.refused_in if isinstance(answer, Blocked) else None
         if body and self._asker.changes_its_mind(body):  # A yes is put to the test by the plan.
             self._answers, self._roots = {}, {}
         if key not in self._roots:
-            found = self._deepening(call, [[idiom]]) if idiom else self._root(call, is_faint)
-            self._roots[key] = found
+            if idiom:
+                self._roots[key] = self._deepening(call, [[idiom]], limit)
+            else:
+                self._roots[key] = self._root(call, is_faint, limit)
         return self._roots[key]
 
-    def _root(self, call: Call, is_faint: bool) -> Answer:
+    def _root(self, call: Call, is_faint: bool, limit: float) -> Answer:
         """Only an operator of the model's may get a lossy rule, so that no loss is magnified."""
         authors, ours, lossy = self._rules(call)
         below_a_step = self._in_integers and not is_faint
         named = self._target.rewriting.lossy
         allowed = [rule for rule in lossy if rule in named or (rule.in_integers and below_a_step)]
-        answer = self._deepening(call, [authors, [*ours, *allowed]])
+        answer = self._deepening(call, [authors, [*ours, *allowed]], limit)
         if isinstance(answer, Blocked):
-            found = self._deepening(call, [[rule for rule in lossy if rule not in allowed]])
+            found = self._deepening(call, [[rule for rule in lossy if rule not in allowed]], limit)
             if isinstance(found, Solution):
-                name, limit = found.rule.name, found.rule.limit
-                reason = f"lossy_rules=[{name!r}] would rewrite it, but {limit}"
+                name, loss = found.rule.name, found.rule.limit
+                reason = f"lossy_rules=[{name!r}] would rewrite it, but {loss}"
                 return Blocked(reasons=(reason,)) | answer
         return answer
 
@@ -105,13 +113,13 @@ class Search:
             return self._in_integers and not rule.adds_an_offset
         return not rule.limit
 
-    def _deepening(self, call: Call, ranks: Sequence[Sequence[Rule]]) -> Answer:
+    def _deepening(self, call: Call, ranks: Sequence[Sequence[Rule]], limit: float) -> Answer:
         """Try short chains first: what they cost then cuts off most of the longer ones."""
         blocked = Blocked()
         for rules in ranks:
             best = None
             for depth in range(1, _DEPTH + 1):
-                answer = self._cheapest(call, rules, depth, best.cost if best else math.inf)
+                answer = self._cheapest(call, rules, depth, best.cost if best else limit)
                 best = answer if isinstance(answer, Solution) else best
             if best:
                 return best

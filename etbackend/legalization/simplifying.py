@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from etbackend import _compat
 from etbackend._ir import (
     constants,
     costs,
@@ -21,7 +22,7 @@ from etbackend._ir import (
 from etbackend._ir.constants import Constant
 from etbackend._ir.meta import Refusals, is_rewritable
 from etbackend._ir.traits import Trait
-from etbackend.legalization import attention, idiom_matching, sharing
+from etbackend.legalization import attention, folding, idiom_matching, sharing
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget, Weight, facts_of
 from etbackend.legalization.calls import Call
@@ -43,6 +44,7 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
         records += _fold_tables(program, refusals, budget)
     editing.sweep(program.graph_module)
     if target.rewriting.is_weighed:
+        records += _fold_weights(program, refusals, budget) if own else []
         records += attention.use_plain_softmax(program, refusals)
         records += attention.keep_heads_in_the_batch(program, refusals)
         if records:
@@ -155,6 +157,20 @@ def _fold_tables(
         table.meta[meta.PRECOMPUTED] = True
         node.replace_all_uses_with(table)
     return [graphs.rewrite_of(node, "computed ahead of time") for node in refusals if node in gone]
+
+
+def _fold_weights(
+    program: ExportedProgram, refusals: Refusals, budget: Budget
+) -> list[meta.Rewrite]:
+    """Fold what the tables have made constant, such as resized position embeddings."""
+    programs.restore_invariants(program)
+    shared, stored = budget.held_outside(program), constants.stored_in(program)
+    private = {node: each for node, each in stored.items() if shared.isdisjoint(each.sources)}
+    kept = folding.leading_into_products(program)
+    known = folding.constant_nodes(program, private, kept, counts_unread=False)
+    records = {n: graphs.rewrite_of(n, "computed ahead of time") for n in known if n in refusals}
+    folding.fold(known, budget.store)
+    return [record for node, record in records.items() if _compat.is_erased(node)]
 
 
 def _constant_nodes(

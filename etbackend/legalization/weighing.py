@@ -7,12 +7,13 @@ from typing import Protocol
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._ir import costs, graphs, grouping, meta, programs
+from etbackend._ir import costs, graphs, grouping, meta, prelude, programs
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.calls import Call
 from etbackend.target import Target
 
 _DELEGATE = 16  # What it costs to call one, where to launch an operator is 1.
+_CUTS_SAVED = 3  # Of an operator's own tensors. Others, such as a residual, cross its cut too.
 
 
 class Choice(Protocol):
@@ -29,6 +30,24 @@ def total_cost(program: ExportedProgram, target: Target) -> float:
     outline, operators = target.plan(program), graphs.operators(program.graph_module)
     work = (target.host_cost(n) if n in outline.refusals else target.cost(n) for n in operators)
     return sum(work) + _cuts(outline.partitions, programs.stored(program))
+
+
+def worth(
+    program: ExportedProgram, target: Target, refusals: meta.Refusals
+) -> dict[fx.Node, float]:
+    """Return the most that could be saved if each operator were free. The search stops there."""
+    found, behind_a_delegate, early = {}, set(), prelude.nodes(program)
+    for node in graphs.host_nodes(program.graph_module):
+        is_behind = not behind_a_delegate.isdisjoint(node.all_input_nodes)
+        is_taken = graphs.is_operator(node) and node not in refusals
+        if is_behind or (is_taken and node not in early):
+            behind_a_delegate.add(node)
+        if is_taken:
+            found[node] = target.cost(node)
+        elif node in refusals:
+            cut = _DELEGATE + sum(map(costs.copying, (node, *node.all_input_nodes)))
+            found[node] = target.host_cost(node) + (_CUTS_SAVED * cut if is_behind else 0)
+    return found
 
 
 def unprofitable(
