@@ -1,6 +1,6 @@
 """`Target`: all that legalization knows of whoever it works for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -61,6 +61,9 @@ class Target(Protocol):
         A target with forms gives the others their units, in the `preferred` one where it can. The
         graph may be a rule's, and no part of a program. `views` knows its constants.
         """
+
+    def foresee(self, graphs_with_views: Iterable[tuple[fx.Graph, Views]]) -> None:
+        """Hear what `judge` may be asked next, for a target that answers faster all at once."""
 
     def plan(self, program: ExportedProgram, is_final: bool = False) -> Outline:
         """Partition a program, and change nothing. One that is not final may yet get its forms."""

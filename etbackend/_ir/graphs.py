@@ -205,6 +205,11 @@ def inherit_place(node: fx.Node, origin: fx.Node) -> None:
     node.meta |= {key: origin.meta[key] for key in meta.PLACE if key in origin.meta}
 
 
+def stand_alone(node: fx.Node) -> None:
+    """Make a node its own source. XNNPACK takes all that comes from a `Linear` for that layer."""
+    node.meta["source_fn_stack"] = [(node.name, exir.unwrap(node.target))]
+
+
 def retrace(node: fx.Node) -> None:
     """Describe the results of `node` anew, after a change to its arguments."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])

@@ -1,6 +1,6 @@
 """Puts operators that are in no graph yet to a backend's own checks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,10 @@ class Asker:
     def move_to(self, origin: fx.Node) -> None:
         """Ask from now on as if the operators stood where this node does."""
         self._origin = {key: origin.meta[key] for key in origin.meta.keys() - meta.RESULT}
+
+    def foresee(self, bodies: Iterable[Body]) -> None:
+        new = (body for body in bodies if body not in self._refusals)
+        self._target.foresee((body.graph, self._placed(body)) for body in new)
 
     def refusals(self, body: Body) -> meta.Refusals:
         if body not in self._refusals:
@@ -60,14 +64,17 @@ class Asker:
         """Whether it can view floats and not this type, which it then seems not to have."""
         return not self.has_views(dtype) and any(map(self.has_views, FLOATS))
 
-    def _ask(self, body: Body) -> meta.Refusals:
-        operators = list(filter(graphs.is_operator, body.graph.nodes))
-        for node in operators:
+    def _placed(self, body: Body) -> Views:
+        """Give its operators their origin, and return what knows its constants."""
+        for node in filter(graphs.is_operator, body.graph.nodes):
             node.meta = {**self._origin, "val": node.meta["val"]}
             if self._in_integers:
                 meta.TO_QUANTIZE.put(node, meta.TO_QUANTIZE.of(node))
         constants = (node for node, fact in body.facts.items() if fact.is_constant)
-        views = Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
+        return Views({node: Stored(node, node.name, node.meta["val"]) for node in constants})
+
+    def _ask(self, body: Body) -> meta.Refusals:
+        operators, views = list(filter(graphs.is_operator, body.graph.nodes)), self._placed(body)
         try:
             verdicts = self._target.judge(body.graph, views)
         except EtBackendError:

@@ -84,6 +84,9 @@ class Attempt:
         for node in self._activations:
             fusing.hoist(copies[node])
         writer.editor.finish()
+        if job.target.rewriting.is_weighed:
+            for part in (part for rewrite in self.rewrites for part in rewrite.parts):
+                graphs.stand_alone(part)
         for node, reason in blocked.items():
             if reason and meta.is_rewritable(job.refusals.get(node)):
                 meta.leave_out(copies[node], REWRITE, Reason(reason))

@@ -166,6 +166,8 @@ def keep_heads_in_the_batch(
                 step.replace_input_with(old, new)
             if step.target is _aten._softmax.default:
                 step.update_arg(1, -1)
+            elif "dim_order" in step.kwargs:
+                step.update_kwarg("dim_order", None)
             graphs.retrace(step)
         last.replace_all_uses_with(last.all_input_nodes[0])
         records += [graphs.rewrite_of(each, "merged with its neighbours") for each in (first, last)]
@@ -185,7 +187,9 @@ def _up_to_the_view_back(first: fx.Node) -> list[fx.Node]:
         if node.target is graphs.VIEW:
             return chain[1:] if str(node.meta["val"].shape) == str(before) else []
         is_softmax = node.target is _aten._softmax.default and node.args[1] in (-1, len(shape) - 1)
-        is_pointwise = traits.has(node, Trait.POINTWISE) and not node.kwargs
+        is_pointwise = traits.has(node, Trait.POINTWISE) and (
+            not node.kwargs or traits.is_idle(node)
+        )
         if not (is_softmax or is_pointwise) or str(node.meta["val"].shape) != str(shape):
             break
     return []

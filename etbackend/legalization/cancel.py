@@ -6,7 +6,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend import _compat
-from etbackend._ir import graphs, programs
+from etbackend._ir import graphs, meta, programs
 from etbackend._ir.constants import Store
 from etbackend.backend.views import Views
 from etbackend.forms.form import Form
@@ -34,6 +34,9 @@ class Canceller(Worklist):
         units = Units(Views(programs.stored(program)), target.forms)
         for body in graphs.bodies(program.graph_module):
             self.fixed.update(units.owners(body.graph))
+        if target.rewriting.is_weighed:  # It may take the parts of a `linear` by their origin.
+            operators = graphs.operators(program.graph_module)
+            self.fixed.update(filter(_is_from_a_linear, operators))
         if new:
             self.suffix = new.suffix
             self.disposable = set(filter(new.converts, graphs.operators(program.graph_module)))
@@ -58,6 +61,10 @@ class Canceller(Worklist):
             self.editor.finish()
             for form in self._forms:
                 form.finish(self)
+
+
+def _is_from_a_linear(node: fx.Node) -> bool:
+    return graphs.users_call(node)[0] == "aten.linear.default" and not meta.REWRITTEN.is_on(node)
 
 
 def _drain(work: Worklist, steps: Sequence[tuple[Form, Step]]) -> None:

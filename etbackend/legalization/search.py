@@ -148,6 +148,7 @@ class Search:
             else:
                 traced.append(Solution(rule, body, cost=self._price(body)))
         best = None
+        self._asker.foresee(candidate.body for candidate in traced if candidate.cost < limit)
         for candidate in sorted(traced, key=lambda candidate: candidate.cost):
             if candidate.cost >= limit:  # To rewrite its parts can only add to that.
                 break

@@ -101,6 +101,7 @@ class _Recorder(_compat.TorchDispatchMode):
         self._facts: dict[fx.Node, Fact] = {}
         self._recipes: dict[fx.Node, tuple[OpOverload, Any, Any]] = {}
         self._long_ranges: dict[int, tuple[Tensor, OpOverload, Any, Any]] = {}
+        self._views: dict[str, Tensor] = {}
         self._weight_bytes = 0
 
     def add_input(self, val: Any, fact: Fact) -> Any:
@@ -188,6 +189,10 @@ class _Recorder(_compat.TorchDispatchMode):
             val = fakes.fake_call(self._mode, op, *map_arg((args, kwargs), graphs.val))
         if _changes_nothing(op, args, kwargs, val):
             return self._value(pytree.tree_leaves(args)[0])
+        if op is aten.view_copy.default:  # Equal views will be shared, and a check should see that.
+            val = self._views.setdefault(repr(args), val)
+            if id(val) in self._nodes:
+                return val
         if "dim_order" in binding.bind(op, (), {}):
             kwargs = kwargs | {"dim_order": list(fakes.dim_order(val))}
         self._add_call(op, tuple(args), kwargs, val)

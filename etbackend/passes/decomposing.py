@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from etbackend import _progress
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import decomposition, graphs, meta
+from etbackend._ir import decomposition, graphs, meta, quantization
 from etbackend.backend.operators import can_stay_whole
 from etbackend.errors import EtBackendError, summary
 from etbackend.passes.relabelling import relabelled
@@ -63,7 +63,10 @@ def decompose_refused(method: Method) -> None:
             wanted = [node for node in whole if exir.unwrap(node.target) in ops]
             asked.update(wanted)
             taken.update(n for n in wanted if n in taken or is_taken is None or is_taken(n))
-    decomposition.decompose(node for node in whole if node in asked and node not in taken)
+    refused = [node for node in whole if node in asked and node not in taken]
+    for weight in filter(quantization.is_intx, (x for n in refused for x in n.all_input_nodes)):
+        graphs.stand_alone(weight)  # Or XNNPACK 1.5 multiplies by the integers, with no scales.
+    decomposition.decompose(refused)
 
 
 def decompose_left_on_host(method: Method) -> None:

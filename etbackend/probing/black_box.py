@@ -25,11 +25,8 @@ class BlackBox:
     def __init__(self, partitioner: Partitioner) -> None:
         self._pristine = _copied(partitioner, {})
 
-    def tags(self, program: ExportedProgram) -> list[str | None]:
-        """Return the tag of each of a program's nodes. To raise is to refuse them all.
-
-        The program is of no further use.
-        """
+    def tags(self, program: ExportedProgram) -> list[str | None] | None:
+        """Return the tag of each node of a program that is of no further use. None if it raises."""
         count = len(list(graphs.host_nodes(program.graph_module)))
         with _silently(), contextlib.suppress(Exception):
             result = exir.to_edge_transform_and_lower(_copied(self._pristine, {}), program)
@@ -37,7 +34,7 @@ class BlackBox:
             tags = [node.meta.get(meta.TAG) for node in nodes]
             if len(tags) == count:
                 return [tag if tag in result.partition_tags else None for tag in tags]
-        return [None] * count
+        return None
 
     def compiles(self, program: ExportedProgram) -> bool:
         """Whether its backend compiles what it tags."""

@@ -1,7 +1,8 @@
-"""Probes: small real programs, made of a rule's operators or of one call of the model's."""
+"""Probes: small real programs, each of some single calls that have nothing to do with each other."""
 
-import operator
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,28 @@ from torch.export.graph_signature import (
 )
 
 from etbackend._compat import exir
-from etbackend._ir import graphs, meta
+from etbackend._ir import decomposition, graphs, meta, traits
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """Whether a partitioner takes a call. Its node may be in a model's graph, or in a rule's."""
+
+    node: fx.Node
+    is_constant: Callable[[fx.Node], bool]
+
+    def transposes_a_weight(self, operand: fx.Node) -> bool:
+        """Such an operand is shown with the call, since the two may be taken only together."""
+        is_transpose = traits.has(operand, traits.Trait.TRANSPOSE)
+        return is_transpose and self.is_constant(operand.all_input_nodes[0])
+
+    @functools.cached_property
+    def key(self) -> object:
+        """Equal for questions that get the same answer. A partitioner may go by the module."""
+        node = self.node
+        roles = [(self.is_constant(x), self.transposes_a_weight(x)) for x in node.all_input_nodes]
+        read = [item.args[1] for item in node.users if graphs.is_getitem(item)]
+        return decomposition.call_key(node), tuple(roles), tuple(read), graphs.module_path(node)
 
 
 class Company(NamedTuple):
@@ -29,85 +51,69 @@ class Company(NamedTuple):
     length: int = 0
 
 
-class Probe(NamedTuple):
-    program: ExportedProgram
-    places: dict[fx.Node, int]
-    """For each of the given operators, its place among the program's nodes."""
-
-
-def make_probe(
-    operators: Sequence[fx.Node],
-    is_constant: Callable[[fx.Node], bool],
-    company: Company,
-    with_data: bool = False,
-) -> Probe:
-    """Return a program of these operators, whose constant operands are its parameters.
+class Probe:
+    """A program that puts some questions. Their constants are its parameters.
 
     Args:
-        with_data: Give the parameters ones, for a compiler. `to_backend` shows a partitioner fakes.
+        with_data: Give those ones, for a compiler. `to_backend` shows a partitioner only fakes.
     """
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    read = dict.fromkeys(arg for node in operators for arg in node.all_input_nodes)
-    operands = [arg for arg in read if graphs.producer(arg) not in operators]
-    inputs, weights = [], {}
-    for number, operand in enumerate(sorted(operands, key=is_constant, reverse=True)):
-        node = copies[operand] = graph.placeholder(f"operand_{number}")
-        node.meta["val"] = val = graphs.val(operand)
-        if is_constant(operand):
-            data = torch.ones(val.shape, dtype=val.dtype) if with_data else val.detach()
-            weights[node.name] = nn.Parameter(data, requires_grad=False)
-            inputs.append(InputSpec(InputKind.PARAMETER, _argument(node), node.name))
-        else:
-            inputs.append(InputSpec(InputKind.USER_INPUT, _argument(node), None))
-    from_data = {copies[operand] for operand in operands if not is_constant(operand)}
-    results = []
-    first: dict[str, fx.Node] = {}
-    for original in operators:
-        call = repr((original.target, fx.map_arg((original.args, original.kwargs), copies.get)))
-        if first.setdefault(call, original) is not original and graphs.tensor_results(original) == [
-            original
-        ]:
-            copies[original] = copies[first[call]]  # As equal views will be shared in the model.
-            continue
-        for node in _copy_call(graph, original, copies):
-            if not from_data.isdisjoint(copies[original].all_input_nodes):
-                from_data.add(node)
-            results.append(node)
-    leaving = {copies[node] for node in copies if _leaves(node, operators)}
-    ends = [_accompany(node, company) if node in from_data else node for node in results]
-    outputs = [
-        end for node, end in zip(results, ends, strict=True) if end is not node or node in leaving
-    ]
-    graph.output(tuple(outputs))
-    specs = [OutputSpec(OutputKind.USER_OUTPUT, _argument(node), None) for node in outputs]
-    places = {node: place for place, node in enumerate(graph.nodes)}
-    program = exir.edge_program(graph, ExportGraphSignature(inputs, specs), weights)
-    return Probe(program, {node: places[copies[node]] for node in operators})
 
+    def __init__(self, questions: Sequence[Question], company: Company, with_data: bool) -> None:
+        self._graph, self._company, self._with_data = fx.Graph(), company, with_data
+        self._weights: dict[str, Tensor] = {}
+        copies = [self._operands(question, are_constant=True) for question in questions]
+        for question, known in zip(questions, copies, strict=True):
+            known |= self._operands(question, are_constant=False)
+        calls = [
+            self._call(each.node, known) for each, known in zip(questions, copies, strict=True)
+        ]
+        results = [self._accompanied(each) for call in calls for each in list(call.users) or [call]]
+        self._graph.output(tuple(results))
+        self.program = self._as_program(results)
+        places = {node: place for place, node in enumerate(self._graph.nodes)}
+        self.places = [places[call] for call in calls]
+        """For each question, where its call is among the program's nodes."""
 
-def _copy_call(graph: fx.Graph, call: fx.Node, copies: dict[fx.Node, fx.Node]) -> list[fx.Node]:
-    """Copy a call with the `getitem` nodes that unpack it, and return its results."""
-    copies[call] = graph.node_copy(call, copies.__getitem__)
-    copies[call].meta.pop(meta.TAG, None)
-    items = [user for user in call.users if user.target is operator.getitem]
-    for item in items:
-        copies[item] = graph.node_copy(item, copies.__getitem__)
-    return [copies[each] for each in items or [call]]
+    def _operands(self, question: Question, are_constant: bool) -> dict[fx.Node, fx.Node]:
+        copies = {}
+        for operand in question.node.all_input_nodes:
+            if question.transposes_a_weight(operand):
+                operand = operand.all_input_nodes[0]
+            if question.is_constant(operand) != are_constant:
+                continue
+            node = copies[operand] = self._graph.placeholder(f"operand_{len(self._graph.nodes)}")
+            node.meta["val"] = val = graphs.val(operand)
+            if are_constant:
+                data = torch.ones(val.shape, dtype=val.dtype) if self._with_data else val.detach()
+                self._weights[node.name] = nn.Parameter(data, requires_grad=False)
+        return copies
 
+    def _call(self, call: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        transposes = [operand for operand in call.all_input_nodes if operand not in copies]
+        for node in (*transposes, call, *filter(graphs.is_getitem, call.users)):
+            copies[node] = self._graph.node_copy(node, copies.__getitem__)
+            copies[node].meta.pop(meta.TAG, None)
+            graphs.stand_alone(copies[node])
+        return copies[call]
 
-def _leaves(node: fx.Node, operators: Collection[fx.Node]) -> bool:
-    return not node.users or any(user not in operators for user in node.users)
+    def _accompanied(self, node: fx.Node) -> fx.Node:
+        val, (op, operands, length) = node.meta["val"], self._company
+        for _ in range(length if val.is_floating_point() else 0):
+            graphs.inherit_place(after := self._graph.call_function(op, (node,) * operands), node)
+            after.meta["val"], node = val, after
+        return node
 
-
-def _accompany(node: fx.Node, company: Company) -> fx.Node:
-    val = node.meta["val"]
-    for _ in range(company.length if isinstance(val, Tensor) and val.is_floating_point() else 0):
-        place = {key: node.meta[key] for key in meta.PLACE if key in node.meta}
-        node = node.graph.call_function(company.op, (node,) * company.operands)
-        node.meta = place | {"val": val}
-    return node
-
-
-def _argument(node: fx.Node) -> Any:
-    is_tensor = isinstance(node.meta["val"], Tensor)
-    return TensorArgument(node.name) if is_tensor else SymIntArgument(node.name)
+    def _as_program(self, results: Sequence[fx.Node]) -> ExportedProgram:
+        inputs = []
+        for node in self._graph.find_nodes(op="placeholder"):
+            if node.name in self._weights:
+                inputs.append(InputSpec(InputKind.PARAMETER, TensorArgument(node.name), node.name))
+            else:
+                argument = (
+                    TensorArgument if isinstance(node.meta["val"], Tensor) else SymIntArgument
+                )
+                inputs.append(InputSpec(InputKind.USER_INPUT, argument(node.name), None))
+        outputs = [
+            OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in results
+        ]
+        return exir.edge_program(self._graph, ExportGraphSignature(inputs, outputs), self._weights)

@@ -1,30 +1,24 @@
 """Anybody's partitioner as a target."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Collection, Iterable
+from typing import Any
 
-import torch
 from executorch.exir.backend.partitioner import Partitioner
 from torch import fx
 from torch.export import ExportedProgram
 
-from etbackend._compat import OpOverload, exir, fakes
-from etbackend._ir import decomposition, graphs, meta, programs, quantization, traits
+from etbackend._compat import OpOverload, exir
+from etbackend._ir import graphs, programs, quantization, traits
 from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.operators import can_stay_whole, overload
 from etbackend.backend.views import Views
 from etbackend.forms.form import Form
 from etbackend.host import speed
 from etbackend.probing.black_box import BlackBox
-from etbackend.probing.probes import Company, make_probe
+from etbackend.probing.oracle import Oracle
+from etbackend.probing.probes import Question
 from etbackend.target import Outline, Rewriting, Target
-
-_aten = exir.edge_ops.aten
-_COMPANIONS = [(_aten.add.Tensor, 2), (_aten.mul.Tensor, 2), (_aten.relu.default, 1)]
-_COMPANY_LENGTHS = (0, 1, 2, 4, 8, 16)
 
 
 class ProbedTarget(Target):
@@ -40,34 +34,38 @@ class ProbedTarget(Target):
     ) -> None:
         self.name, self._box = type(partitioner).__name__, BlackBox(partitioner)
         self.rewriting = Rewriting(whole=frozenset(map(str, whole)), is_weighed=True)
-        self._compiles = compiles
-        self._company: Company | None = None
-        self._plans: dict[object, list[str | None]] = {}
-        self._alone: dict[object, bool] = {}
+        self._oracle = Oracle(self._box, compiles)
+        self._tags: dict[str, list[str | None]] = {}
+
+    def foresee(self, graphs_with_views: Iterable[tuple[fx.Graph, Views]]) -> None:
+        self._oracle.taken(q for each in graphs_with_views for q in self._questions(*each))
 
     def judge(
         self, graph: fx.Graph, views: Views, preferred: Form | None = None
     ) -> dict[fx.Node, Refusal]:
-        operators = list(filter(graphs.is_operator, graph.nodes))
-        taken = self._taken(operators, lambda node: views.value(node).is_constant)
-        return {node: self._refusal(node, Kind.AUTHOR) for node in operators if node not in taken}
+        taken = self._oracle.taken(self._questions(graph, views))
+        refused = [node for node in graph.nodes if graphs.is_operator(node) and node not in taken]
+        return {node: self._refusal(node, Kind.AUTHOR) for node in refused}
 
     def plan(self, program: ExportedProgram, is_final: bool = False) -> Outline:
         nodes = list(graphs.host_nodes(program.graph_module))
         key = repr([(node.name, node.target, node.args, node.kwargs) for node in nodes])
-        if key not in self._plans:
-            self._plans[key] = self._box.tags(programs.copy_program(program))
-        partitions, refusals, stored = defaultdict(list), {}, programs.stored(program)
-        for node, tag in zip(nodes, self._plans[key], strict=True):
+        if key not in self._tags:
+            self._tags[key] = self._box.tags(programs.copy_program(program)) or [None] * len(nodes)
+        partitions, refusals = defaultdict(list), {}
+        for node, tag in zip(nodes, self._tags[key], strict=True):
             if tag is not None and node.op == "call_function":
                 partitions[tag].append(node)
             elif graphs.is_operator(node):
-                refusals[node] = self._refusal(node, self._why_refused(node, stored))
+                refusals[node] = self._refusal(node, _kind(node))
         return Outline(list(partitions.values()), refusals)
 
     def refusals(self, program: ExportedProgram) -> dict[fx.Node, Refusal]:
-        refused = self.plan(program).refusals.items()
-        return {node: refusal for node, refusal in refused if refusal.kind != Kind.NEIGHBOURS}
+        """Leave out what it would take in better company, as a lone view or a small partition."""
+        refusals, stored = self.plan(program).refusals, programs.stored(program)
+        calls = (node for node, refusal in refusals.items() if refusal.kind == Kind.AUTHOR)
+        taken = self._oracle.taken(Question(node, stored.__contains__) for node in calls)
+        return {node: refusal for node, refusal in refusals.items() if node not in taken}
 
     def cost(self, node: fx.Node) -> float:
         return speed.in_a_delegate(node)
@@ -78,64 +76,23 @@ class ProbedTarget(Target):
     def declares(self, op: str) -> bool:
         return op.startswith(("aten.", "dim_order_ops.")) and self._may_be_shown(overload(op))
 
+    def _questions(self, graph: fx.Graph, views: Views) -> list[Question]:
+        operators = filter(graphs.is_operator, graph.nodes)
+        shown = (node for node in operators if self._may_be_shown(exir.unwrap(node.target)))
+        return [Question(node, lambda operand: views.value(operand).is_constant) for node in shown]
+
     def _may_be_shown(self, op: Any) -> bool:
         """What `to_edge` decomposes may get past a partitioner, and surprise its compiler."""
-        is_decomposed = isinstance(op, OpOverload) and can_stay_whole(op)
-        return (
-            not is_decomposed
-            or str(op) in self.rewriting.whole
-            or str(op).endswith("_copy.default")
-        )
+        is_left_by_to_edge = str(op) in self.rewriting.whole or str(op).endswith("_copy.default")
+        return is_left_by_to_edge or not can_stay_whole(op)
 
     def _refusal(self, node: fx.Node, kind: Kind) -> Refusal:
-        name = graphs.op_name(node)
-        if kind == Kind.AUTHOR and not self._may_be_shown(exir.unwrap(node.target)):
-            kind = Kind.UNDECLARED
-        return Refusal(self.name, kind, f"{self.name} did not take it", name, node.name)
+        return Refusal(
+            self.name, kind, f"{self.name} did not take it", graphs.op_name(node), node.name
+        )
 
-    def _why_refused(self, node: fx.Node, stored: Collection[fx.Node]) -> Kind:
-        if traits.obstacle(node):
-            return Kind.HOST_ONLY
-        if quantization.is_conversion(node):
-            return Kind.BOUNDARY
-        constant = tuple(arg in stored for arg in node.all_input_nodes)
-        if (key := (decomposition.call_key(node), constant)) not in self._alone:
-            self._alone[key] = bool(self._taken([node], stored.__contains__))
-        return Kind.NEIGHBOURS if self._alone[key] else Kind.AUTHOR
 
-    def _taken(
-        self, operators: Sequence[fx.Node], is_constant: Callable[[fx.Node], bool]
-    ) -> set[fx.Node]:
-        shown = [node for node in operators if self._may_be_shown(exir.unwrap(node.target))]
-        if not shown:
-            return set()
-        self._company = self._company or self._least_company(shown[0])
-        taken = self._probe(shown, is_constant, self._company)
-        if self._compiles and taken:
-            inside = [node for node in shown if node in taken]
-            if not self._box.compiles(make_probe(inside, is_constant, self._company, True).program):
-                return set()
-        return taken
-
-    def _probe(
-        self, operators: Sequence[fx.Node], is_constant: Callable[[fx.Node], bool], company: Company
-    ) -> set[fx.Node]:
-        program, places = make_probe(operators, is_constant, company)
-        tags = self._box.tags(program)
-        return {node for node, place in places.items() if tags[place] is not None}
-
-    def _least_company(self, like: fx.Node) -> Company:
-        """Find how many operators must follow one for it to be tagged. A view may need more."""
-        val = fakes.fake_empty(fakes.fake_mode(like.graph), torch.empty(1, 2, 4, 8))
-        graph = fx.Graph()
-        x = graph.placeholder("x")
-        found = []
-        for is_view, length, (op, operands) in itertools.product(
-            (True, False), _COMPANY_LENGTHS, _COMPANIONS
-        ):
-            call = (graphs.VIEW, (x, [1, 2, 4, 8])) if is_view else (op, (x,) * operands)
-            node = graph.call_function(*call)
-            x.meta["val"] = node.meta["val"] = val
-            if self._probe([node], lambda _: False, company := Company(op, operands, length)):
-                return company
-        return Company()
+def _kind(node: fx.Node) -> Kind:
+    if traits.obstacle(node):
+        return Kind.HOST_ONLY
+    return Kind.BOUNDARY if quantization.is_conversion(node) else Kind.AUTHOR
