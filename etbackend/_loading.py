@@ -12,11 +12,17 @@ from etbackend._files import expanded
 from etbackend.errors import EtBackendError, nearest, summary
 
 ENTRY_POINTS = "etbackend.backends"
+_EXECUTORCHS = {
+    "vulkan": "executorch.backends.vulkan.partitioner.vulkan_partitioner:VulkanPartitioner",
+    "xnnpack": "executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner",
+}
 
 
 def find_backend(name: str) -> Any:
     """Return what an entry point or an import path names."""
-    installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
+    installed = _EXECUTORCHS | {
+        entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)
+    }
     if name not in installed and ":" not in name and "." not in name:
         raise EtBackendError(
             f"No installed backend is named {name!r}.{nearest(name, installed)} Give one of "

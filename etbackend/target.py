@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -85,6 +85,22 @@ class Target(Protocol):
         views = Views(programs.stored(program))
         verdicts = (self.judge(body.graph, views) for body in graphs.bodies(program.graph_module))
         return {n: v for each in verdicts for n, v in each.items() if isinstance(v, Refusal)}
+
+
+class KeptTarget(Target):
+    """One that `explain` finds in a graph's metadata, where it is shared by copies and never saved."""
+
+    def has_made(self, delegate: Any) -> bool:
+        raise NotImplementedError
+
+    def with_rewriting(self) -> Target:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return bool, ()
 
 
 def target_of(partitioner: Any) -> Target | None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from etbackend.cli import commands
 from etbackend.testing import ROUTES, SUITES
 
-_BACKEND = "an installed backend such as `sample`, module:name or file.py:name"
+_BACKEND = "an installed backend such as `sample` or `xnnpack`, module:name or file.py:name"
 _PATHS = {"path", "model", "calibration", "output", "data_path", "pte", "html", "artifacts"}
 _PATHS |= {"cache", "dump_passes", "repro"}
 
@@ -91,6 +91,8 @@ def parser() -> argparse.ArgumentParser:
 def _lowering(command: argparse.ArgumentParser, measures: bool = False) -> argparse.ArgumentParser:
     _quantizing(command, measures)
     command.add_argument("--quantize", action="store_true", help="for the first backend")
+    rewrites = "rewrite the operators that a backend refuses into ones that it takes"
+    command.add_argument("--legalize", action="store_true", default=None, help=rewrites)
     command.add_argument("--no-fold", action="store_true", help="do not fold constants")
     command.add_argument("--dump-passes", metavar="FOLDER", help="write the graph after each pass")
     command.add_argument("--cache", metavar="FOLDER", help="reuse what was compiled before")

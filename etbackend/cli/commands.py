@@ -158,7 +158,8 @@ def _lower(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any],
         request = {key: value for key, value in request.items() if key != "calibration"}
         if options.no_fold:
             request["fold_constants"] = False
-        request |= {k: v for k, v in _among(options, "cache", "jobs").items() if v is not None}
+        settings = _among(options, "cache", "jobs", "legalize")
+        request |= {name: value for name, value in settings.items() if value is not None}
         return request, etbackend.lower(**request, partitioner=partitioners), noise
 
 
@@ -166,9 +167,12 @@ def _request(options: Namespace, native: bool = False) -> tuple[Mapping[str, Any
     """Return what the user named as the model, and the partitioners."""
     models.check_name(options.model)
     from etbackend.named_backend import NamedBackend
+    from etbackend.partitioning.partitioner import with_legalize
 
     targets = [NamedBackend(name) for name in options.backend]
     partitioners = [target.partitioner(options.exclude) for target in targets]
+    if getattr(options, "legalize", None):  # `--quantize` has to know it too.
+        partitioners = [with_legalize(each, True) for each in partitioners]
     for target in targets:
         target.backend(native)  # Fails before the work if there is no C++ to run.
     return models.load(options.model), partitioners

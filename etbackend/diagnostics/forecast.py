@@ -9,28 +9,36 @@ from etbackend._ir import editing, feedback, graphs, meta, programs
 from etbackend.diagnostics.placements import Forecast
 from etbackend.legalization.driver import fit
 from etbackend.lowering import tracing
+from etbackend.passes.targeting import remove_tags
+from etbackend.target import KeptTarget
 
 
 @tracing.exclusively()
 def forecast(lowered: ExportedProgram) -> Forecast | None:
-    target = lowered.graph_module.meta.get(meta.TARGET)
+    """Of several partitioners, it tells of the first that would gain."""
+    notes = lowered.graph_module.meta
+    targets = filter(None, [*notes.get(meta.PROBED, ()), notes.get(meta.TARGET)])
+    found = (_tried(lowered, target) for target in targets if not target.rewriting.is_enabled)
+    return next(filter(None, found), None)
+
+
+def _tried(lowered: ExportedProgram, kept: KeptTarget) -> Forecast | None:
     on_host = graphs.operators(lowered.graph_module)
     hopeful = (node for node in on_host if not feedback.was_refused(node))
     refusals = (refusal for node in hopeful for refusal in meta.refusals(node))
-    if not target or target.rewriting.is_enabled or not any(map(meta.is_rewritable, refusals)):
+    if not any(on_host if kept.rewriting.is_weighed else map(meta.is_rewritable, refusals)):
         return None
     program = programs.copy_program(lowered)
     feedback.make_final(program.graph_module)
     for call, delegate in graphs.delegates(program.graph_module).items():
-        inner = delegate.original_module
-        units = {node.meta.get(meta.UNIT, meta.Unit("")) for node in inner.graph.nodes}
-        if target.name in {unit.partitioner for unit in units} and not programs.updates(inner):
-            _inline(call, inner)
+        if kept.has_made(delegate) and not programs.updates(delegate.original_module):
+            _inline(call, delegate.original_module)
+    remove_tags(program)
     editing.sweep(program.graph_module)
     programs.restore_invariants(program)
     try:
         with warnings.catch_warnings(action="ignore"):
-            target = target.with_rewriting()
+            target = kept.with_rewriting()
             (program,) = fit([program], [target], wraps=False)
             partitions, refused, _ = target.plan(program)
     except Exception:  # The author's hooks were not written for this, and the rest is worth having.

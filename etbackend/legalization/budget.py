@@ -22,12 +22,13 @@ Weight = Hashable
 class Budget:
     """The stored tensors of all the methods that will share a file."""
 
-    def __init__(self, methods: Sequence[ExportedProgram]) -> None:
+    def __init__(self, methods: Sequence[ExportedProgram], allowance: int | None = None) -> None:
         self._methods = methods
         sizes = {
             tensors.identity(e.tensor): e.tensor.nbytes for e in programs.with_delegated(*methods)
         }
-        self.allowance = max(_LEAST, int(_SHARE * sum(sizes.values())))
+        usual = max(_LEAST, int(_SHARE * sum(sizes.values())))
+        self.allowance = usual if allowance is None else min(usual, allowance)
         self.spent: dict[object, int] = {}
         self.store = Store(methods)
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from etbackend._compat import fakes
 from etbackend._ir import graphs, meta, programs
-from etbackend.legalization import ranges, simplifying, weighing
+from etbackend.legalization import ranges, simplifying
 from etbackend.legalization.answers import Solution
 from etbackend.legalization.attempt import Attempt, Vetoes
 from etbackend.legalization.budget import Budget, facts_of, untied
@@ -17,11 +17,11 @@ from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Job
 from etbackend.legalization.search import Search
 from etbackend.legalization.searches import Searches
+from etbackend.legalization.weighing import Account, is_a_gain
 from etbackend.target import Target
 
 Result = TypeVar("Result")
 _FOLD = "fold"  # The step that replaces a weight by what is computed from it.
-_WORTH_AN_EDIT = 0.999  # The most that a weighed method may cost, of what it did.
 
 
 def until_accepted(attempt: Callable[[Any], tuple[Result, Mapping[Any, Any]]]) -> Result:
@@ -47,23 +47,27 @@ def fit(
         wraps: Whether to give the operators their exact forms, which must follow quantization.
     """
     weighed = {n: each for n, each in enumerate(targets) if each and each.rewriting.is_weighed}
-    before = {n: weighing.total_cost(methods[n], target) for n, target in weighed.items()}
-    copies = [programs.copy_program(m) if n in weighed else m for n, m in enumerate(methods)]
-    results = _fit(copies, targets, folds_weights, wraps)
-    ratios = [weighing.total_cost(results[n], weighed[n]) / (before[n] or 1) for n in weighed]
-    if ratios and (max(ratios) > 1 or min(ratios) > _WORTH_AN_EDIT):
-        # All or none, since the methods may share the weights that were replaced.
-        return [methods[n] if n in weighed else result for n, result in enumerate(results)]
-    return results
+    if not weighed:
+        return _fit(methods, targets, Budget(methods), folds_weights, wraps)
+    before = [Account.of(methods[n], target) for n, target in weighed.items()]
+    if room := sum(account.host_bytes for account in before):
+        copies = list(map(programs.copy_program, methods))
+        results = _fit(copies, targets, Budget(copies, room), folds_weights, wraps)
+        if is_a_gain(before, [Account.of(results[n], target) for n, target in weighed.items()]):
+            return results
+    # They all stay as they are, since they may share weights that a rewrite has replaced.
+    others = [None if n in weighed else target for n, target in enumerate(targets)]
+    return _fit(methods, others, Budget(methods), folds_weights, wraps)
 
 
 def _fit(
     methods: Sequence[ExportedProgram],
     targets: Sequence[Target | None],
+    budget: Budget,
     folds_weights: bool,
     wraps: bool,
 ) -> list[ExportedProgram]:
-    budget, jobs = Budget(methods), {}
+    jobs = {}
     for number, (program, target) in enumerate(zip(methods, targets, strict=True)):
         if target:
             searches = Searches(program, target, budget.allowance)

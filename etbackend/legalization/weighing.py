@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -13,6 +13,7 @@ from etbackend.legalization.calls import Call
 from etbackend.target import Target
 
 _DELEGATE = 16  # What it costs to call one, where to launch an operator is 1.
+_BYTES = 128  # The least that an operator of the host's takes up in a file, with its results.
 _CUTS_SAVED = 3  # Of an operator's own tensors. Others, such as a residual, cross its cut too.
 
 
@@ -25,11 +26,33 @@ class Choice(Protocol):
     def covered(self) -> Sequence[fx.Node]: ...
 
 
-def total_cost(program: ExportedProgram, target: Target) -> float:
-    """Return what a program would cost as the target partitions it."""
-    outline, operators = target.plan(program), graphs.operators(program.graph_module)
-    work = (target.host_cost(n) if n in outline.refusals else target.cost(n) for n in operators)
-    return sum(work) + _cuts(outline.partitions, programs.stored(program))
+class Account(NamedTuple):
+    """What a program would cost, as its target partitions it."""
+
+    time: float
+    tensor_bytes: int
+    """Of the stored tensors, each once for the host and once for each delegate that reads it."""
+    host_bytes: int
+    """About what the host's operators take up in the file. New tables may take their place."""
+
+    @classmethod
+    def of(cls, program: ExportedProgram, target: Target) -> "Account":
+        (partitions, refusals, _), stored = target.plan(program), programs.stored(program)
+        operators = graphs.operators(program.graph_module)
+        work = sum(target.host_cost(n) if n in refusals else target.cost(n) for n in operators)
+        size = 0
+        for nodes in (*partitions, refusals):
+            read = {arg for node in nodes for arg in node.all_input_nodes if arg in stored}
+            size += sum(stored[arg].tensor.nbytes for arg in read)
+        return cls(work + _cuts(partitions, stored), size, _BYTES * len(refusals))
+
+
+def is_a_gain(before: Sequence[Account], after: Sequence[Account]) -> bool:
+    """Whether some method of a file is faster, none is slower, and the file is no larger."""
+    ratios = [new.time / old.time for old, new in zip(before, after, strict=True) if old.time]
+    growth = sum(each.tensor_bytes for each in after) - sum(each.tensor_bytes for each in before)
+    room = max(prelude.SMALL, sum(each.host_bytes for each in before))
+    return max(ratios, default=1) <= 1 and min(ratios, default=1) < 0.999 and growth <= room
 
 
 def worth(

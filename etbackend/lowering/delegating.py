@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import Enum, auto
 
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import PartitionResult
@@ -13,7 +14,6 @@ from etbackend import _compat, _memory, _progress
 from etbackend._compat import exir
 from etbackend._ir import feedback, meta, programs
 from etbackend.compiling import Compiler, Refused
-from etbackend.errors import summary, warn
 from etbackend.partitioning.adapter import compile_with
 from etbackend.partitioning.logged import logged_reasons
 from etbackend.partitioning.partitioner import backend_of
@@ -24,18 +24,24 @@ from etbackend.probing.target import ProbedTarget
 from etbackend.target import edits_graphs
 
 
-def delegate(
-    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler, legalize: bool
-) -> EdgeProgramManager:
-    """Apply each method's partitioners in turn. The methods end with the manager's programs.
+class Probing(Enum):
+    """What shows that somebody else's partitioner takes an operator."""
 
-    Args:
-        legalize: Whether to legalize for the partitioners that are not ours.
-    """
+    NONE = auto()  # Nothing is legalized for it.
+    TAGS = auto()
+    COMPILES = auto()  # Its backend also compiles the probe, which is slow.
+
+
+def delegate(
+    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler, probing: Probing
+) -> EdgeProgramManager:
+    """Apply each method's partitioners in turn. The methods end with the manager's programs."""
     while any(method.partitioners for method in methods):
         worked_on = [method.program.graph for method in methods]
+        for method in methods:
+            method.probed = _probed(method, probing)
         try:
-            manager = (_probing if legalize else _until_accepted)(manager, methods, compiler)
+            manager = _until_accepted(manager, methods, compiler)
         finally:
             compiler.finish()
         for method in methods:
@@ -45,37 +51,15 @@ def delegate(
     return manager
 
 
-def _probing(
-    manager: EdgeProgramManager, methods: Sequence[Method], compiler: Compiler
-) -> EdgeProgramManager:
-    """A partitioner may tag what its compiler then fails at, which must not cost the lowering."""
-    if not any(map(_is_foreign, methods)):
-        return _until_accepted(manager, methods, compiler)
-    for compiles in (False, True):
-        probed = [replace(m, probed=_probed(m, compiles)) if _is_foreign(m) else m for m in methods]
-        try:
-            return _until_accepted(manager, probed, compiler)
-        except Exception as error:
-            failure = summary(error)
-            import os
-
-            if os.environ.get("DBG"):
-                import traceback
-
-                traceback.print_exc()
-    manager = _until_accepted(manager, methods, compiler)
-    warn(f"The model is lowered without legalize, since it failed with it ({failure}).")
-    return manager
-
-
-def _is_foreign(method: Method) -> bool:
-    return bool(method.partitioners) and method.next_target is None
-
-
-def _probed(method: Method, compiles: bool = False) -> ProbedTarget:
+def _probed(method: Method, probing: Probing) -> ProbedTarget | None:
+    """Return a target for the next partitioner if it has none. `explain` uses one that is off."""
+    if not method.partitioners or method.targets[0]:
+        return None
     partitioner = method.partitioners[0]
     whole = method.preserved_ops.intersection(partitioner.ops_to_not_decompose(method.program)[0])
-    return ProbedTarget(partitioner, whole, compiles)
+    return ProbedTarget(
+        partitioner, whole, probing is not Probing.NONE, probing is Probing.COMPILES
+    )
 
 
 def _until_accepted(
@@ -122,6 +106,8 @@ def _tag_only(
         is_said = any(refusal.reason.endswith(reason) for refusal in meta.refusals(node))
         if node.meta.get(meta.TAG) not in result.partition_tags and not is_said:
             meta.add_refusal(node, untagged(node, type(partitioner).__name__, reason))
+    if isinstance(method.probed, ProbedTarget):
+        method.probed.note(result)
     if not backend_of(partitioner):
         programs.persist_delegated_buffers(result.tagged_exported_program)
     exir.cancel_callback(result.tagged_exported_program)

@@ -14,7 +14,8 @@ from etbackend._compat import exir
 from etbackend._files import StrPath
 from etbackend.compiling import Compiler
 from etbackend.errors import EtBackendError
-from etbackend.lowering import capture, delegating, records, runtime_state, tracing
+from etbackend.lowering import capture, records, rehearsal, runtime_state, tracing
+from etbackend.lowering.delegating import Probing, delegate
 from etbackend.lowering.manager import LoweredProgram
 from etbackend.partitioning.partitioner import backend_of, state_keeper_of, with_legalize
 from etbackend.passes import stages
@@ -88,16 +89,22 @@ def lower(
             if own := pick(passes, method.name):
                 run([author_passes(own)], [method])
         run(stages.ON_EDGE + stages.WHOLE_FILE, methods)
-        edge = {method.name: method.program for method in methods}
-        manager = EdgeProgramManager(edge, constants, exir.unchecked())
-        exir.set_etrecord(manager, record)
-        manager = delegating.delegate(manager, methods, compiler, bool(legalize))
-        validate(manager)
-        keepers = filter(None, map(state_keeper_of, itertools.chain(*chains.values())))
-        sharing = [runtime_state.hand_over(list(keepers))]
-        run([*stages.AFTER_LOWERING, *sharing, *stages.KEEP_OLD_VALUES], methods)
-        exir.collect_named_data(manager)
-        return LoweredProgram.of(manager, assumed)
+
+        def finish(methods: Sequence[Method], probing: Probing) -> LoweredProgram:
+            edge = {method.name: method.program for method in methods}
+            manager = EdgeProgramManager(edge, constants, exir.unchecked())
+            exir.set_etrecord(manager, record)
+            manager = delegate(manager, methods, compiler, probing)
+            validate(manager)
+            keepers = filter(None, map(state_keeper_of, itertools.chain(*chains.values())))
+            sharing = [runtime_state.hand_over(list(keepers))]
+            run([*stages.AFTER_LOWERING, *sharing, *stages.KEEP_OLD_VALUES], methods)
+            exir.collect_named_data(manager)
+            return LoweredProgram.of(manager, assumed)
+
+        if legalize and any(None in method.targets for method in methods):
+            return rehearsal.if_it_works(finish, methods)
+        return finish(methods, Probing.NONE)
 
 
 def _partitioners(given: Any, legalize: bool | None) -> list[Partitioner]:

@@ -7,15 +7,16 @@ from typing import Any, Self
 from torch import fx
 from torch.export import ExportedProgram
 
+from etbackend._ir import meta
 from etbackend.backend.views import Views
 from etbackend.forms.form import Form
 from etbackend.forms.units import Units
 from etbackend.partitioning.plan import Options, make_plan
 from etbackend.partitioning.support import Policy, SupportChecker, Verdicts
-from etbackend.target import Outline, Target
+from etbackend.target import KeptTarget, Outline
 
 
-class PolicyTarget(Target):
+class PolicyTarget(KeptTarget):
     def __init__(self, policy: Policy, options: Options) -> None:
         self._policy, self._options = policy, options
         self.name, self.rewriting, self.forms = policy.name, policy.rewriting, policy.forms
@@ -39,9 +40,8 @@ class PolicyTarget(Target):
         rewriting = replace(self.rewriting, is_enabled=True)
         return type(self)(replace(self._policy, rewriting=rewriting), self._options)
 
-    # `explain` finds it in a graph's metadata, where it is shared by copies and never saved.
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> Any:
-        return bool, ()
+    def has_made(self, delegate: Any) -> bool:
+        nodes = delegate.original_module.graph.nodes
+        return any(
+            node.meta.get(meta.UNIT, meta.Unit("")).partitioner == self.name for node in nodes
+        )

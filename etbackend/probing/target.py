@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
 from etbackend._compat import OpOverload, exir
-from etbackend._ir import graphs, programs, quantization, traits
+from etbackend._ir import graphs, meta, programs, quantization, traits
 from etbackend._ir.meta import Kind, Refusal
 from etbackend.backend.operators import can_stay_whole, overload
 from etbackend.backend.views import Views
@@ -18,24 +19,42 @@ from etbackend.host import speed
 from etbackend.probing.black_box import BlackBox
 from etbackend.probing.oracle import Oracle
 from etbackend.probing.probes import Question
-from etbackend.target import Outline, Rewriting, Target
+from etbackend.target import KeptTarget, Outline, Rewriting
 
 
-class ProbedTarget(Target):
+class ProbedTarget(KeptTarget):
     """It knows only which nodes the partitioner tags, in a whole program and in probes.
 
     Args:
         whole: The operators that the partitioner wants undecomposed.
-        compiles: Whether a probe also has to compile. That is slow, so it follows a failure.
+        is_on: Whether to rewrite for it.
+        compiles: Whether a probe also has to compile.
     """
 
     def __init__(
-        self, partitioner: Partitioner, whole: Collection[OpOverload], compiles: bool = False
+        self, partitioner: Partitioner, whole: Collection[OpOverload], is_on: bool, compiles: bool
     ) -> None:
         self.name, self._box = type(partitioner).__name__, BlackBox(partitioner)
-        self.rewriting = Rewriting(whole=frozenset(map(str, whole)), is_weighed=True)
+        self.rewriting = Rewriting(is_on, whole=frozenset(map(str, whole)), is_weighed=True)
         self._oracle = Oracle(self._box, compiles)
         self._tags: dict[str, list[str | None]] = {}
+        self._backends: set[str] = set()
+
+    def note(self, result: PartitionResult) -> None:
+        """Hear what the partitioner did in the end, and leave itself on the graph for `explain`."""
+        self._backends = {spec.backend_id for spec in result.partition_tags.values()}
+        self._tags.clear()
+        notes = result.tagged_exported_program.graph_module.meta
+        notes[meta.PROBED] = (*notes.get(meta.PROBED, ()), self)
+
+    def has_made(self, delegate: Any) -> bool:
+        return delegate.backend_id in self._backends
+
+    def with_rewriting(self) -> Self:
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        result.rewriting = replace(self.rewriting, is_enabled=True)
+        return result
 
     def foresee(self, graphs_with_views: Iterable[tuple[fx.Graph, Views]]) -> None:
         self._oracle.taken(q for each in graphs_with_views for q in self._questions(*each))
