@@ -64,6 +64,7 @@ class Target(Protocol):
 
     def foresee(self, graphs_with_views: Iterable[tuple[fx.Graph, Views]]) -> None:
         """Hear what `judge` may be asked next, for a target that answers faster all at once."""
+        return
 
     def plan(self, program: ExportedProgram, is_final: bool = False) -> Outline:
         """Partition a program, and change nothing. One that is not final may yet get its forms."""
@@ -75,6 +76,10 @@ class Target(Protocol):
     def host_cost(self, node: fx.Node) -> float:
         """Return what an operator costs if it is refused. Only a weighed target is asked."""
         return self.cost(node)
+
+    def shares_the_hosts_cores(self) -> bool:
+        """Whether a cut may be almost free. Only a weighed target is asked."""
+        return False
 
     def declares(self, op: str) -> bool:
         """Whether it may take some call of this operator."""
@@ -88,7 +93,7 @@ class Target(Protocol):
 
 
 class KeptTarget(Target):
-    """One that `explain` finds in a graph's metadata, where it is shared by copies and never saved."""
+    """One that `explain` finds in a graph's metadata. Copies share it, and it is never saved."""
 
     def has_made(self, delegate: Any) -> bool:
         raise NotImplementedError

@@ -8,9 +8,9 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from etbackend._ir import graphs, meta, programs
+from etbackend._ir.grouping import group
 from etbackend.backend.views import describe
 from etbackend.diagnostics.reasons import Why, why_on_host
-from etbackend._ir.grouping import group
 
 
 @dataclass(eq=False)

@@ -1,12 +1,13 @@
 """What the search finds for a call: a tree of rules, or why there is none."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
 
 from etbackend._ir.prelude import SMALL
+from etbackend.legalization.calls import Call
 from etbackend.legalization.tracing import Body
 from etbackend.rewrites import tools
 from etbackend.rewrites.rule import Rule
@@ -42,6 +43,14 @@ class Solution:
         for inner in self.parts.values():
             found |= inner.constants
         return {digest: size for digest, size in found.items() if size > SMALL}
+
+
+@dataclass(frozen=True)
+class Choice:
+    call: Call
+    solution: Solution
+    covered: Sequence[fx.Node] = ()
+    """For an idiom, all the nodes that it stands for."""
 
 
 @dataclass(frozen=True)

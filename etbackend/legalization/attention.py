@@ -76,14 +76,14 @@ def _bounds(known: Mapping[fx.Node, Constant]) -> Callable[[Any], float]:
             return float(tensor.abs().nan_to_num(math.inf, math.inf).max()) if val.numel() else 0
         if val.dtype == torch.bool or traits.has(arg, _MULTIPLYING):
             return 1
-        family = graphs.family(arg)
+        family, args = graphs.family(arg), list[Any](arg.args)
         if traits.has(arg, Trait.MOVEMENT | Trait.COPY | Trait.LOOKUP) or family == "scalar_tensor":
-            return bound(arg.args[0])
+            return bound(args[0])
         if family in ("where", "full", "full_like"):
-            return max(map(bound, arg.args[1:]))
+            return max(map(bound, args[1:]))
         if family in ("add", "sub"):
-            return bound(arg.args[0]) + bound(arg.args[1]) * bound(binding.arguments(arg)["alpha"])
-        return bound(arg.args[0]) * bound(arg.args[1]) if family == "mul" else math.inf
+            return bound(args[0]) + bound(args[1]) * bound(binding.arguments(arg)["alpha"])
+        return bound(args[0]) * bound(args[1]) if family == "mul" else math.inf
 
     return bound
 
@@ -176,7 +176,7 @@ def keep_heads_in_the_batch(
 
 
 def _up_to_the_view_back(first: fx.Node) -> list[fx.Node]:
-    """Return the row-wise operators after a view that splits the batch, and the view that undoes it."""
+    """Return the row-wise operators after a view that splits the batch, and the view back."""
     before, shape = first.all_input_nodes[0].meta["val"].shape, first.meta["val"].shape
     dynamic = [size for size in shape if isinstance(fakes.simplified(size), SymInt)]
     if len(before) != 3 or str(before[1:]) != str(shape[-2:]) or len(dynamic) < 2:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import fx
@@ -11,12 +11,13 @@ from torch.fx.node import map_arg
 from etbackend._compat import exir
 from etbackend._ir import graphs, meta, prelude, traits
 from etbackend._ir.meta import is_rewritable
-from etbackend.legalization import idiom_matching, ranges, weighing
-from etbackend.legalization.answers import Blocked, Solution
+from etbackend.legalization import idiom_matching, ranges
+from etbackend.legalization.answers import Blocked, Choice
 from etbackend.legalization.budget import Budget
 from etbackend.legalization.calls import Call, Fact, Role
 from etbackend.legalization.searches import Searches
 from etbackend.legalization.tracing import GROWS
+from etbackend.legalization.weighing import Cut, Scales
 from etbackend.rewrites import idioms, integer_idioms
 from etbackend.rewrites.tools import DYNAMIC
 from etbackend.target import integer_rules
@@ -24,18 +25,10 @@ from etbackend.target import integer_rules
 _SLOWER = "no rewrite that it takes would be quicker than the host's own kernel"
 
 
-@dataclass(frozen=True)
-class Choice:
-    call: Call
-    solution: Solution
-    covered: Sequence[fx.Node] = ()
-    """For an idiom, all the nodes that it stands for."""
-
-
 class Job:
     """One method and its target: what all the attempts at it have in common."""
 
-    def __init__(self, searches: Searches, budget: Budget) -> None:
+    def __init__(self, searches: Searches, budget: Budget, cut: Cut) -> None:
         program, target = searches.program, searches.target
         self.program, self.target, self.searches, self.budget = program, target, searches, budget
         self.refusals = target.refusals(program) if target.rewriting.is_enabled else {}
@@ -44,7 +37,7 @@ class Job:
         if self._prelude.issuperset(graphs.operators(program.graph_module)):
             self._prelude = set()  # There is no other work for them to come before.
         is_weighed = target.rewriting.is_weighed
-        self._worth = weighing.worth(program, target, self.refusals) if is_weighed else {}
+        self._scales = Scales(program, target, self.refusals, cut) if is_weighed else None
         self._quantized = searches.beyond_help(self.refusals)
 
     def choose(
@@ -53,10 +46,9 @@ class Job:
         """Return the rewrites, in the order of the graph, and what blocked the others."""
         spent = dict(self.budget.spent)
         chosen, blocked = self._possible(facts, given_up)
-        if self.target.rewriting.is_weighed:
-            if slow := weighing.unprofitable(self.program, self.target, self.refusals, chosen):
-                self.budget.spent = spent
-                return self.choose(facts, {**given_up, **dict.fromkeys(slow, _SLOWER)})
+        if slow := self._scales and self._scales.unprofitable(chosen):
+            self.budget.spent = spent
+            return self.choose(facts, {**given_up, **dict.fromkeys(slow, _SLOWER)})
         return chosen, blocked
 
     def _possible(
@@ -134,7 +126,7 @@ class Job:
     ) -> Choice | str:
         node, rule = max(covered), idiom.rule if idiom else None
         search = self.searches.at(node)
-        limit = sum(self._worth.get(each, math.inf) for each in set(covered))
+        limit = self._scales.worth(set(covered)) if self._scales else math.inf
         answer = search.solve(call, node, rule, limit)
         shared = [each for each, fact in call.operands.items() if fact.role is Role.SHARED]
         if isinstance(answer, Blocked) and shared:
@@ -142,5 +134,5 @@ class Job:
             operands = {**call.operands, **dict.fromkeys(shared, Fact(Role.RESHAPABLE))}
             answer = search.solve(call := replace(call, operands=operands), node, rule, limit)
         if isinstance(answer, Blocked):
-            return _SLOWER if self._worth and DYNAMIC not in answer.reasons else str(answer)
+            return _SLOWER if self._scales and DYNAMIC not in answer.reasons else str(answer)
         return Choice(call, answer) if self.budget.afford(answer.constants) else GROWS

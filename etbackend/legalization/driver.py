@@ -17,7 +17,7 @@ from etbackend.legalization.calls import Call, Fact
 from etbackend.legalization.choosing import Job
 from etbackend.legalization.search import Search
 from etbackend.legalization.searches import Searches
-from etbackend.legalization.weighing import Account, is_a_gain
+from etbackend.legalization.weighing import DEAR, Account, Cut, is_a_gain, prices, room_for_tables
 from etbackend.target import Target
 
 Result = TypeVar("Result")
@@ -47,15 +47,15 @@ def fit(
         wraps: Whether to give the operators their exact forms, which must follow quantization.
     """
     weighed = {n: each for n, each in enumerate(targets) if each and each.rewriting.is_weighed}
-    if not weighed:
-        return _fit(methods, targets, Budget(methods), folds_weights, wraps)
     before = [Account.of(methods[n], target) for n, target in weighed.items()]
-    if room := sum(account.host_bytes for account in before):
+    cuts = max(map(prices, weighed.values()), key=len, default=())
+    for cut in cuts if any(account.host_bytes for account in before) else ():
         copies = list(map(programs.copy_program, methods))
-        results = _fit(copies, targets, Budget(copies, room), folds_weights, wraps)
+        budget = Budget(copies, room_for_tables(before))
+        results = _fit(copies, targets, budget, folds_weights, wraps, cut)
         if is_a_gain(before, [Account.of(results[n], target) for n, target in weighed.items()]):
             return results
-    # They all stay as they are, since they may share weights that a rewrite has replaced.
+    # No weighed method is edited then, since they may share a weight that a rewrite replaces.
     others = [None if n in weighed else target for n, target in enumerate(targets)]
     return _fit(methods, others, Budget(methods), folds_weights, wraps)
 
@@ -66,6 +66,7 @@ def _fit(
     budget: Budget,
     folds_weights: bool,
     wraps: bool,
+    cut: Cut = DEAR,
 ) -> list[ExportedProgram]:
     jobs = {}
     for number, (program, target) in enumerate(zip(methods, targets, strict=True)):
@@ -73,7 +74,7 @@ def _fit(
             searches = Searches(program, target, budget.allowance)
             own = budget.replaceable(by_one_reader=True) if folds_weights else set()
             simplifying.simplify(searches, budget, own)
-            jobs[number] = Job(searches, budget)
+            jobs[number] = Job(searches, budget, cut)
     replaceable, spent = budget.replaceable() if folds_weights else set(), budget.spent
 
     def attempt(vetoes: Vetoes) -> tuple[list[ExportedProgram], Vetoes]:

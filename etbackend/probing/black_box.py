@@ -24,6 +24,8 @@ class BlackBox:
 
     def __init__(self, partitioner: Partitioner) -> None:
         self._pristine = _copied(partitioner, {})
+        self.backends: set[str] = set()
+        """The ids of those that it has delegated to so far."""
 
     def tags(self, program: ExportedProgram) -> list[str | None] | None:
         """Return the tag of each node of a program that is of no further use. None if it raises."""
@@ -32,6 +34,7 @@ class BlackBox:
             result = exir.to_edge_transform_and_lower(_copied(self._pristine, {}), program)
             nodes = graphs.host_nodes(result.tagged_exported_program.graph_module)
             tags = [node.meta.get(meta.TAG) for node in nodes]
+            self.backends.update(spec.backend_id for spec in result.partition_tags.values())
             if len(tags) == count:
                 return [tag if tag in result.partition_tags else None for tag in tags]
         return None

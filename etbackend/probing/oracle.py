@@ -31,11 +31,15 @@ class Oracle:
     def taken(self, questions: Iterable[Question]) -> set[fx.Node]:
         given = list(questions)
         if new := list({q.key: q for q in given if q.key not in self._answers}.values()):
-            self._company = self._company or self._least_company(new[0].node.graph)
-            taken = self._tagged(new, self._company)
-            taken = self._compiled(taken, self._company) if self._compiles else taken
+            company = self.company(new[0].node.graph)
+            taken = self._tagged(new, company)
+            taken = self._compiled(taken, company) if self._compiles else taken
             self._answers |= {question.key: question in taken for question in new}
         return {question.node for question in given if self._answers[question.key]}
+
+    def company(self, beside: fx.Graph) -> Company:
+        self._company = self._company or self._least_company(beside)
+        return self._company
 
     def _tagged(self, questions: Sequence[Question], company: Company) -> list[Question]:
         """A partitioner that raises has refused one of them, so ask about each half."""

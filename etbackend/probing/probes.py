@@ -1,4 +1,4 @@
-"""Probes: small real programs, each of some single calls that have nothing to do with each other."""
+"""Probes: small real programs, each of single calls that have nothing to do with each other."""
 
 import functools
 from collections.abc import Callable, Sequence

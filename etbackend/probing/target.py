@@ -21,6 +21,9 @@ from etbackend.probing.oracle import Oracle
 from etbackend.probing.probes import Question
 from etbackend.target import KeptTarget, Outline, Rewriting
 
+_ON_THE_HOSTS_CORES = {"XnnpackBackend"}  # Any other backend is taken to be an accelerator.
+_ACCELERATION = 4  # How much faster such a one is than XNNPACK would be, at the least.
+
 
 class ProbedTarget(KeptTarget):
     """It knows only which nodes the partitioner tags, in a whole program and in probes.
@@ -38,17 +41,16 @@ class ProbedTarget(KeptTarget):
         self.rewriting = Rewriting(is_on, whole=frozenset(map(str, whole)), is_weighed=True)
         self._oracle = Oracle(self._box, compiles)
         self._tags: dict[str, list[str | None]] = {}
-        self._backends: set[str] = set()
 
     def note(self, result: PartitionResult) -> None:
         """Hear what the partitioner did in the end, and leave itself on the graph for `explain`."""
-        self._backends = {spec.backend_id for spec in result.partition_tags.values()}
+        self._box.backends.update(spec.backend_id for spec in result.partition_tags.values())
         self._tags.clear()
         notes = result.tagged_exported_program.graph_module.meta
         notes[meta.PROBED] = (*notes.get(meta.PROBED, ()), self)
 
     def has_made(self, delegate: Any) -> bool:
-        return delegate.backend_id in self._backends
+        return delegate.backend_id in self._box.backends
 
     def with_rewriting(self) -> Self:
         result = object.__new__(type(self))
@@ -71,6 +73,8 @@ class ProbedTarget(KeptTarget):
         key = repr([(node.name, node.target, node.args, node.kwargs) for node in nodes])
         if key not in self._tags:
             self._tags[key] = self._box.tags(programs.copy_program(program)) or [None] * len(nodes)
+        if not self._box.backends:
+            self._oracle.company(program.graph)  # Its probes show which backend this is.
         partitions, refusals = defaultdict(list), {}
         for node, tag in zip(nodes, self._tags[key], strict=True):
             if tag is not None and node.op == "call_function":
@@ -90,7 +94,10 @@ class ProbedTarget(KeptTarget):
         return speed.in_a_delegate(node)
 
     def host_cost(self, node: fx.Node) -> float:
-        return speed.on_the_host(node)
+        return speed.on_the_host(node) * (1 if self.shares_the_hosts_cores() else _ACCELERATION)
+
+    def shares_the_hosts_cores(self) -> bool:
+        return not self._box.backends.isdisjoint(_ON_THE_HOSTS_CORES)
 
     def declares(self, op: str) -> bool:
         return op.startswith(("aten.", "dim_order_ops.")) and self._may_be_shown(overload(op))
