@@ -29,9 +29,11 @@ _BY_FAMILY = {
 _NANOSECONDS = {family: time for time, names in _BY_FAMILY.items() for family in names.split()}
 _OTHERS = 2.0
 _BROADCASTING, _STRIDED = 1.0, 2.5  # The least for operands that are not read in order.
+_WITH_SEVERAL_INDICES = 20.0
 _PER_MULTIPLICATION = {Trait.PRODUCT: 0.03, Trait.CONVOLUTION: 2.0}
 _PER_TAP = 10.0  # Of a pool's window.
 _REDUCING = 12  # How much slower a delegate reduces and pools than it streams.
+_MOVING = 2  # Likewise, how much slower it moves data about.
 _TURNING = 3  # Its launches for that, with a change of layout on either side.
 
 
@@ -45,6 +47,8 @@ def on_the_host(node: fx.Node) -> float:
         time = max(time, _BROADCASTING)
     if _reduces(node) and not _is_along_the_last_axis(node):
         time = max(time, _STRIDED)
+    if graphs.family(node) == "index" and len(node.all_input_nodes) > 2:
+        time = _WITH_SEVERAL_INDICES
     total = count * time
     for kind, each in _PER_MULTIPLICATION.items():
         if traits.has(node, kind):
@@ -58,6 +62,11 @@ def in_a_delegate(node: fx.Node) -> float:
     """Any chip is best at products and at what goes element by element."""
     if _reduces(node) or traits.has(node, Trait.POOL):
         return _TURNING + (costs.price(node) - 1) * _REDUCING
+    if traits.has(node, Trait.TRANSPOSE | Trait.SLICE | Trait.JOIN):
+        return 1 + (costs.price(node) - 1) * _MOVING
+    if graphs.family(node) == "_softmax" and node.meta["val"].dim() == 4:
+        # After a convolution XNNPACK would take it along the wrong axis, so prefer three.
+        return costs.price(node) + 1
     return costs.price(node)
 
 

@@ -57,7 +57,7 @@ def use_plain_softmax(program: ExportedProgram, refusals: meta.Refusals) -> list
             node.replace_all_uses_with(softmax)
         else:
             continue
-        records.append(graphs.rewrite_of(node, "replaced by a plain softmax"))
+        records.append(graphs.rewrite_of(node, "")._replace(into=(graphs.op_name(softmax),)))
     editing.sweep(program.graph_module)
     return records
 

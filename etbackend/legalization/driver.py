@@ -49,7 +49,7 @@ def fit(
     weighed = {n: each for n, each in enumerate(targets) if each and each.rewriting.is_weighed}
     before = [Account.of(methods[n], target) for n, target in weighed.items()]
     cuts = max(map(prices, weighed.values()), key=len, default=())
-    for cut in cuts if any(account.host_bytes for account in before) else ():
+    for cut in cuts if any(account.host_operators for account in before) else ():
         copies = list(map(programs.copy_program, methods))
         budget = Budget(copies, room_for_tables(before))
         results = _fit(copies, targets, budget, folds_weights, wraps, cut)

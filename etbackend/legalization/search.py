@@ -24,6 +24,7 @@ from etbackend.target import Target, integer_rules
 
 _log = logging.getLogger("etbackend.legalization")
 _DEPTH = 10  # Rules in a chain. This is what ends a cycle, which never costs less than its way out.
+_WEIGHED_DEPTH = 4  # A longer chain seldom beats the host, and takes long to rule out.
 _ON_THE_HOST = 1.0  # What a conversion costs on top, in case none cancels it.
 _BYTES = 256  # Of new constants, that cost as much as a launch.
 
@@ -37,6 +38,7 @@ class Search:
 
     def __init__(self, target: Target, mode: Any, allowance: int, bits: int | None = None) -> None:
         self._target, self._in_integers = target, bits is not None
+        self._depth = _WEIGHED_DEPTH if target.rewriting.is_weighed else _DEPTH
         self._trace = functools.partial(trace, target.rewriting, mode, allowance)
         self._bodies: dict[tuple[str, Rule], Body | Blocked] = {}
         self._answers: dict[tuple[str, int], tuple[Answer, float]] = {}  # With the limit.
@@ -118,7 +120,7 @@ class Search:
         blocked = Blocked()
         for rules in ranks:
             best = None
-            for depth in range(1, _DEPTH + 1):
+            for depth in range(1, self._depth + 1):
                 answer = self._cheapest(call, rules, depth, best.cost if best else limit)
                 best = answer if isinstance(answer, Solution) else best
             if best:

@@ -16,9 +16,9 @@ from etbackend._ir import costs, graphs, grouping, meta, prelude, programs
 from etbackend.legalization.answers import Choice
 from etbackend.target import Target
 
-_BYTES = 128  # The least that an operator of the host's takes up in a file, with its results.
+_OPERATOR_BYTES, _DELEGATE_BYTES = 110, 500  # In a file. An operator on the host takes twice that.
+_SLACK, _SLACK_BYTES = 0.005, 2048  # By which a file may still be larger, whichever is more.
 _CUTS_SAVED = 3  # Times its own tensors. Others cross an operator's cut too, such as a residual.
-_WORTH_AN_EDIT = 0.999  # The most that a method may still cost, of what it did.
 
 
 class Cut(NamedTuple):
@@ -27,6 +27,8 @@ class Cut(NamedTuple):
     call: float
     copies: float
     """Of each tensor that it is given or returns."""
+    goal: float
+    """The share of its former cost that a method has to get below, to be worth an edit."""
 
     def of(self, calls: int, crossing: Collection[fx.Node]) -> float:
         return self.call * calls + self.copies * math.fsum(map(costs.copying, crossing))
@@ -40,7 +42,8 @@ class Cut(NamedTuple):
         return self.of(len(partitions), crossing)
 
 
-DEAR, CHEAP = Cut(call=50, copies=2), Cut(call=6, copies=0)
+DEAR = Cut(call=50, copies=2, goal=1)
+CHEAP = Cut(call=3, copies=0, goal=0.97)  # The estimates are no finer than that.
 
 
 def prices(target: Target) -> tuple[Cut, ...]:
@@ -51,37 +54,39 @@ def prices(target: Target) -> tuple[Cut, ...]:
 class Account(NamedTuple):
     """What a program would cost, as its target partitions it."""
 
-    times: tuple[float, ...]
-    """At each of its `prices`."""
-    tensor_bytes: int
-    """Of the stored tensors, each once for the host and once for each delegate that reads it."""
-    host_bytes: int
-    """About what the host's operators take up in the file. New tables may take their place."""
+    times: Mapping[Cut, float]
+    size: int
+    """An estimate of its bytes in a file, where each delegate has its own copy of a tensor."""
+    host_operators: int
 
     @classmethod
     def of(cls, program: ExportedProgram, target: Target) -> "Account":
         (partitions, refusals, _), stored = target.plan(program), programs.stored(program)
-        work = _work(graphs.operators(program.graph_module), target, refusals)
-        size = 0
+        operators = graphs.operators(program.graph_module)
+        size = _DELEGATE_BYTES * len(partitions) + _OPERATOR_BYTES * (
+            len(operators) + len(refusals)
+        )
         for nodes in (*partitions, refusals):
             read = {arg for node in nodes for arg in node.all_input_nodes if arg in stored}
             size += sum(stored[arg].tensor.nbytes for arg in read)
-        times = tuple(work + cut.of_all(partitions, stored) for cut in prices(target))
-        return cls(times, size, _BYTES * len(refusals))
+        work = _work(operators, target, refusals)
+        times = {cut: work + cut.of_all(partitions, stored) for cut in prices(target)}
+        return cls(times, size, len(refusals))
 
 
 def is_a_gain(before: Sequence[Account], after: Sequence[Account]) -> bool:
     """Whether some method of a file is faster, none is slower, and the file is no larger."""
-    ratios = []
+    faster, slower = [], []
     for old, new in zip(before, after, strict=True):
-        ratios += [now / then for then, now in zip(old.times, new.times, strict=True) if then]
-    growth = sum(each.tensor_bytes for each in after) - sum(each.tensor_bytes for each in before)
-    is_faster = max(ratios, default=1) <= 1 and min(ratios, default=1) <= _WORTH_AN_EDIT
-    return is_faster and growth <= room_for_tables(before)
+        faster.append(all(new.times[cut] < cut.goal * old.times[cut] for cut in old.times))
+        slower.append(any(new.times[cut] > old.times[cut] for cut in old.times))
+    was, now = (sum(account.size for account in each) for each in (before, after))
+    return any(faster) and not any(slower) and now <= was + max(_SLACK_BYTES, _SLACK * was)
 
 
 def room_for_tables(accounts: Sequence[Account]) -> int:
-    return max(prelude.SMALL, sum(account.host_bytes for account in accounts))
+    """New tables may take the place that the host's operators have in the file."""
+    return max(prelude.SMALL, _OPERATOR_BYTES * sum(each.host_operators for each in accounts))
 
 
 class Scales:

@@ -69,7 +69,7 @@ def if_it_works(
 def _is_worth_running(lowered: LoweredProgram, methods: Sequence[Method]) -> bool:
     modules = [program.graph_module for program in exir.methods(lowered).values()]
     delegates = [each for module in modules for each in graphs.delegates(module).values()]
-    if not any(log for module in modules for log in meta.rewrites(module).values()):
+    if not any(map(meta.rewrites, modules)):
         return False
     stored = programs.with_delegated(*(method.program for method in methods))
     sizes = {tensors.identity(entry.tensor): entry.tensor.nbytes for entry in stored}
