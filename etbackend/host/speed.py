@@ -11,7 +11,7 @@ from torch import fx
 from etbackend._ir import binding, costs, graphs, traits
 from etbackend._ir.traits import Trait
 
-_UNIT = 200  # Nanoseconds.
+UNIT = 200  # Nanoseconds.
 _HOST_LAUNCH = 1.0
 
 # Nanoseconds for each element of the largest operand or result.
@@ -55,7 +55,7 @@ def on_the_host(node: fx.Node) -> float:
             total = sizes[0] * _NANOSECONDS["clone"] + costs.multiplications(node) * each
     if traits.has(node, Trait.POOL):
         total = _taps(node) * _PER_TAP
-    return _HOST_LAUNCH + total / _UNIT
+    return _HOST_LAUNCH + total / UNIT
 
 
 def in_a_delegate(node: fx.Node) -> float:

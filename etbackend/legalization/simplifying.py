@@ -22,7 +22,7 @@ from etbackend._ir import (
 from etbackend._ir.constants import Constant
 from etbackend._ir.meta import Refusals, is_rewritable
 from etbackend._ir.traits import Trait
-from etbackend.legalization import attention, folding, idiom_matching, sharing
+from etbackend.legalization import attention, dynamic_scores, folding, idiom_matching, sharing
 from etbackend.legalization.answers import Blocked, Solution
 from etbackend.legalization.budget import Budget, Weight, facts_of
 from etbackend.legalization.calls import Call
@@ -46,7 +46,7 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
     if target.rewriting.is_weighed:
         records += _fold_weights(program, refusals, budget) if own else []
         records += attention.use_plain_softmax(program, refusals)
-        records += attention.keep_heads_in_the_batch(program, refusals)
+        records += dynamic_scores.keep_heads_in_the_batch(program, refusals)
         if records:
             _drop_idle(program, lambda node: True)
             sharing.share_equal_calls(program)

@@ -52,6 +52,16 @@ def test_lower_can_keep_zero_state_and_leave_constants_unfolded(run):
     assert asked["host_operators"] == plain["host_operators"] + 1
 
 
+def test_one_command_takes_a_pt2_to_a_legalized_xnnpack_program(run):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    x = torch.randn(1, 32, 16)
+    torch.export.save(torch.export.export(layer, (x,)), "layer.pt2")
+    forecast = answer(run, "explain", "layer.pt2", "-b", "xnnpack")["methods"][0]["with_legalize"]
+    data = answer(run, "lower", "layer.pt2", "-b", "xnnpack", "--legalize", "-o", "layer.pte")
+    assert forecast == {"delegates": 1, "host_operators": 0} == {key: data[key] for key in forecast}
+    torch.testing.assert_close(etbackend.runtime.load("layer.pte")(x), layer(x))
+
+
 def test_lower_writes_a_program_that_runs_and_inspect_reads_it(run):
     model, args = find(NET)()
     torch.export.save(torch.export.export(model, args), "net.pt2")
