@@ -49,7 +49,8 @@ def measure(call: Callable[[Tensor], Tensor]) -> tuple[float, float]:
     edge = to_edge(torch.export.export(Model(lambda model, x: call(x)), (X,)))
     operators = graphs.operators(edge.exported_program().graph_module)
     estimate = sum(map(speed.on_the_host, operators)) * speed.UNIT
-    program = portable_lib._load_for_executorch_from_buffer(edge.to_executorch().buffer)
+    file = edge.to_executorch().buffer  # The program does not keep it alive.
+    program = portable_lib._load_for_executorch_from_buffer(file)
     times = timeit.repeat(lambda: program.forward([X], clone_outputs=False), number=1, repeat=15)
     return min(times) * 1e9 / X.numel(), estimate / X.numel()
 

@@ -126,6 +126,16 @@ def reduction_as_product(op: OpOverload, args: Arguments) -> Tensor:
     return reduction.shaped(reduction.rows().mm(reduction.x.new_full((reduction.count, 1), weight)))
 
 
+@general("sum.dim_IntList", "mean.dim")
+def reduction_as_linear(op: OpOverload, args: Arguments) -> Tensor:
+    """`linear` with a constant row, for the last axis. It needs no view."""
+    static((reduction := Reduction(args)).count)
+    require(reduction.count <= MOST_TERMS_IN_FLOAT32 and reduction.dims == [reduction.x.dim() - 1])
+    weight = number(1 / reduction.count if op is aten.mean.dim else 1, reduction.x).item()
+    row = reduction.x.new_full((1, reduction.count), weight)
+    return reduction.shaped(aten.linear(reduction.x, row))
+
+
 @general("sum.dim_IntList", dtypes=WIDE)
 def sum_by_halving(op: OpOverload, args: Arguments) -> Tensor:
     """Additions of ever smaller halves."""
