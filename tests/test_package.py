@@ -134,6 +134,13 @@ def test_the_guide_to_transformers_runs(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.once
+def test_the_guide_to_xnnpack_prints_what_it_says(tmp_path):
+    text, printed = run_page("xnnpack", tmp_path)
+    assert printed == re.search(r"```text\n(.*?)```", text, re.S)[1]
+
+
+@pytest.mark.slow
 def test_the_page_on_executorchs_tools_runs(tmp_path):
     printed = run_page("executorch-tools", tmp_path)[1]
     assert "1/aten_relu_default ['aten.relu.default']" in printed and "[layer_norm]" in printed
