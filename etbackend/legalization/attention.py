@@ -43,19 +43,18 @@ def use_plain_softmax(program: ExportedProgram, refusals: meta.Refusals) -> list
         if not is_last or val.dtype not in WIDE or bound(match.arguments.get("zeros", 0)):
             continue
         largest = torch.finfo(val.dtype).max
-        mask = _mask_of(scores, lambda arg: bound(arg) < largest / 2)  # noqa: B023
-        if mask in known and not known[mask].evaluate(values).any():
+        mask = _mask_of(scores)
+        if mask and not bound(scores.args[0]) < largest / 2:
+            mask = None
+        constant = known[mask].evaluate(values) if mask in known else None
+        if constant is not None and not constant.any():
             scores.replace_all_uses_with(scores.all_input_nodes[0])
-            node.replace_all_uses_with(softmax)
-        elif bound(scores) <= largest or (
-            mask in known and not _has_a_dead_row(known[mask].evaluate(values))
-        ):
-            node.replace_all_uses_with(softmax)
-        elif mask in early and set(match.nodes).issuperset({*scores.users, *softmax.users}):
+        elif _may_have_a_dead_row(constant) and not bound(scores) <= largest:
+            has_other_readers = not set(match.nodes).issuperset({*scores.users, *softmax.users})
+            if mask not in early or has_other_readers:
+                continue
             _zero_dead_rows(node, scores, mask)
-            node.replace_all_uses_with(softmax)
-        else:
-            continue
+        node.replace_all_uses_with(softmax)
         records.append(graphs.rewrite_of(node, "")._replace(into=(graphs.op_name(softmax),)))
     editing.sweep(program.graph_module)
     return records
@@ -87,22 +86,17 @@ def _bounds(known: Mapping[fx.Node, Constant]) -> Callable[[Any], float]:
     return bound
 
 
-def _mask_of(scores: fx.Node, is_finite: Callable[[fx.Node], bool]) -> fx.Node | None:
-    """Return what was added to finite numbers to make the scores."""
+def _mask_of(scores: fx.Node) -> fx.Node | None:
+    """Return what was added to a tensor of their own shape to make the scores."""
     if scores.target is not _aten.add.Tensor or scores.kwargs or len(scores.all_input_nodes) != 2:
         return None
-    finite, mask = scores.all_input_nodes
-    val, wanted = mask.meta["val"], scores.meta["val"]
-    fits = (
-        val.dtype == wanted.dtype
-        and val.dim()
-        and str(finite.meta["val"].shape) == str(wanted.shape)
-    )
-    return mask if fits and is_finite(finite) else None
+    first, mask, result = map(graphs.val, (*scores.all_input_nodes, scores))
+    fits = mask.dtype == result.dtype and mask.dim() and str(first.shape) == str(result.shape)
+    return scores.all_input_nodes[1] if fits else None
 
 
-def _has_a_dead_row(mask: Tensor) -> bool:
-    return bool(mask.isneginf().all(-1).any())
+def _may_have_a_dead_row(mask: Tensor | None) -> bool:
+    return mask is None or bool(mask.isneginf().all(-1).any())
 
 
 def _zero_dead_rows(weights: fx.Node, scores: fx.Node, mask: fx.Node) -> None:
@@ -126,12 +120,9 @@ def _weighted_values(weights: fx.Node) -> fx.Node | None:
     """Return the product of the weights and the values, if it has the rows of the weights."""
     rows, node = weights.meta["val"].shape[:-1], weights
     for op in (graphs.VIEW, _aten.bmm.default, graphs.VIEW):
-        while (
-            (reader := graphs.only_reader(node))
-            and traits.is_idle(reader)
-            and reader.target is not op
-        ):
-            node = reader
+        reader = graphs.only_reader(node)
+        while reader and reader.target is not op and traits.is_idle(reader):
+            node, reader = reader, graphs.only_reader(reader)
         if not reader or reader.target is not op or node in reader.args[1:]:
             return None
         node = reader

@@ -16,6 +16,7 @@ from etbackend._ir import (
     meta,
     prelude,
     programs,
+    quantization,
     traits,
     watching,
 )
@@ -48,7 +49,7 @@ def simplify(searches: Searches, budget: Budget, own: Collection[Weight]) -> Non
         records += attention.use_plain_softmax(program, refusals)
         records += dynamic_scores.keep_heads_in_the_batch(program, refusals)
         if records:
-            _drop_idle(program, lambda node: True)
+            _drop_idle(program, _is_in_float)
             sharing.share_equal_calls(program)
     records += _absorb_into_layers(refusals, searches, budget, own)
     if records:
@@ -84,6 +85,11 @@ def _drop_idle(program: ExportedProgram, may_go: Callable[[fx.Node], bool]) -> l
             node.graph.erase_node(node)
     editor.finish()
     return records
+
+
+def _is_in_float(node: fx.Node) -> bool:
+    """Without a copy between them, a dequantize and a quantize may compile to more than with it."""
+    return not any(map(quantization.is_conversion, (*node.all_input_nodes, *node.users)))
 
 
 def _absorb_into_layers(

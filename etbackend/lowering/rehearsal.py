@@ -36,9 +36,8 @@ def if_it_works(
     """Return the legalized result of `lower`, or else with a warning the plain one."""
 
     def finish(probing: Probing) -> LoweredProgram:
-        return lower(
-            [replace(m, program=programs.copy_program(m.program)) for m in methods], probing
-        )
+        copies = [replace(m, program=programs.copy_program(m.program)) for m in methods]
+        return lower(copies, probing)
 
     failure = ""
     for probing in (Probing.TAGS, Probing.COMPILES):
@@ -49,9 +48,7 @@ def if_it_works(
             failure = summary(error)
     else:
         plain = finish(Probing.NONE)  # If the fault is not the rewrites', this raises it.
-        warn(
-            f"The model is lowered without legalize, since its backend failed on that ({failure})."
-        )
+        warn(f"The model is lowered without legalize, since it failed with it ({failure}).")
         return plain
     if not _is_worth_running(lowered, methods):
         return lowered
@@ -83,10 +80,9 @@ def _is_worth_running(lowered: LoweredProgram, methods: Sequence[Method]) -> boo
 def _enough(method: Method) -> float:
     nodes = graphs.operators(method.program.graph_module)
     dtypes = {getattr(val, "dtype", None) for node in nodes for val in graphs.result_vals(node)}
-    is_coarse = dtypes & {torch.float16, torch.bfloat16} or any(
-        map(quantization.is_conversion, nodes)
-    )
-    return _ENOUGH_OTHERWISE if is_coarse else _ENOUGH_IN_FLOAT32
+    if dtypes & {torch.float16, torch.bfloat16} or any(map(quantization.is_conversion, nodes)):
+        return _ENOUGH_OTHERWISE
+    return _ENOUGH_IN_FLOAT32
 
 
 def _decibels(lowered: LoweredProgram, methods: Sequence[Method]) -> float:

@@ -1,5 +1,6 @@
 """Arm's and Vulkan's partitioners. Vulkan's delegates cannot run here."""
 
+import logging
 import os
 
 import pytest
@@ -47,8 +48,6 @@ def test_tosas_reference_model_agrees(tmp_path):
 
 
 def test_vulkan_gets_attention_in_one_delegate(monkeypatch):
-    import logging
-
     monkeypatch.setattr(logging.root, "level", logging.root.level)  # The import changes it.
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 

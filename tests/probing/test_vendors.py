@@ -24,6 +24,8 @@ from etbackend import AutoTagPartitioner, EtBackendError
 from etbackend.errors import EtBackendWarning
 from etbackend.sample import SampleBackend
 
+pytestmark = pytest.mark.once
+
 X = torch.randn(64, 8)
 
 

@@ -31,6 +31,8 @@ from etbackend.errors import EtBackendWarning
 from etbackend.numerics import decibels
 from etbackend.sample import SampleBackend
 
+pytestmark = pytest.mark.slow
+
 Q, IMAGE = torch.randn(2, 2, 6, 8), torch.randn(1, 8, 32, 32)
 KEPT = torch.rand(2, 1, 6, 6) > 0.4
 KEPT[0, 0, 2] = False  # A row that is wholly masked gives zeros.
@@ -141,12 +143,11 @@ def test_resized_position_embeddings_are_computed_ahead():
     assert_runs_like(model, lowered, (x,))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_dynamic", "most"),
     [
         ("bert", True, 1),
-        ("llama", False, 1),
+        pytest.param("llama", False, 1, marks=pytest.mark.once),
         pytest.param("gpt2", True, 4, marks=pytest.mark.exhaustive),
         pytest.param("llama", True, 3, marks=pytest.mark.exhaustive),
         pytest.param("t5", False, 2, marks=pytest.mark.exhaustive),
