@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from executorch.exir import to_edge
 from executorch.extension.pybindings import portable_lib
 from torch import Tensor
 
+import etbackend
 from etbackend._ir import graphs
 from etbackend.host import speed
 from etbackend.testing.case import Model
@@ -39,6 +39,7 @@ CALLS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(-1),
     "layer_norm": lambda x: F.layer_norm(x, (384,), ROW, ROW),
     "group_norm": lambda x: F.group_norm(x, 2),
+    "instance_norm": F.instance_norm,
     "mm": lambda x: x @ MATRIX,
     "convolution": lambda x: F.conv2d(x, KERNEL, padding=1),
     "avg_pool2d": lambda x: F.avg_pool2d(x, 3, 1, 1),
@@ -46,7 +47,7 @@ CALLS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def measure(call: Callable[[Tensor], Tensor]) -> tuple[float, float]:
-    edge = to_edge(torch.export.export(Model(lambda model, x: call(x)), (X,)))
+    edge = etbackend.lower(Model(lambda model, x: call(x)), (X,))
     operators = graphs.operators(edge.exported_program().graph_module)
     estimate = sum(map(speed.on_the_host, operators)) * speed.UNIT
     file = edge.to_executorch().buffer  # The program does not keep it alive.

@@ -84,6 +84,7 @@ UNIT = "etbackend_unit"  # On a delegated operator: its `Unit`.
 JOB = "etbackend_job"  # On a delegated operator, until it is compiled: who compiles it.
 TARGET = "etbackend_target"  # On the graph module: who planned last, for `explain` to try more.
 PROBED = "etbackend_probed"  # Likewise, for each partitioner that is not ours.
+TURN = "etbackend_turn"  # On an operator that such a one has tagged: which of them, from 1.
 ARTIFACTS = "etbackend_artifacts"  # On a delegate's graph module: what its compiler also wrote.
 OWNER = "etbackend_owner"  # On a stored tensor: its `Owner`.
 _REFUSALS = Mark("etbackend_refusals")

@@ -15,11 +15,11 @@ from etbackend.target import KeptTarget
 
 @tracing.exclusively()
 def forecast(lowered: ExportedProgram) -> Forecast | None:
-    """Of several partitioners, it tells of the first that would gain."""
+    """Of several partitioners, it tells of the one that would leave least on the host."""
     notes = lowered.graph_module.meta
     targets = filter(None, [*notes.get(meta.PROBED, ()), notes.get(meta.TARGET)])
     found = (_tried(lowered, target) for target in targets if not target.rewriting.is_enabled)
-    return next(filter(None, found), None)
+    return min(filter(None, found), key=lambda then: then.host_operators, default=None)
 
 
 def _tried(lowered: ExportedProgram, kept: KeptTarget) -> Forecast | None:

@@ -1,7 +1,7 @@
 """How long an operator takes in ExecuTorch's own kernels, and in a delegate of unknown make.
 
 The unit is that of `_ir.costs`, in which a delegate reads or writes 4,096 floats: about 200 ns.
-The host's figures are rounded from `benchmarks/host_kernels.py`.
+The host's figures are rounded from `benchmarks/host_kernels.py`, and include the corrections.
 """
 
 import math
@@ -21,10 +21,11 @@ _BY_FAMILY = {
         split_with_sizes_copy squeeze_copy unsqueeze_copy""",
     0.3: "add sub mul neg abs relu logical_not",
     0.5: "sum mean amax amin any",
-    0.65: "native_layer_norm",
     1.0: "div reciprocal var",
+    1.3: "native_layer_norm",
     5.0: "_softmax clamp gelu hardtanh pow rsqrt",
     8.0: "elu erf expm1 flip log1p tanh where",
+    18.0: "_native_batch_norm_legit native_group_norm",
 }
 _NANOSECONDS = {family: time for time, names in _BY_FAMILY.items() for family in names.split()}
 _OTHERS = 2.0

@@ -14,27 +14,37 @@ from etbackend.legalization.calls import Fact, Role
 from etbackend.rewrites import idioms, rules_for
 
 _SHARE, _LEAST = 0.03, 64 << 10  # Of the weights, and in bytes: what new constants may add.
+_FOR_RULES = 0.002  # Of the weights: what the constants of rules may add beyond a `room`.
 
 Weight = Hashable
 """The identity of a stored tensor."""
 
 
 class Budget:
-    """The stored tensors of all the methods that will share a file."""
+    """The stored tensors of all the methods that will share a file.
 
-    def __init__(self, methods: Sequence[ExportedProgram], allowance: int | None = None) -> None:
+    Args:
+        room: The bytes that tables may have, for a file that is not to grow.
+    """
+
+    def __init__(self, methods: Sequence[ExportedProgram], room: int | None = None) -> None:
         self._methods = methods
         sizes = {
             tensors.identity(e.tensor): e.tensor.nbytes for e in programs.with_delegated(*methods)
         }
-        usual = max(_LEAST, int(_SHARE * sum(sizes.values())))
-        self.allowance = usual if allowance is None else min(usual, allowance)
+        weights = sum(sizes.values())
+        self.for_tables = self.allowance = max(_LEAST, int(_SHARE * weights))
+        if room is not None:
+            self.for_tables = min(self.allowance, room)
+            self.allowance = self.for_tables + min(_LEAST, int(_FOR_RULES * weights))
         self.spent: dict[object, int] = {}
         self.store = Store(methods)
 
-    def afford(self, sizes: dict[object, int]) -> bool:
+    def afford(self, sizes: dict[object, int], is_table: bool = False) -> bool:
         """Charge new constants to the allowance, if they fit. Equal ones are charged once."""
-        fits = sum((self.spent | sizes).values()) <= self.allowance
+        fits = sum((self.spent | sizes).values()) <= (
+            self.for_tables if is_table else self.allowance
+        )
         if fits:
             self.spent |= sizes
         return fits

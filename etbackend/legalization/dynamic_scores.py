@@ -42,7 +42,7 @@ def keep_heads_in_the_batch(
             elif "dim_order" in step.kwargs:
                 step.update_kwarg("dim_order", None)
             graphs.retrace(step)
-        last.replace_all_uses_with(last.all_input_nodes[0])
+        last.replace_all_uses_with(steps[-1] if steps else source)
         records += [graphs.rewrite_of(each, "merged with its neighbours") for each in (first, last)]
     editing.sweep(program.graph_module)
     return records

@@ -9,6 +9,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from etbackend._compat import pytree
 from etbackend._ir import graphs, programs, quantization
 from etbackend.errors import EtBackendError
 from etbackend.fx import attributes, repair
@@ -55,7 +56,8 @@ def capture(
     for name, model in models.items():
         args, kwargs, shapes = examples[name]
         if isinstance(model, ExportedProgram):
-            if model.dialect == "EDGE" or shapes is not None or isinstance(args, Partitioner):
+            is_misplaced = any(isinstance(each, Partitioner) for each in pytree.tree_leaves(args))
+            if model.dialect == "EDGE" or shapes is not None or is_misplaced:
                 raise EtBackendError(
                     "Give an ExportedProgram as torch.export made it, with its dynamic shapes "
                     "already set: lower(program, partitioner=...)."

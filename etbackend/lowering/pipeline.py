@@ -70,6 +70,8 @@ def lower(
         models, pick = capture.by_method(model, args)
         constants = records.checked_constants(constant_methods, models)
         chains = {name: _partitioners(pick(partitioner, name), legalize) for name in models}
+        if legalize and not any(chains.values()):
+            raise EtBackendError("legalize=True needs a partitioner. Pass one as `partitioner=`.")
         for each in itertools.chain(*chains.values()):
             if backend := backend_of(each):
                 compiler.check(backend)
@@ -116,6 +118,7 @@ def _partitioners(given: Any, legalize: bool | None) -> list[Partitioner]:
     for item in chain:
         if not isinstance(item, Partitioner):
             raise EtBackendError(
-                f"{item!r} is not a partitioner. Pass one such as AutoTagPartitioner(MyBackend())."
+                f"{item!r} is not a partitioner. Pass an instance, such as XnnpackPartitioner() or "
+                "AutoTagPartitioner(MyBackend())."
             )
     return chain if legalize is None else [with_legalize(each, legalize) for each in chain]

@@ -27,6 +27,7 @@ from etbackend.passes.runner import Method
 _LARGEST = 2 << 30  # Bytes of weights. To run a model takes two more copies of them.
 # Decibels that need no second opinion. One rounding that goes the other way costs integers many.
 _ENOUGH_IN_FLOAT32, _ENOUGH_OTHERWISE = 70, 20
+_ALL_WRONG = -200
 _WORSE = 10  # Decibels below the model that is not legalized.
 
 
@@ -106,4 +107,9 @@ def _compared(file: bytes, method: Method, inputs: Sequence[object]) -> list[flo
     with torch.random.fork_rng(devices=[]):
         wanted = Reference(method.program)(tensors.clones(inputs))
     pairs = zip(got[len(got) - len(wanted) :], wanted, strict=True)
-    return [decibels(*pair) for pair in pairs if isinstance(pair[1], Tensor)]
+    return [_closeness(*pair) for pair in pairs if isinstance(pair[1], Tensor)]
+
+
+def _closeness(got: Tensor, want: Tensor) -> float:
+    """A number in the place of a NaN or an infinity is as wrong as can be."""
+    return decibels(got, want) if torch.equal(got.isfinite(), want.isfinite()) else _ALL_WRONG

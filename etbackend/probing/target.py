@@ -41,16 +41,21 @@ class ProbedTarget(KeptTarget):
         self.rewriting = Rewriting(is_on, whole=frozenset(map(str, whole)), is_weighed=True)
         self._oracle = Oracle(self._box, compiles)
         self._tags: dict[str, list[str | None]] = {}
+        self._turn = 0
 
     def note(self, result: PartitionResult) -> None:
         """Hear what the partitioner did in the end, and leave itself on the graph for `explain`."""
-        self._box.backends.update(spec.backend_id for spec in result.partition_tags.values())
         self._tags.clear()
-        notes = result.tagged_exported_program.graph_module.meta
-        notes[meta.PROBED] = (*notes.get(meta.PROBED, ()), self)
+        module = result.tagged_exported_program.graph_module
+        module.meta[meta.PROBED] = (*module.meta.get(meta.PROBED, ()), self)
+        self._turn = len(module.meta[meta.PROBED])
+        for node in graphs.operators(module):
+            if node.meta.get(meta.TAG) in result.partition_tags:
+                node.meta[meta.TURN] = self._turn
 
     def has_made(self, delegate: Any) -> bool:
-        return delegate.backend_id in self._box.backends
+        nodes = delegate.original_module.graph.nodes
+        return any(node.meta.get(meta.TURN) == self._turn for node in nodes)
 
     def with_rewriting(self) -> Self:
         result = object.__new__(type(self))

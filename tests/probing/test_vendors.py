@@ -189,6 +189,14 @@ def test_legalize_is_a_boolean():
         etbackend.lower(net(), (X,), Vendor(), legalize="no")
 
 
+def test_a_partitioner_that_is_missing_or_misplaced_is_an_error():
+    program = torch.export.export(net(), (X,))
+    with pytest.raises(EtBackendError, match="partitioner="):
+        etbackend.lower(program, [Vendor()])
+    with pytest.raises(EtBackendError, match="needs a partitioner"):
+        etbackend.lower(program, legalize=True)
+
+
 def test_explain_says_what_it_would_gain():
     model = net()
     report = etbackend.explain(etbackend.lower(model, (X,), Vendor()))

@@ -96,6 +96,31 @@ def test_attention_of_any_length_is_one_delegate(batch):
     assert_runs_like(model, lowered, call(6), call(32), call(2), call(1))
 
 
+def test_the_batch_may_be_dynamic_too():
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    shapes = ({0: Dim("batch", max=4), 1: Dim("length", max=16)},)
+    lowered = legalized(model, (torch.randn(2, 6, 16),), dynamic_shapes=shapes)
+    assert SEARCH.isdisjoint(host_ops(lowered))
+    assert_runs_like(model, lowered, (torch.randn(4, 16, 16),), (torch.randn(1, 3, 16),))
+
+
+def test_tables_leave_room_for_the_constants_of_rules():
+    def forward(m, x):
+        table = torch.arange(512.0).erf()  # It takes all the room that tables have.
+        return m.layer(F.rms_norm(x * table * table.erf().erf(), (512,))) + table.sum()
+
+    model, x = Model(forward, layer=nn.Linear(512, 512)), torch.randn(4, 512)
+    lowered = legalized(model, (x,))
+    assert "aten.mean.dim" not in host_ops(lowered)
+    assert_runs_like(model, lowered, (x,))
+
+
+def test_a_nan_that_the_backend_would_lose_gives_the_plain_model():
+    model = after_a_convolution(lambda x: x**1.5)
+    with pytest.warns(EtBackendWarning, match="gave wrong results"):
+        assert "aten.pow.Tensor_Scalar" in host_ops(legalized(model, (IMAGE,)))
+
+
 def test_scores_that_are_the_callers_own_keep_their_dead_rows():
     model = Model(lambda m, x: torch.ops.aten._safe_softmax(x * 2, -1).sigmoid())
     scores = additive(KEPT)
@@ -108,7 +133,12 @@ def after_a_convolution(function):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.softmax(1), F.mish, lambda x: F.avg_pool2d(x, 3, 1, 1), lambda x: x**3],
+    [
+        lambda x: x.softmax(1),
+        F.mish,
+        lambda x: F.avg_pool2d(x, 3, 1, 1),
+        lambda x: F.group_norm(x, 2),
+    ],
 )
 def test_a_slow_kernel_of_the_host_is_replaced(function):
     lowered = legalized(model := after_a_convolution(function), (IMAGE,))
@@ -281,9 +311,10 @@ def test_nobody_is_told_that_the_route_is_deprecated():
         log.removeFilter(records.append)
 
 
-def test_explain_foretells_what_legalize_gives():
-    model, args = block()
-    (report,) = etbackend.explain(etbackend.lower(model, args, XnnpackPartitioner())).methods
-    lowered = legalized(model, args)
-    then = report.with_legalize
-    assert (then.delegates, then.host_operators) == (len(delegates(lowered)), 0) == (1, 0)
+@pytest.mark.parametrize("first", [[], [XnnpackDynamicallyQuantizedPartitioner]])
+def test_explain_foretells_what_legalize_gives(first):
+    (model, args), chain = block(), [each() for each in (*first, XnnpackPartitioner)]
+    model = in_four_bits(model, args) if first else model
+    then = etbackend.explain(etbackend.lower(model, args, chain)).methods[0].with_legalize
+    lowered = legalized(model, args, chain)
+    assert (then.delegates, then.host_operators) == (len(delegates(lowered)), 0)
