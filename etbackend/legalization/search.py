@@ -111,6 +111,8 @@ class Search:
     def _is_right(self, rule: Rule) -> bool:
         if rule is integers.as_table and not self._target.declares(tables.NAME):
             return False
+        if rule.needs_nan and self._target.rewriting.is_weighed:
+            return False
         if rule.in_integers:
             return self._in_integers and not rule.adds_an_offset
         return not rule.limit

@@ -17,6 +17,8 @@ from etbackend.legalization.answers import Choice
 from etbackend.target import Target
 
 _OPERATOR_BYTES, _DELEGATE_BYTES = 110, 500  # In a file. An operator on the host takes twice that.
+# What the correction of its kernel adds to that.
+_CORRECTION_BYTES = {"native_group_norm": 2000, "_native_batch_norm_legit": 1000}
 _SLACK, _SLACK_BYTES = 0.005, 2048  # By which a file may still be larger, whichever is more.
 _CUTS_SAVED = 3  # Times its own tensors. Others cross an operator's cut too, such as a residual.
 
@@ -66,6 +68,7 @@ class Account(NamedTuple):
         size = _DELEGATE_BYTES * len(partitions) + _OPERATOR_BYTES * (
             len(operators) + len(refusals)
         )
+        size += sum(_CORRECTION_BYTES.get(graphs.family(node), 0) for node in refusals)
         for nodes in (*partitions, refusals):
             read = {arg for node in nodes for arg in node.all_input_nodes if arg in stored}
             size += sum(stored[arg].tensor.nbytes for arg in read)

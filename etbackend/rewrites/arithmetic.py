@@ -160,7 +160,7 @@ def power_from_log(x: Tensor, exponent: float) -> Tensor:
     return (x.log() * exponent).exp()
 
 
-@rule("pow.Tensor_Scalar", dtypes=WIDE)
+@rule("pow.Tensor_Scalar", dtypes=WIDE, needs_nan=True)
 def power_from_guarded_log(x: Tensor, exponent: float) -> Tensor:
     """The same, after a `maximum` that turns minus infinity into infinity, as `pow` does."""
     if abs(exponent) != 0.5:  # These are roots, which make NaN of it.

@@ -131,9 +131,23 @@ def reduction_as_linear(op: OpOverload, args: Arguments) -> Tensor:
     """`linear` with a constant row, for the last axis. It needs no view."""
     static((reduction := Reduction(args)).count)
     require(reduction.count <= MOST_TERMS_IN_FLOAT32 and reduction.dims == [reduction.x.dim() - 1])
-    weight = number(1 / reduction.count if op is aten.mean.dim else 1, reduction.x).item()
-    row = reduction.x.new_full((1, reduction.count), weight)
-    return reduction.shaped(aten.linear(reduction.x, row))
+    return reduction.shaped(_by_a_row(op, reduction.x))
+
+
+@general("sum.dim_IntList", "mean.dim", dtypes=WIDE)
+def reduction_in_blocks(op: OpOverload, args: Arguments) -> Tensor:
+    """Two such `linear`s, for more terms than one may add."""
+    static(count := (reduction := Reduction(args)).count)
+    require(count > MOST_TERMS_IN_FLOAT32)
+    block = max(size for size in range(1, math.isqrt(count) + 1) if count % size == 0)
+    require(count // block <= MOST_TERMS_IN_FLOAT32)
+    partial = losing(_by_a_row(op, reduction.rows().reshape(-1, block)), 1)
+    return reduction.shaped(_by_a_row(op, partial.reshape(-1, count // block)))
+
+
+def _by_a_row(op: OpOverload, x: Tensor) -> Tensor:
+    weight = number(1 / x.shape[-1] if op is aten.mean.dim else 1, x).item()
+    return aten.linear(x, x.new_full((1, x.shape[-1]), weight))
 
 
 @general("sum.dim_IntList", dtypes=WIDE)

@@ -50,6 +50,8 @@ class Rule:
     """Whether it is right only for operands that are quantized, and so finite and not tiny."""
     adds_an_offset: bool = False
     """Whether it rounds at the size of 1, which is more than a step of a result that is faint."""
+    needs_nan: bool = False
+    """Whether it gives a plain number for NaN on a chip whose `exp` loses it, as XNNPACK's."""
     is_general: bool = False
     """Whether `function` takes the operator and its `Arguments`, since it serves several."""
     tolerance: float | None = None

@@ -81,7 +81,11 @@ MORE = {
         for picks in ([5, 6, 0, 1, 2], [1, 3, 5], [2, 2, 2], [4])
     ],
     "leaky_relu": lambda new: [(F.leaky_relu, new(9), slope) for slope in (0.0, 0.2, 1.5, -1.0)],
-    "mean": lambda new: _five_dimensions(new, torch.mean, (2,), ((0, 3, 5),), ((4, 5), True)),
+    "mean": lambda new: [
+        (torch.mean, new(2, 3, 1400), (1, 2)),
+        *_five_dimensions(new, torch.mean, (2,), ((0, 3, 5),), ((4, 5), True)),
+    ],
+    "sum": lambda new: [(torch.sum, new(4200, 2), 0)],
     "permute": lambda new: _five_dimensions(
         new, torch.permute, ((5, 3, 1, 4, 0, 2),), ((0, 2, 1, 3, 4, 5),), ((3, 4, 2, 0, 1, 5),)
     ),

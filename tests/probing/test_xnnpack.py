@@ -116,9 +116,14 @@ def test_tables_leave_room_for_the_constants_of_rules():
 
 
 def test_a_nan_that_the_backend_would_lose_gives_the_plain_model():
-    model = after_a_convolution(lambda x: x**1.5)
+    model = Model(lambda m, x: 3.0 ** x.log())  # XNNPACK's `exp` gives 0 for NaN.
     with pytest.warns(EtBackendWarning, match="gave wrong results"):
-        assert "aten.pow.Tensor_Scalar" in host_ops(legalized(model, (IMAGE,)))
+        assert "aten.pow.Scalar" in host_ops(legalized(model, (IMAGE,)))
+
+
+def test_a_fractional_power_of_a_negative_number_is_nan_whatever_the_example():
+    model = Model(lambda m, x: (x * 2) ** 1.5)
+    assert_runs_like(model, legalized(model, (IMAGE.abs(),)), (IMAGE,))
 
 
 def test_scores_that_are_the_callers_own_keep_their_dead_rows():
@@ -137,7 +142,7 @@ def after_a_convolution(function):
         lambda x: x.softmax(1),
         F.mish,
         lambda x: F.avg_pool2d(x, 3, 1, 1),
-        lambda x: F.group_norm(x, 2),
+        lambda x: F.group_norm(x, 1),
     ],
 )
 def test_a_slow_kernel_of_the_host_is_replaced(function):
