@@ -7,6 +7,7 @@ meet more such faults. So the result is run, where the installed runtime has its
 import contextlib
 import io
 import math
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -91,18 +92,23 @@ def _decibels(lowered: LoweredProgram, methods: Sequence[Method]) -> float:
     found = [math.inf]
     exir.start_thread_pool()
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            file = lowered.to_executorch(shared_arenas=True).buffer
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            tempfile.NamedTemporaryFile(suffix=".pte") as file,  # Bytes would be one more copy.
+        ):
+            lowered.to_executorch(shared_arenas=True).write_to_file(file)
+            file.flush()
             for method in methods:
                 if examples := method.aten and method.aten.example_inputs:
-                    found += _compared(file, method, pytree.tree_leaves(examples))
+                    found += _compared(file.name, method, pytree.tree_leaves(examples))
     except Exception:
         return -math.inf
     return min(found)
 
 
-def _compared(file: bytes, method: Method, inputs: Sequence[object]) -> list[float]:
-    program = exir.load_runtime().Runtime.get().load_program(file)  # With its state as new.
+def _compared(path: str, method: Method, inputs: Sequence[object]) -> list[float]:
+    program = exir.load_runtime().Runtime.get().load_program(path)  # With its state as new.
     got = program.load_method(method.name).execute(tensors.clones(inputs))
     with torch.random.fork_rng(devices=[]):
         wanted = Reference(method.program)(tensors.clones(inputs))

@@ -21,6 +21,7 @@ from vendors import (
 
 import etbackend
 from etbackend import AutoTagPartitioner, EtBackendError
+from etbackend._ir import graphs
 from etbackend.errors import EtBackendWarning
 from etbackend.sample import SampleBackend
 
@@ -59,6 +60,15 @@ def test_the_probes_leave_no_trace_on_the_partitioner_or_in_the_log():
     logging.getLogger("vendor").addFilter(records.append)
     etbackend.lower(net(), (X,), partitioner, legalize=True)
     assert partitioner.seen["tags"] == ["tag0"] and len(records) == 1
+
+
+def test_a_module_that_it_was_told_to_leave_stays_on_the_host():
+    class Leaving(Vendor):
+        def supports(self, node):
+            return graphs.module_path(node) != "1" and super().supports(node)
+
+    lowered = etbackend.lower(nn.Sequential(net(), net(), net()), (X,), Leaving(), legalize=True)
+    assert host_ops(lowered).count("aten.neg.default") == 1
 
 
 def test_questions_share_probes():
