@@ -153,7 +153,7 @@ def _fold_tables(
         readers = [user for user in node.users if user not in gone]
         size = costs.nbytes(node)
         is_wanted = readers and node in needs_help and _is_worth_storing(node, readers)
-        new = {known[node].recipe: size}
+        new: dict[object, int] = {known[node].recipe: size}
         if is_wanted and (size <= prelude.SMALL or budget.afford(new, is_table=True)):
             folded.append(node)
         if node in folded[-1:] or not readers:

@@ -96,6 +96,7 @@ def test_attention_of_any_length_is_one_delegate(batch):
     assert_runs_like(model, lowered, call(6), call(32), call(2), call(1))
 
 
+@pytest.mark.once
 def test_the_batch_may_be_dynamic_too():
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     shapes = ({0: Dim("batch", max=4), 1: Dim("length", max=16)},)
@@ -316,6 +317,7 @@ def test_nobody_is_told_that_the_route_is_deprecated():
         log.removeFilter(records.append)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("first", [[], [XnnpackDynamicallyQuantizedPartitioner]])
 def test_explain_foretells_what_legalize_gives(first):
     (model, args), chain = block(), [each() for each in (*first, XnnpackPartitioner)]
