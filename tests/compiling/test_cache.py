@@ -21,6 +21,8 @@ from etbackend.compiling import keys
 from etbackend.errors import EtBackendWarning
 from etbackend.sample import SampleBackend
 
+pytestmark = pytest.mark.once
+
 X, W = torch.randn(2, 4), torch.randn(4)
 
 
@@ -314,7 +316,6 @@ print(hashlib.sha256(lowered.to_executorch().buffer).hexdigest())
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_processes_share_the_folder(tmp_path):
     def lower(seed):
         done = python("-c", SHARING, tmp_path, env=os.environ | {"PYTHONHASHSEED": str(seed)})

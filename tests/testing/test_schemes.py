@@ -46,6 +46,7 @@ def test_a_call_whose_operands_cannot_shrink_is_not_cut_down(shape):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_sound_chip_passes_and_is_told_what_was_not_reached():
     report = check(f"{CHIPS}:Sound", "schemes")
     assert report.passed and report.counts["not delegated"] == 1, report
